@@ -1,0 +1,34 @@
+"""A 3D lung-nodule detector for chest CT. Research software, not a medical device.
+
+>>> from nodulenet import Detector, read_scan
+>>> findings = Detector.load()(read_scan("ct/"))  # doctest: +SKIP
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nodulenet.errors import NoduleNetError
+    from nodulenet.findings import Findings, Nodule
+    from nodulenet.inference.detector import Detector
+    from nodulenet.io.scans import read_scan
+    from nodulenet.scan import Scan
+
+__version__ = "0.1.0"
+__all__ = ["Detector", "Findings", "Nodule", "NoduleNetError", "Scan", "read_scan"]
+
+# Imported on first use, so that `nodulenet --help` needs no torch and `nodulenet.ops` nothing else.
+_HOMES = {
+    "Detector": "inference.detector",
+    "Findings": "findings",
+    "Nodule": "findings",
+    "NoduleNetError": "errors",
+    "Scan": "scan",
+    "read_scan": "io.scans",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nodulenet' has no attribute {name!r}")
+    return getattr(import_module(f"nodulenet.{_HOMES[name]}"), name)

@@ -1,0 +1,46 @@
+"""Keeping a function in full precision under `torch.autocast`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def to_float32(tensor: Tensor) -> Tensor:
+    """Widens a half-precision tensor, and returns any other as it is."""
+    return tensor.float() if tensor.dtype == torch.float16 or tensor.dtype == torch.bfloat16 else tensor
+
+
+def _without_autocast(devices: tuple[str, ...], call: Callable[[], R]) -> R:
+    if not devices:
+        return call()
+    # Entering a context only where autocast is on keeps exported graphs free of autocast nodes.
+    if not torch.is_autocast_enabled(devices[0]):
+        return _without_autocast(devices[1:], call)
+    with torch.autocast(devices[0], enabled=False):
+        return _without_autocast(devices[1:], call)
+
+
+def float_function(function: Callable[P, R]) -> Callable[P, R]:
+    """Runs `function` with autocast off and its half-precision arguments, nested too, in float32.
+
+    TorchScript drops decorators, so a function that will be scripted also calls `to_float32` in its body.
+
+    >>> float_function(torch.matmul)(torch.ones(2, 2).half(), torch.ones(2, 2).half()).dtype
+    torch.float32
+    """
+
+    @functools.wraps(function)
+    def in_float32(*args: Any, **kwargs: Any) -> R:
+        args, kwargs = tree_map_only(Tensor, to_float32, (args, kwargs))
+        return _without_autocast(("cpu", "cuda"), lambda: function(*args, **kwargs))
+
+    # TorchScript would otherwise look the function's names up in this module.
+    in_float32.__prepare_scriptable__ = lambda: function  # type: ignore[attr-defined]
+    return in_float32

@@ -1,0 +1,74 @@
+"""Loads the compiled libraries, and decides between them and the fallbacks.
+
+TorchScript reads another module's attributes as constants and drops the branches that they rule out.
+So `if library.CPU and ...` scripts even where `torch.ops.nodulenet` does not exist.
+"""
+
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from nodulenet.ops import rules
+
+_FOLDER = Path(__file__).parent
+PATHS = {backend: _FOLDER / f"libnodulenet_{backend}.so" for backend in ("cpu", "cuda")}
+MODE = os.environ.get("NODULENET_OPS") or "auto"
+if MODE not in ("auto", "compiled", "fallback"):
+    raise ImportError(f"NODULENET_OPS is {MODE!r}; set it to 'compiled' or 'fallback', or leave it unset")
+
+
+def _load(backend: str) -> str | None:
+    """Returns why the back end is missing, or None once it is loaded."""
+    if MODE == "fallback":
+        return "NODULENET_OPS=fallback is set"
+    if backend == "cuda" and torch.version.cuda is None:
+        return "this torch has no CUDA support"
+    if not PATHS[backend].exists():
+        report = _FOLDER / "build_report.json"
+        cause = json.loads(report.read_text())[backend] if report.exists() else "the package is not installed"
+        return f"the library was not built: {cause}"
+    try:
+        torch.ops.load_library(str(PATHS[backend]))
+    except OSError as error:
+        return f"the library does not load: {error.__cause__ or error}"
+    return None
+
+
+PROBLEMS = {"cpu": _load("cpu")}
+PROBLEMS["cuda"] = PROBLEMS["cpu"] or _load("cuda")
+CPU = PROBLEMS["cpu"] is None
+CUDA = PROBLEMS["cuda"] is None
+
+if CPU:
+    rules.register()
+if MODE != "fallback" and not CUDA and (not CPU or torch.cuda.is_available()):
+    _message = f"nodulenet's compiled {'CUDA' if CPU else 'CPU'} ops are missing ({PROBLEMS['cuda']})"
+    if MODE == "compiled":
+        raise ImportError(f"{_message}, and NODULENET_OPS=compiled forbids the fallbacks")
+    warnings.warn(f"{_message}; slower PyTorch fallbacks run instead. See `nodulenet info`.", stacklevel=2)
+
+
+class OpModule(nn.Module):
+    """A module around an operator. With `fallback` set, it runs and scripts as plain PyTorch."""
+
+    __constants__ = ["fallback"]  # noqa: RUF012
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fallback = False
+
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+def use_fallback_ops(module: ModuleT) -> ModuleT:
+    """Switches the operator modules within `module` to plain PyTorch, in place, so that an export is portable."""
+    for child in module.modules():
+        if isinstance(child, OpModule):
+            child.fallback = True
+    return module

@@ -1,0 +1,92 @@
+"""3D ROIAlign."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from nodulenet.ops import library
+from nodulenet.ops.amp import float_function, to_float32
+from nodulenet.ops.roi_align_fallback import roi_align_fallback
+
+if TYPE_CHECKING:
+    Size3 = int | tuple[int, int, int] | list[int]
+else:
+    from torch.jit.annotations import BroadcastingList3
+
+    Size3 = BroadcastingList3[int]  # the one spelling of "an int or three" that TorchScript takes
+
+
+def _triple(size: Size3) -> list[int]:
+    sizes = [size, size, size] if isinstance(size, int) else list(size)
+    if len(sizes) != 3 or min(sizes) < 1:
+        raise ValueError(f"output_size must be a positive int or three of them, not {size}")
+    return sizes
+
+
+def _check(input: Tensor, rois: Tensor, spatial_scale: float, sampling_ratio: int) -> None:
+    if torch.jit.is_tracing():
+        return
+    if input.dim() != 5 or input.size(2) == 0 or input.size(3) == 0 or input.size(4) == 0:
+        raise ValueError(f"input must have shape [N, C, D, H, W] and hold voxels, not {list(input.shape)}")
+    if rois.dim() != 2 or rois.size(1) != 7:
+        raise ValueError(f"rois must have shape [K, 7] (batch index, z1, y1, x1, z2, y2, x2), not {list(rois.shape)}")
+    if not input.is_floating_point() or not rois.is_floating_point():
+        raise TypeError(f"input and rois must be floating point, not {input.dtype} and {rois.dtype}")
+    if input.device != rois.device:
+        raise ValueError(f"input and rois must be on the same device, not {input.device} and {rois.device}")
+    if not (spatial_scale > 0 and spatial_scale < 1e30):
+        raise ValueError(f"spatial_scale must be positive and finite, not {spatial_scale}")
+    if sampling_ratio > 64:
+        raise ValueError(f"sampling_ratio must be at most 64, not {sampling_ratio}")
+
+
+def roi_align(
+    input: Tensor, rois: Tensor, output_size: Size3, spatial_scale: float, sampling_ratio: int, aligned: bool = True
+) -> Tensor:
+    """Pools each RoI of `input[N, C, D, H, W]` to `[K, C, d, h, w]`, in the input's dtype.
+
+    Args:
+        rois: `[K, 7]`, as batch index, z1, y1, x1, z2, y2, x2. They get no gradient. A RoI whose batch index is
+            not in the batch, or with a scaled coordinate that is not finite or is past 2**20, gives NaN.
+        spatial_scale: cells of `input` to one unit of the RoIs: 0.25 for a map at stride 4.
+        sampling_ratio: trilinear samples along each side of a bin; at most 0 takes the bin's length, rounded up.
+        aligned: voxel `i` spans `[i, i + 1)`. False gives the older op, which is half a voxel off.
+
+    >>> ramp = torch.arange(4.0).expand(1, 1, 1, 1, 4)
+    >>> roi_align(ramp, torch.tensor([[0.0, 0, 0, 1, 1, 1, 3]]), (1, 1, 2), 1.0, 2).flatten()
+    tensor([1., 2.])
+    """
+    size = _triple(output_size)
+    _check(input, rois, spatial_scale, sampling_ratio)
+    if library.CPU and (input.is_cpu or (library.CUDA and input.is_cuda)):
+        return torch.ops.nodulenet.roi_align_3d_forward(
+            input, rois.detach(), float(spatial_scale), size[0], size[1], size[2], sampling_ratio, aligned
+        )
+    return roi_align_fallback(input, rois, size, float(spatial_scale), sampling_ratio, aligned)
+
+
+class ROIAlign3D(library.OpModule):
+    """`roi_align` as a module. It is a `float_function`: half-precision features are pooled to float32."""
+
+    def __init__(self, output_size: Size3, spatial_scale: float, sampling_ratio: int, aligned: bool = True) -> None:
+        super().__init__()
+        self.output_size = _triple(output_size)
+        self.spatial_scale = float(spatial_scale)
+        self.sampling_ratio = sampling_ratio
+        self.aligned = aligned
+
+    @float_function
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        input = to_float32(input)
+        size, scale, ratio = self.output_size, self.spatial_scale, self.sampling_ratio
+        if self.fallback:
+            _check(input, rois, scale, ratio)
+            return roi_align_fallback(input, rois, size, scale, ratio, self.aligned)
+        return roi_align(input, rois, size, scale, ratio, self.aligned)
+
+    def extra_repr(self) -> str:
+        return (
+            f"output_size={tuple(self.output_size)}, spatial_scale={self.spatial_scale}, "
+            f"sampling_ratio={self.sampling_ratio}, aligned={self.aligned}"
+        )

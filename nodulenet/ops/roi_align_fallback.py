@@ -1,0 +1,112 @@
+"""ROIAlign in plain PyTorch. No size and no loop depends on a tensor's values, so every tracer can follow it."""
+
+import torch
+from torch import Tensor
+
+from nodulenet.ops.amp import to_float32
+
+
+def _positions(start: Tensor, length: Tensor, bins: int) -> Tensor:
+    """Where each bin starts: `[K, bins, 1]`."""
+    index = torch.arange(bins, dtype=start.dtype, device=start.device)
+    return (start[:, None] + index * (length / bins)[:, None]).unsqueeze(2)
+
+
+def _taps(start: Tensor, length: Tensor, bins: int, size: int, ratio: int) -> tuple[Tensor, Tensor]:
+    """The cells that each bin reads along one axis, and their weights: both `[K, bins, 2 * ratio]`."""
+    sample = torch.arange(ratio, dtype=start.dtype, device=start.device) + 0.5
+    position = _positions(start, length, bins) + sample * (length / bins / ratio)[:, None, None]
+    share = ((position >= -1) & (position <= size)).to(start.dtype) / ratio
+    inside = position.clamp(0, size - 1)
+    low = inside.floor()
+    cells = torch.cat([low, (low + 1).clamp(max=size - 1)], 2).long()
+    return cells, torch.cat([(1 - (inside - low)) * share, (inside - low) * share], 2)
+
+
+def _gather(input: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: list[int], ratio: int) -> Tensor:
+    """A fixed ratio: one lookup a tap, each the size of the output, whatever the size of the volume."""
+    depth, height, width = input.size(2), input.size(3), input.size(4)
+    z, z_weight = _taps(start[:, 0], length[:, 0], size[0], depth, ratio)
+    y, y_weight = _taps(start[:, 1], length[:, 1], size[1], height, ratio)
+    x, x_weight = _taps(start[:, 2], length[:, 2], size[2], width, ratio)
+    z = z + batch[:, None, None] * depth
+    table = input.permute(0, 2, 3, 4, 1).flatten(0, 3)
+    total = start.new_zeros(start.size(0), size[0], size[1], size[2], input.size(1))
+    for i in range(2 * ratio):
+        for j in range(2 * ratio):
+            row = (z[:, :, None, i] * height + y[:, None, :, j]).unsqueeze(3) * width
+            row_weight = (z_weight[:, :, None, i] * y_weight[:, None, :, j]).unsqueeze(3)
+            for k in range(2 * ratio):
+                values = torch.embedding(table, row + x[:, None, None, :, k])
+                total = torch.addcmul(total, values, (row_weight * x_weight[:, None, None, :, k]).unsqueeze(4))
+    return total.permute(0, 4, 1, 2, 3)
+
+
+def _matrix(start: Tensor, length: Tensor, bins: int, size: int) -> Tensor:
+    """The weight of every cell in every bin under adaptive sampling: `[K, bins, size]`.
+
+    Adaptive samples lie more than half a cell apart, so a run of six covers all that can touch a cell.
+    """
+    count = (length / bins).ceil()[:, None, None]
+    step = (length / bins)[:, None, None] / count.clamp(min=1)
+    first = _positions(start, length, bins)
+    cell = torch.arange(size, dtype=start.dtype, device=start.device)
+    earliest = ((cell - 1 - first) / step.clamp(min=0.5) - 0.5).floor().clamp(min=0) * (count > 1)
+    weight = torch.zeros_like(earliest)
+    for offset in range(6):
+        position = first + (earliest + offset + 0.5) * step
+        counted = (earliest + offset < count) & (position >= -1) & (position <= size)
+        weight = weight + (1 - (position.clamp(0, size - 1) - cell).abs()).clamp(min=0) * counted
+    return weight / count.clamp(min=1)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """A batched matrix product. Autocast leaves in-place operations alone, in TorchScript too."""
+    return left.new_zeros(left.size(0), left.size(1), right.size(2)).baddbmm_(left, right)
+
+
+def _multiply(volume: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: list[int]) -> Tensor:
+    """Adaptive sampling of `volume[N, D, H, W, C]`: a matrix product an axis, holding one slice for each RoI."""
+    count, height, width, channels = start.size(0), volume.size(2), volume.size(3), volume.size(4)
+    own_item = batch[:, None] == torch.arange(volume.size(0), device=batch.device)
+    z = (_matrix(start[:, 0], length[:, 0], size[0], volume.size(1)).unsqueeze(2) * own_item[:, None, :, None]).flatten(2)
+    y = _matrix(start[:, 1], length[:, 1], size[1], height)
+    x = _matrix(start[:, 2], length[:, 2], size[2], width)
+    planes: list[Tensor] = []
+    for d in range(size[0]):
+        plane = _product(z[None, :, d], volume.flatten(2).flatten(0, 1)[None]).view(count, height, width * channels)
+        rows = _product(y, plane).view(count, size[1], width, channels).transpose(1, 2).flatten(2)
+        planes.append(_product(x, rows).view(count, size[2], size[1], channels))
+    return torch.stack(planes, 1).permute(0, 4, 1, 3, 2)
+
+
+@torch.jit.script_if_tracing
+def _multiply_in_chunks(volume: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: list[int]) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if torch.compiler.is_compiling():  # A graph for any K cannot loop over K.
+            return _multiply(volume, batch, start, length, size)
+    chunk = max(1, (1 << 24) // max(1, volume.size(2) * volume.size(3) * volume.size(4)))
+    parts: list[Tensor] = []
+    for items, starts, lengths in zip(batch.split(chunk), start.split(chunk), length.split(chunk)):
+        parts.append(_multiply(volume, items, starts, lengths, size))
+    return torch.cat(parts)
+
+
+def roi_align_fallback(
+    input: Tensor, rois: Tensor, size: list[int], spatial_scale: float, sampling_ratio: int, aligned: bool
+) -> Tensor:
+    features = to_float32(input)
+    rois = rois.detach().to(features.dtype)
+    index = rois[:, 0]
+    valid = (index >= 0) & (index < input.size(0)) & (index == index.floor())
+    valid = valid & ((rois[:, 1:] * spatial_scale).abs() <= 1 << 20).all(1)
+    rois = torch.where(valid[:, None], rois, torch.zeros_like(rois))
+    start = rois[:, 1:4] * spatial_scale - (0.5 if aligned else 0.0)
+    length = (rois[:, 4:] - rois[:, 1:4]) * spatial_scale
+    if not aligned:
+        length = length.clamp(min=1)
+    if sampling_ratio > 0:
+        pooled = _gather(features, rois[:, 0].long(), start, length, size, sampling_ratio)
+    else:
+        pooled = _multiply_in_chunks(features.permute(0, 2, 3, 4, 1).contiguous(), rois[:, 0].long(), start, length, size)
+    return pooled.masked_fill(~valid[:, None, None, None, None], float("nan")).to(input.dtype)
