@@ -135,7 +135,9 @@ class FusedLayerNorm(library.OpModule):
     ) -> None:
         super().__init__()
         activation_code(activation)
-        self.normalized_shape = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+        self.normalized_shape = (
+            tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+        )
         self.eps = float(eps)
         self.elementwise_affine = elementwise_affine
         self.memory_efficient = memory_efficient

@@ -69,7 +69,9 @@ def _multiply(volume: Tensor, batch: Tensor, start: Tensor, length: Tensor, size
     """Adaptive sampling of `volume[N, D, H, W, C]`: a matrix product an axis, holding one slice for each RoI."""
     count, height, width, channels = start.size(0), volume.size(2), volume.size(3), volume.size(4)
     own_item = batch[:, None] == torch.arange(volume.size(0), device=batch.device)
-    z = (_matrix(start[:, 0], length[:, 0], size[0], volume.size(1)).unsqueeze(2) * own_item[:, None, :, None]).flatten(2)
+    z = (_matrix(start[:, 0], length[:, 0], size[0], volume.size(1)).unsqueeze(2) * own_item[:, None, :, None]).flatten(
+        2
+    )
     y = _matrix(start[:, 1], length[:, 1], size[1], height)
     x = _matrix(start[:, 2], length[:, 2], size[2], width)
     planes: list[Tensor] = []
@@ -108,5 +110,7 @@ def roi_align_fallback(
     if sampling_ratio > 0:
         pooled = _gather(features, rois[:, 0].long(), start, length, size, sampling_ratio)
     else:
-        pooled = _multiply_in_chunks(features.permute(0, 2, 3, 4, 1).contiguous(), rois[:, 0].long(), start, length, size)
+        pooled = _multiply_in_chunks(
+            features.permute(0, 2, 3, 4, 1).contiguous(), rois[:, 0].long(), start, length, size
+        )
     return pooled.masked_fill(~valid[:, None, None, None, None], float("nan")).to(input.dtype)

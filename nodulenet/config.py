@@ -1,0 +1,137 @@
+"""The typed settings. Each key's description here is its documentation: docs/config.md is made from them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import model_validator as validator
+
+CONFIG_VERSION = 1
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def _key(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default=default, description=description, **limits)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class DataConfig(Settings):
+    format: Literal["auto", "folder", "lidc", "monai", "nndetection", "phantoms"] = _key(
+        "auto", "The data set's layout; `auto` tells from the files. `folder` covers LUNA16 as downloaded."
+    )
+    root: Path | None = _key(None, "The data set's folder.")
+    annotations: Path | None = _key(None, "The nodule table, if it is not `annotations.csv` in the root.")
+    excluded: Path | None = _key(None, "Findings to ignore, if not `annotations_excluded.csv` in the root.")
+    cases: Path | None = _key(None, "The case list, if not `cases.csv`: `seriesuid`, `patient`, `split`, `fold`.")
+    datalist: Path | None = _key(None, "A MONAI datalist; its images are relative to the root.")
+    box_frame: Literal["lps", "ras"] = _key("lps", "The frame of a MONAI datalist's boxes.")
+    min_readers: PositiveInt = _key(3, "LIDC readers who must outline a nodule; the other marks are ignored.")
+    fold: NonNegativeInt | None = _key(None, "The fold to validate on; by default the data's own split, or fold 0.")
+    folds: int = _key(5, "How many folds to make, by patient, of data that has none.", ge=2)
+    phantoms: int = _key(6, "How many scans `format: phantoms` generates.", ge=2)
+    cache: Path | None = _key(None, "Where preprocessed scans are kept; by default `~/.cache/nodulenet`.")
+
+
+class ModelConfig(Settings):
+    spacing_mm: PositiveFloat = _key(1.0, "The voxel size that the network works at.")
+    window_hu: tuple[float, float] = _key((-1000.0, 600.0), "Values are clipped to this range.")
+    backbone: str | dict[str, Any] = _key("unet", "`unet`, or a JSON graph: a file, or written in place.")
+    widths: tuple[PositiveInt, ...] = _key((16, 32, 64), "U-Net channels at strides 2, 4, 8 and so on.", min_length=2)
+    depths: tuple[PositiveInt, ...] = _key((2, 2, 1), "Residual blocks at each of those strides.")
+    decoder_depth: PositiveInt = _key(1, "Residual blocks at each stride on the way back up to 4.")
+    roi_size: int = _key(12, "Cells a side that a candidate is pooled to.", ge=4, multiple_of=4)
+    roi_widths: tuple[PositiveInt, PositiveInt, PositiveInt] = _key((32, 64, 96), "Channels of the second stage.")
+    mask_size: int = _key(16, "Cells a side of each box's mask.", ge=4, multiple_of=2)
+    mask_width: PositiveInt = _key(16, "Channels of the mask head at full resolution.")
+    dropout: float = _key(0.2, "Dropout before the second stage's outputs.", ge=0, lt=1)
+    layer_norm: Literal["fused", "torch", "apex"] = _key("fused", "Whose LayerNorm the heads use.")
+    recompute_segment: NonNegativeInt = _key(0, "Keep only every s-th block's input and replay the rest; 0 is off.")
+
+    @validator(mode="after")
+    def _agree(self) -> "ModelConfig":
+        if len(self.widths) != len(self.depths):
+            raise ValueError("widths and depths must be equally long")
+        if self.window_hu[0] >= self.window_hu[1]:
+            raise ValueError("window_hu must be [low, high]")
+        return self
+
+
+class InferenceConfig(Settings):
+    max_candidates: PositiveInt = _key(200, "The most candidates that screening hands on, at each scale.")
+    screening_floor: float = _key(0.05, "The screening score below which a candidate is dropped.", gt=0, lt=1)
+    screening_weight: Share = _key(0.3, "Screening's share of the final logit; the second stage has the rest.")
+    nms_iou: Share = _key(0.1, "Of two boxes that overlap by more, the worse is dropped.")
+    views: Literal[1, 2, 4, 8] = _key(4, "Mirrored views of a candidate that the heads average over.")
+    mass_zoom: NonNegativeFloat = _key(3.0, "Screen again, this much coarser, for masses; 0 is off.")
+    tile: tuple[PositiveInt, PositiveInt, PositiveInt] = _key((192, 320, 384), "The largest tile, in voxels: z, y, x.")
+
+
+class AugmentConfig(Settings):
+    shift: float = _key(0.1875, "How far a patch is off its target, as a share of its side.", ge=0, lt=0.5)
+    rotate: Share = _key(0.65, "Share of patches turned and scaled; the others are only flipped and shifted.")
+    tumble: Share = _key(0.3, "Share of those turned about any axis, and not mainly about z.")
+    scale: tuple[PositiveFloat, PositiveFloat] = _key((0.8, 1.25), "The range of scaling.")
+    flip: bool = _key(True, "Mirror along each axis at random.")
+    noise_hu: NonNegativeFloat = _key(70.0, "The largest standard deviation of added noise.")
+    blur: Share = _key(0.35, "Share of patches blurred or sharpened in plane, as by another kernel.")
+    thick_slices: Share = _key(0.2, "Share of patches averaged into slices of 2 to 5 voxels.")
+    intensity_hu: NonNegativeFloat = _key(40.0, "The largest shift of air's and of tissue's value.")
+    paste: Share = _key(0.12, "Share of nodules moved into another lung, half of them enlarged to masses.")
+
+
+class TrainConfig(Settings):
+    steps: PositiveInt = _key(6000, "Optimiser steps.")
+    epochs: PositiveInt | None = _key(None, "If set, replaces `steps`: an epoch shows each nodule once on average.")
+    batch_size: PositiveInt = _key(32, "Patches in a forward pass, on each rank.")
+    accumulate: PositiveInt = _key(1, "Forward passes in a step.")
+    patch_size: int = _key(32, "Voxels a side of a patch.", ge=16, multiple_of=8)
+    nodule_share: Share = _key(0.45, "Share of patches centred on a nodule.")
+    mined_share: Share = _key(0.75, "Share of the other patches centred on a mined false positive.")
+    negative_rois: NonNegativeInt = _key(20, "The hardest false candidates of a batch that the second stage sees.")
+    mask_rois: NonNegativeInt = _key(8, "The most nodules of a batch that the mask head sees.")
+    optimizer: Literal["adamw", "sgd"] = _key("adamw", "`sgd` has momentum 0.9.")
+    learning_rate: PositiveFloat = _key(2e-3, "The peak, reached after the warm-up; then a cosine to zero.")
+    warmup: Share = _key(0.03, "Share of the run spent warming up.")
+    weight_decay: NonNegativeFloat = _key(0.05, "On the weights of convolutions and linear layers.")
+    clip_norm: PositiveFloat | None = _key(5.0, "The largest gradient norm.")
+    average_decay: float = _key(0.999, "Decay of the weight average that is validated and saved.", ge=0, lt=1)
+    roi_start: Share = _key(0.02, "Share of the run after which the second stage trains.")
+    mask_start: Share = _key(0.04, "Share of the run after which the mask head trains.")
+    amp: Literal["auto", "off", "bf16", "fp16"] = _key("auto", "`auto` is bf16 where hardware has it, else GPU fp16.")
+    init_from: Path | Literal["bundled"] | None = _key(None, "A model file to fine-tune, or `bundled`.")
+    mine_every: NonNegativeInt = _key(1000, "Steps between searches for hard negatives; 0 is off.")
+    mine_cases: PositiveInt = _key(1000, "The most training cases searched each time.")
+    validate_every: PositiveInt = _key(1000, "Steps between validations.")
+    keep: Literal["best", "last"] = _key("best", "Which validated weights become `model.safetensors`.")
+    checkpoint_every: PositiveInt = _key(250, "Steps between checkpoints.")
+    log_every: PositiveInt = _key(50, "Steps between log records.")
+    max_bad_steps: PositiveInt = _key(20, "Non-finite steps in a row that stop the run.")
+    workers: NonNegativeInt = _key(1, "Processes that cut patches, on each rank.")
+    tap: tuple[str, ...] = _key((), "Modules, by name, whose output's gradient is printed.")
+    tap_rank: int = _key(0, "The rank that prints them; all if negative.")
+
+
+class Config(Settings):
+    version: Literal[1] = _key(CONFIG_VERSION, "The version of this format.")
+    seed: NonNegativeInt = _key(0, "Decides the first weights and every sample.")
+    device: str = _key("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.")
+    credit: str = _key("", "Whose data the model was trained on; stored in the model file.")
+    data: DataConfig = Field(default_factory=DataConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    inference: InferenceConfig = Field(default_factory=InferenceConfig)
+    augment: AugmentConfig = Field(default_factory=AugmentConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+
+
+class Calibration(Settings):
+    """What training measured, and prediction needs."""
+
+    slope: PositiveFloat = 1.0
+    intercept: float = 0.0
+    thresholds: dict[float, float] = Field(default_factory=dict)  # false positives a scan: the score that gives it
+    default_threshold: Share = 0.5
+    has_masks: bool = True
+    has_types: bool = True

@@ -1,0 +1,25 @@
+"""Expected failures. Each message names the file, the cause and what to do."""
+
+
+class NoduleNetError(Exception):
+    """The base of every expected failure; commands print it and exit with `exit_status`."""
+
+    exit_status = 1
+
+
+class UsageError(NoduleNetError):
+    """Wrong arguments or settings."""
+
+    exit_status = 2
+
+
+class ScanError(NoduleNetError):
+    """A scan that cannot be read, or not safely."""
+
+
+class DataError(NoduleNetError):
+    """A table or a data set that cannot be used."""
+
+
+class ModelError(NoduleNetError):
+    """A model file or checkpoint that cannot be used."""

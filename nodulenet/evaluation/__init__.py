@@ -1,0 +1,1 @@
+"""Scoring predictions by the LUNA16 rules."""

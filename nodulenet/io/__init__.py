@@ -1,0 +1,1 @@
+"""Reading: scans, tables, data sets, configs and model files."""

@@ -1,0 +1,122 @@
+"""Reading a YAML config: inheritance through `base`, `key=value` overrides, and errors that name the key."""
+
+import difflib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+
+from nodulenet.config import CONFIG_VERSION, Config
+from nodulenet.errors import UsageError
+from nodulenet.files import StrPath, write_text
+
+_PATH_KEYS = {
+    "data": ("root", "annotations", "excluded", "cases", "datalist", "cache"),
+    "model": ("backbone",),
+    "train": ("init_from",),
+}
+_NOT_PATHS = ("unet", "bundled")
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, and reads only `true` and `false` as booleans, so that `amp: off` stays a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor(
+    "tag:yaml.org,2002:bool", lambda _, node: {"true": True, "false": False}.get(node.value.lower(), node.value)
+)
+
+
+def _parse(text: str | bytes, source: object) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise UsageError(f"{source}: this is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    for section, keys in _PATH_KEYS.items():
+        for key in keys if isinstance(values.get(section), dict) else ():
+            value = values[section].get(key)
+            if isinstance(value, str | int) and value not in _NOT_PATHS:
+                values[section][key] = str((folder / Path(str(value)).expanduser()).resolve())
+    return values
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        is_section = key in Config.model_fields and isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = base[key] | value if is_section else value
+    return merged
+
+
+def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    if path.resolve() in children:
+        raise UsageError(f"{path}: this config inherits from itself. Remove a `base`.")
+    try:
+        values = _parse(path.read_bytes(), path) or {}
+    except OSError as error:
+        raise UsageError(f"{path}: the config cannot be read ({error.strerror}). Check the path.") from error
+    if not isinstance(values, dict):
+        raise UsageError(f"{path}: a config is a mapping of keys to values. See configs/starter.yaml.")
+    base = values.pop("base", None)
+    inherited = _read(path.parent / str(base), (*children, path.resolve())) if base else {}
+    return _merge(inherited, _anchor_paths(values, path.parent))
+
+
+def _override(assignment: str) -> dict[str, Any]:
+    key, equals, text = assignment.partition("=")
+    if not equals:
+        raise UsageError(f"'{assignment}' is not an override. Write KEY=VALUE, such as train.steps=100.")
+    section, _, name = key.partition(".")
+    is_text = key == "credit" or (name in _PATH_KEYS.get(section, ()) and text != "null" and not text.startswith("{"))
+    value = text if is_text else _parse(text, assignment)
+    return _anchor_paths({section: {name: value} if name else value}, Path.cwd())
+
+
+def config_keys() -> dict[str, pydantic.fields.FieldInfo]:
+    """Every key, by its dotted name."""
+    keys = {}
+    for name, field in Config.model_fields.items():
+        inner = getattr(field.annotation, "model_fields", None)
+        keys.update({f"{name}.{key}": value for key, value in inner.items()} if inner else {name: field})
+    return keys
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"][:2]))
+    if problem["type"] == "extra_forbidden":
+        names = [*config_keys(), *Config.model_fields, "base"]
+        elsewhere = [name for name in names if name.split(".")[-1] == problem["loc"][-1]]
+        return (
+            f"there is no key '{key}'; did you mean '{(elsewhere or difflib.get_close_matches(key, names, 1, 0))[0]}'?"
+        )
+    given = "" if isinstance(problem["input"], dict) else f" is {problem['input']!r}"
+    return f"'{key}'{given}: {problem['msg']}."
+
+
+def load_config(path: StrPath, overrides: Sequence[str] = ()) -> Config:
+    """Paths in a file are relative to that file; paths in overrides, to the current folder."""
+    values = _read(Path(path))
+    for assignment in overrides:
+        values = _merge(values, _override(assignment))
+    if isinstance(values.get("version"), int) and values["version"] > CONFIG_VERSION:
+        raise UsageError(f"{path}: the config has the newer format {values['version']}. Upgrade nodulenet.")
+    try:
+        return Config.model_validate(values)
+    except pydantic.ValidationError as error:
+        raise UsageError(f"{path}: " + " ".join(dict.fromkeys(map(_explain, error.errors())))) from error
+
+
+def save_config(path: StrPath, config: Config) -> None:
+    write_text(path, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True))

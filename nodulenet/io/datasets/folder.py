@@ -1,0 +1,100 @@
+"""A LUNA16-style folder: `images/` or `subset0..9/`, optional `masks/`, and tables."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from nodulenet.config import DataConfig
+from nodulenet.errors import DataError
+from nodulenet.io.cases import Case, case_id, find_cases
+from nodulenet.io.datasets.records import Dataset, Record
+from nodulenet.io.dicom.files import walk
+from nodulenet.io.marks import read_annotations
+from nodulenet.io.tables import Row, read_table
+from nodulenet.io.volumes import volume_suffix
+
+_SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+
+
+def listing(names: list[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+
+
+def _table(given: Path | None, root: Path, name: str) -> Path | None:
+    # LUNA16 keeps its excluded findings inside the evaluation script's folder.
+    places = (root / name, root / "evaluationScript" / "annotations" / name)
+    return given or next((path for path in places if path.exists()), None)
+
+
+def _images(root: Path) -> list[tuple[Case, int | None]]:
+    subsets = [path for path in sorted(root.iterdir()) if path.is_dir() and re.fullmatch(r"subset\d+", path.name)]
+    if subsets:
+        return [(case, int(path.name[6:])) for path in subsets for case in find_cases(path)]
+    if not (root / "images").is_dir():
+        raise DataError(f"{root}: there is no images/ folder, and no subset0/. Put the scans in one.")
+    entries = [path for path in sorted((root / "images").iterdir()) if not path.name.startswith(".")]
+    scans = [path for path in entries if path.is_dir() or volume_suffix(path) or path.suffix.lower() == ".zip"]
+    return [(case, None) for path in scans for case in find_cases(path)]
+
+
+def _with_row(record: Record, row: Row) -> Record:
+    split = row.text("split").lower() if row.has("split") else None
+    if split is not None and split not in _SPLITS:
+        raise row.error(f"'split' is '{split}'. Write train, val or test.")
+    patient = row.text("patient") if row.has("patient") else record.patient
+    fold = row.integer("fold") if row.has("fold") else record.fold
+    return replace(record, patient=patient, split=_SPLITS[split] if split else None, fold=fold)
+
+
+def with_case_list(dataset: Dataset, root: Path, config: DataConfig) -> Dataset:
+    """Keeps the listed cases, with their patients, splits and folds."""
+    path = _table(config.cases, root, "cases.csv")
+    if path is None:
+        return dataset
+    rows = read_table(path, ("seriesuid",))
+    records = {record.id: record for record in dataset.records}
+    listed = [_with_row(records[row.text("seriesuid")], row) for row in rows if row.text("seriesuid") in records]
+    problems, notes = list(dataset.problems), list(dataset.notes)
+    if missing := [row.text("seriesuid") for row in rows if row.text("seriesuid") not in records]:
+        problems.append(f"{path.name} lists ids without an image: {listing(missing)}.")
+    if twice := [name for name, count in Counter(record.id for record in listed).items() if count > 1]:
+        problems.append(f"{path.name} lists ids twice: {listing(twice)}.")
+    if len(listed) < len(records):
+        notes.append(f"{len(records) - len(listed)} images are not in {path.name}, and are left out.")
+    return Dataset(listed, problems, notes)
+
+
+def read_folder(root: Path, config: DataConfig) -> Dataset:
+    nodule_table = _table(config.annotations, root, "annotations.csv")
+    excluded_table = _table(config.excluded, root, "annotations_excluded.csv")
+    nodules = read_annotations(nodule_table) if nodule_table else None
+    ignored = read_annotations(excluded_table, excluded=True) if excluded_table else {}
+    masks = {case_id(path): path for path in walk(root / "masks") if volume_suffix(path)}
+    records = [
+        Record(
+            case.id,
+            case,
+            mask=masks.get(case.id),
+            nodules=None if nodules is None else tuple(nodules.get(case.id, ())),
+            ignored=tuple(ignored.get(case.id, ())),
+            fold=fold,
+        )
+        for case, fold in _images(root)
+    ]
+    counts = Counter(record.id for record in records)
+    problems, notes = [], []
+    if twice := [name for name, count in counts.items() if count > 1]:
+        problems.append(f"Several images have one id: {listing(twice)}.")
+    if nodules is None and (bare := [name for name in counts if name not in masks]):
+        problems.append(f"With no annotations.csv every image needs a mask, and these have none: {listing(bare)}.")
+    if missing := sorted({*(nodules or ()), *masks} - set(counts)):
+        # A few subsets of LUNA16 are a fair start. Elsewhere this means lost labels, as when ids lose their zeros.
+        is_partial = any(record.fold is not None for record in records) or _table(config.cases, root, "cases.csv")
+        lost = [name for name in missing if name.lstrip("0") in {other.lstrip("0") for other in counts}]
+        message = f"These ids have labels but no image: {listing(lost or missing)}."
+        if is_partial and not lost and set(nodules or masks) & set(counts):
+            notes.append(message)
+        else:
+            problems.append(f"{message} Mend the ids (leading zeros count), or list the cases to use in cases.csv.")
+    return with_case_list(Dataset(records, problems, notes), root, config)

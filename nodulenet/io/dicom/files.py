@@ -1,0 +1,148 @@
+"""Finding DICOM files in a folder or a zip, and reading their headers."""
+
+import io
+import os
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import IO
+
+import pydicom
+
+from nodulenet.errors import ScanError
+
+MAX_UNPACKED_BYTES = 16 * 2**30
+MAX_ZIP_MEMBERS = 200_000
+_DICOMDIR_CLASS = "1.2.840.10008.1.3.10"
+_NO_HEADER = pydicom.Dataset()
+
+
+@lru_cache(maxsize=2)
+def _open_zip(path: Path, modified: int, process: int) -> zipfile.ZipFile:
+    """Kept open, since parsing the directory again for each member would take quadratic time."""
+    return zipfile.ZipFile(path)
+
+
+def _archive(path: Path) -> zipfile.ZipFile:
+    return _open_zip(path, path.stat().st_mtime_ns, os.getpid())
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file, or a member of a zip. Members are read in memory, so their names never become paths."""
+
+    path: Path
+    member: str | None = None
+
+    def open(self) -> IO[bytes]:
+        if self.member is None:
+            return open(self.path, "rb")
+        try:
+            return io.BytesIO(_archive(self.path).read(self.member))
+        except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
+            raise ScanError(
+                f"'{self.member}' cannot be unpacked ({error}). Unpack the zip, or make it again."
+            ) from error
+
+    @property
+    def folder(self) -> Path:
+        """For grouping and naming only: a member's folder does not exist."""
+        return (self.path / self.member.lstrip("/") if self.member else self.path).parent
+
+    def __str__(self) -> str:
+        return self.member or self.path.name
+
+
+@dataclass(frozen=True)
+class DicomFile:
+    location: Location
+    header: pydicom.Dataset
+
+    def text(self, keyword: str) -> str:
+        value = self.header.get(keyword)
+        return "" if value is None else str(value)
+
+    def summary(self) -> "DicomFile":
+        """The same file, without the memory that its header takes."""
+        return DicomFile(self.location, _NO_HEADER)
+
+
+@contextmanager
+def tolerant() -> Iterator[None]:
+    """Hospitals' files break the standard in small ways, and pydicom warns of each."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="pydicom")
+        yield
+
+
+def is_zip(path: Path) -> bool:
+    return path.suffix.lower() == ".zip" and path.is_file()
+
+
+def walk(folder: Path) -> list[Path]:
+    """The files below a folder, less hidden ones. Links are followed, each folder once."""
+    found: list[Path] = []
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if os.path.realpath(parent) in seen:
+            folders.clear()
+            continue
+        seen.add(os.path.realpath(parent))
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
+        found += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
+    return [path for path in found if path.is_file()]
+
+
+def zip_members(path: Path) -> list[Location]:
+    try:
+        members = [member for member in _archive(path).infolist() if not member.is_dir()]
+    except zipfile.BadZipFile as error:
+        raise ScanError(f"it is a truncated or damaged zip ({error}). Copy it again.") from error
+    size = sum(member.file_size for member in members)
+    if size > MAX_UNPACKED_BYTES or len(members) > MAX_ZIP_MEMBERS:
+        raise ScanError(
+            f"it unpacks to {size / 2**30:.1f} GiB in {len(members):,} files, and the limits are "
+            f"{MAX_UNPACKED_BYTES // 2**30} GiB and {MAX_ZIP_MEMBERS:,} files. Unpack it and give the folder."
+        )
+    return [Location(path, member.filename) for member in members if not member.filename.startswith("__MACOSX")]
+
+
+def parse(location: Location, with_pixels: bool) -> pydicom.Dataset | None:
+    """The data set, or None if the file is not DICOM."""
+    with location.open() as file, tolerant():
+        start = file.read(132)
+        # Old archives leave the preamble out, and begin with group 2 or 8.
+        marked = start[128:] == b"DICM"
+        if not marked and start[:2] not in (b"\x02\x00", b"\x08\x00"):
+            return None
+        file.seek(0)
+        try:
+            dataset = pydicom.dcmread(file, stop_before_pixels=not with_pixels, force=True)
+            is_directory = dataset.file_meta.get("MediaStorageSOPClassUID") == _DICOMDIR_CLASS
+            if not is_directory and not dataset.get("SeriesInstanceUID"):
+                raise ValueError("it names no series")
+        except Exception as error:  # pydicom raises whatever the broken bytes lead to.
+            if not marked:
+                return None
+            raise ScanError(f"'{location}' is truncated or damaged ({error}). Copy it again, or remove it.") from error
+    dataset.buffer = None  # A zip member's bytes need not outlive its header.
+    return None if is_directory else dataset
+
+
+def read_headers(locations: list[Location]) -> tuple[list[DicomFile], dict[Location, str]]:
+    """The DICOM files among `locations`, and what is wrong with those that are damaged."""
+    files, damaged = [], {}
+    for location in locations:
+        try:
+            header = parse(location, with_pixels=False)
+        except ScanError as error:
+            damaged[location] = str(error)
+            continue
+        if header is not None:
+            files.append(DicomFile(location, header))
+    return files, damaged

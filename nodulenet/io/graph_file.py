@@ -1,0 +1,26 @@
+"""Reading a network's JSON graph."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from nodulenet.config import Config
+from nodulenet.errors import UsageError
+
+
+def read_graph(path: Path) -> dict[str, Any]:
+    try:
+        graph = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{path}: the graph cannot be read ({error}). Give a JSON file.") from error
+    if not isinstance(graph, dict):
+        raise UsageError(f"{path}: a graph is an object with nodes, edges, inputs and outputs.")
+    return graph
+
+
+def with_graph_inlined(config: Config) -> Config:
+    """Puts the backbone's graph in place of its file name, so that runs and models do not depend on that file."""
+    backbone = config.model.backbone
+    if not isinstance(backbone, str) or backbone == "unet":
+        return config
+    return config.model_copy(update={"model": config.model.model_copy(update={"backbone": read_graph(Path(backbone))})})

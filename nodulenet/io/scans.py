@@ -1,0 +1,77 @@
+"""Reading one scan, from any of the forms that it may come in."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nodulenet.errors import ScanError
+from nodulenet.io.cases import Case, find_cases
+from nodulenet.io.checks import as_hounsfield, check_grid, slice_warnings
+from nodulenet.io.dicom.files import read_headers
+from nodulenet.io.dicom.volume import read_study
+from nodulenet.io.volumes import itk_grid, open_volume
+from nodulenet.scan import Scan
+
+
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Puts the file's name before the cause of any failure to read it."""
+    try:
+        yield
+    except (ScanError, OSError) as error:
+        raise ScanError(f"{source}: {error}") from error
+
+
+def _checked(scan: Scan) -> Scan:
+    check_grid(scan.grid)
+    warnings = tuple(dict.fromkeys(scan.warnings + slice_warnings(scan.grid)))
+    return replace(scan, hu=as_hounsfield(scan.hu), warnings=warnings)
+
+
+def read_case(case: Case) -> Scan:
+    with naming(case.path):
+        if case.problem:
+            raise ScanError(case.problem)
+        if case.locations:
+            # A damaged file names no series, so it may be a slice of this one.
+            if case.damaged:
+                raise ScanError(case.damaged[0])
+            scan = read_study(list(case.headers) or read_headers(list(case.locations))[0])
+        else:
+            volume = open_volume(case.path)
+            scan = Scan(volume.read(), volume.grid, warnings=volume.warnings)
+        return _checked(replace(scan, id=case.id, source=str(case.path)))
+
+
+def read_scan(source: Any, series: str | None = None) -> Scan:
+    """Reads and checks one CT: a DICOM folder, zip or file, NIfTI, MHD, MHA, NRRD, a `SimpleITK.Image` or a `Scan`.
+
+    Args:
+        series: the UID of the DICOM series to read, instead of the best axial chest CT.
+
+    Raises:
+        ScanError: with the cause, also if the path holds more than one scan.
+    """
+    if isinstance(source, Scan):
+        with naming(source.source or source.id):
+            return _checked(source)
+    if isinstance(source, str | os.PathLike):
+        cases = find_cases(Path(source), series)
+        if len(cases) > 1:
+            names = ", ".join(case.id for case in cases[:5]) + (", ..." if len(cases) > 5 else "")
+            raise ScanError(f"{source}: it holds {len(cases)} scans ({names}). Give one of them, or its series UID.")
+        return read_case(cases[0])
+
+    import SimpleITK as sitk
+
+    if not isinstance(source, sitk.Image):
+        raise TypeError(
+            f"expected a path, a SimpleITK.Image or a Scan, not {type(source).__name__}; "
+            "an array needs its geometry: Scan.from_array(hu, spacing_zyx=...)"
+        )
+    with naming("the image"):
+        grid = itk_grid(source)
+        return _checked(Scan(sitk.GetArrayFromImage(source).reshape(grid.shape), grid))

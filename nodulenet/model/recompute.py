@@ -1,0 +1,55 @@
+"""Activation recomputation: trading time in the backward pass for memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+@contextmanager
+def _frozen_statistics(segment: nn.Module) -> Iterator[None]:
+    """Gives a replay scratch copies of the buffers, so that BatchNorm counts each batch once."""
+    buffers = [(module, *named) for module in segment.modules() for named in module.named_buffers(recurse=False)]
+    for module, name, buffer in buffers:
+        setattr(module, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer)
+
+
+def _recomputed(segment: nn.Module, x: Tensor) -> Tensor:
+    return checkpoint(segment, x, use_reentrant=False, context_fn=lambda: (nullcontext(), _frozen_statistics(segment)))
+
+
+class Chain(nn.Module):
+    """Blocks in a row. With `segment` s > 0, only every s-th block's input is kept for the backward pass."""
+
+    def __init__(self, *blocks: nn.Module, segment: int = 0) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+        self.segment = segment
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if self.segment > 0 and torch.is_grad_enabled():
+                return self._forward_in_segments(x)
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+    @torch.jit.unused
+    def _forward_in_segments(self, x: Tensor) -> Tensor:
+        blocks = list(self.blocks)
+        for first in range(0, len(blocks), self.segment):
+            x = _recomputed(nn.Sequential(*blocks[first : first + self.segment]), x)
+        return x
+
+
+def set_recompute_segment(module: nn.Module, segment: int) -> None:
+    for child in module.modules():
+        if isinstance(child, Chain):
+            child.segment = segment

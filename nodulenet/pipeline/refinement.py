@@ -1,0 +1,89 @@
+"""The second look: each candidate is judged and outlined in a window of its own.
+
+A window is cut from the volume, not from a tile's features. So a score does not depend on tiles or on how
+much of the scan there is, mirrored views are cheap, and a mass can be shrunk to a size that training saw.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from nodulenet.config import ModelConfig
+from nodulenet.findings import NODULE_TYPES
+from nodulenet.model.backbone import EARLY_STRIDE
+from nodulenet.model.heads import box_around, centres_of, sizes_of, with_margin
+from nodulenet.model.network import NoduleNet
+from nodulenet.pipeline.resample import resample
+
+_MIRRORS = [[], [0, 1], [0, 2], [1, 2], [0, 1, 2], [2], [1], [0]]
+
+
+def largest_unzoomed(config: ModelConfig) -> float:
+    """The size, in voxels, above which a nodule is shrunk to fit its window."""
+    return config.roi_size * EARLY_STRIDE * 5 / 6
+
+
+class Refiner(nn.Module):
+    def __init__(self, network: NoduleNet, config: ModelConfig, views: int) -> None:
+        super().__init__()
+        self.network = network
+        self.voxel_mm = config.spacing_mm
+        self.largest = largest_unzoomed(config)
+        self.window = config.roi_size * EARLY_STRIDE + 8
+        self.window += -self.window % network.backbone.alignment
+        self.views = views
+        self.mirrored = [[axis in mirror for axis in range(3)] for mirror in _MIRRORS[:views]]
+        self.mask_size = config.mask_size
+        self.types = len(NODULE_TYPES)
+
+    def forward(self, hu: Tensor, spacing: Tensor, boxes_mm: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For each candidate: its logit, the box of its mask, the mask's probabilities, and those of its types."""
+        side = self.mask_size
+        blank = spacing.new_zeros(boxes_mm.size(0), 7 + self.types + side * side * side)
+        rows = self._over_candidates(hu, spacing, boxes_mm, blank)
+        logits, boxes, types, masks = rows.split([1, 6, self.types, side * side * side], 1)
+        return logits[:, 0], boxes, masks.unflatten(1, [side, side, side]), types
+
+    def _over_candidates(self, hu: Tensor, spacing: Tensor, boxes: Tensor, rows: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if torch.compiler.is_compiling():
+                count = torch.ones_like(boxes[:, 0], dtype=torch.long).sum()
+                return torch.while_loop(
+                    lambda index, _: index < count,
+                    lambda index, rows: (
+                        index + 1,
+                        rows.index_put(
+                            [index[None]], self._refine(hu, spacing, boxes.index_select(0, index[None]))[None]
+                        ),
+                    ),
+                    (torch.zeros_like(count), rows),
+                )[1]
+        for index in range(boxes.size(0)):
+            rows[index] = self._refine(hu, spacing, boxes[index : index + 1])
+        return rows
+
+    def _mirror(self, volumes: Tensor) -> Tensor:
+        """Mirrors each of `[views, D, H, W]` in its own way. Twice is the identity."""
+        views: list[Tensor] = []
+        for index, mirrored in enumerate(self.mirrored):
+            view = volumes[index]
+            for axis in range(3):
+                view = view.flip(axis) if mirrored[axis] else view
+            views.append(view)
+        return torch.stack(views)
+
+    def _refine(self, hu: Tensor, spacing: Tensor, box_mm: Tensor) -> Tensor:
+        voxel_mm = (sizes_of(box_mm).max() / self.largest).clamp(min=self.voxel_mm)
+        box = box_mm / voxel_mm
+        # On the tiles' own lattice, so that a volume already at this spacing is not interpolated at all.
+        middle = centres_of(box).round()
+        window = resample(hu, middle[0] - self.window // 2, voxel_mm / spacing, [self.window, self.window, self.window])
+        image = self.network.normalise(self._mirror(window.expand(self.views, -1, -1, -1)))
+        early = self.network.backbone.early(image)
+
+        signs = 1 - 2 * torch.tensor(self.mirrored, device=hu.device).float()
+        boxes = box_around(self.window // 2 + signs * (centres_of(box) - middle), sizes_of(box))
+        batch = torch.arange(self.views, dtype=torch.float32, device=hu.device)[:, None]
+        logits, types = self.network.roi_head(early, torch.cat([batch, boxes], 1))
+        masks = self._mirror(self.network.mask_head(early, image, torch.cat([batch, with_margin(boxes)], 1)).sigmoid())
+        mask_box = with_margin(box)[0] * voxel_mm
+        return torch.cat([logits.mean(0, keepdim=True), mask_box, types.softmax(1).mean(0), masks.mean(0).flatten()])

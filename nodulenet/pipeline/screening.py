@@ -1,0 +1,99 @@
+"""The dense pass: tiles of the volume in, the best candidates out."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nodulenet.config import InferenceConfig
+from nodulenet.model.heads import centres_of, sizes_of
+from nodulenet.model.network import NoduleNet
+from nodulenet.ops import NMS
+from nodulenet.pipeline.lungs import LungFinder
+from nodulenet.pipeline.resample import extent_of, resample, size_from
+from nodulenet.pipeline.tiling import locate_tile, plan_tiles
+
+Plan = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+def peak_logits(logits: Tensor, lowest: float) -> Tensor:
+    """Keeps the local maxima of `logits[N, D, H, W]`, and sets the rest to `lowest`."""
+    largest = F.pad(logits, [1, 1, 1, 1, 1, 1], value=lowest)
+    largest = torch.maximum(torch.maximum(largest[:, :-2], largest[:, 2:]), largest[:, 1:-1])
+    largest = torch.maximum(torch.maximum(largest[:, :, :-2], largest[:, :, 2:]), largest[:, :, 1:-1])
+    largest = torch.maximum(torch.maximum(largest[..., :-2], largest[..., 2:]), largest[..., 1:-1])
+    return logits.masked_fill(logits < largest, lowest)
+
+
+class Screener(nn.Module):
+    """Screens at one voxel size. A candidate is a row: its logit, then its box in millimetres."""
+
+    def __init__(self, network: NoduleNet, config: InferenceConfig, voxel_mm: float, smallest_mm: float) -> None:
+        super().__init__()
+        self.network = network
+        self.lungs = LungFinder()
+        self.nms = NMS(config.nms_iou)
+        self.voxel_mm = voxel_mm
+        self.smallest_mm = smallest_mm
+        self.capacity = config.max_candidates
+        self.floor = math.log(config.screening_floor / (1 - config.screening_floor))
+        self.dropped = -1e4
+        self.tile = list(config.tile)
+        self.alignment = network.backbone.alignment
+        self.halo = network.backbone.halo
+
+    def forward(self, hu: Tensor, spacing: Tensor, searched: Tensor) -> Tensor:
+        bounds = torch.minimum(self.lungs.bounds(searched).clamp(min=0), extent_of(hu) * spacing)
+        plan = plan_tiles(bounds / self.voxel_mm, torch.tensor(self.tile, device=hu.device), self.alignment, self.halo)
+        blocks = plan[3] // self.alignment
+        size = [size_from(blocks[axis], 2) * self.alignment for axis in range(3)]
+        table = self.lungs.count_table(searched)
+        best = self._over_tiles(hu, spacing, table, plan, size, spacing.new_full([self.capacity, 7], self.dropped))
+        # Unused rows are empty boxes, so they suppress nothing.
+        kept = best.index_select(0, self.nms(best[:, 1:], best[:, 0]))
+        return kept[kept[:, 0] > self.floor]
+
+    def _over_tiles(
+        self, hu: Tensor, spacing: Tensor, table: Tensor, plan: Plan, size: list[int], best: Tensor
+    ) -> Tensor:
+        count = plan[1][0] * plan[1][1] * plan[1][2]
+        index = torch.zeros_like(count)
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if torch.compiler.is_compiling():
+                return torch.while_loop(
+                    lambda index, _: index < count,
+                    lambda index, best: (index + 1, self._add_tile(hu, spacing, table, plan, size, index, best)),
+                    (index, best),
+                )[1]
+        for done in range(int(count)):
+            best = self._add_tile(hu, spacing, table, plan, size, index + done, best)
+        return best
+
+    def _add_tile(
+        self, hu: Tensor, spacing: Tensor, table: Tensor, plan: Plan, size: list[int], index: Tensor, best: Tensor
+    ) -> Tensor:
+        start, low, high = locate_tile(index, plan, self.halo)
+        image = self.network.normalise(resample(hu, start.float(), self.voxel_mm / spacing, size)[None])
+        output = self.network.screening(self.network.backbone(image)[1])
+        stride = self.network.screening.stride
+
+        peaks = peak_logits(output[:, 0], self.dropped)[0]
+        for axis in range(3):
+            position = torch.arange(peaks.size(axis), device=hu.device) * stride + start[axis]
+            foreign = (position < low[axis]) | (position >= high[axis])
+            peaks = peaks.masked_fill(foreign.view([-1 if other == axis else 1 for other in range(3)]), self.dropped)
+        # More than can be kept, since some will lie outside the lungs.
+        shortlist = 8 * self.capacity
+        logits, flat = F.pad(peaks.flatten(), [0, shortlist], value=self.dropped).topk(shortlist)
+        flat = flat.clamp(max=peaks.numel() - 1)
+        sides = extent_of(peaks).long()
+        cells = torch.stack([flat // (sides[1] * sides[2]), flat // sides[2] % sides[1], flat % sides[2]], 1)
+        codes = output[0].permute(1, 2, 3, 0)[cells[:, 0], cells[:, 1], cells[:, 2]][:, 1:]
+        boxes = self.network.screening.decode(cells + start // stride, codes) * self.voxel_mm
+
+        inside = ((centres_of(boxes) >= 0) & (centres_of(boxes) <= extent_of(hu) * spacing)).all(1)
+        wanted = inside & (logits > self.floor) & (sizes_of(boxes).amax(1) >= self.smallest_mm)
+        wanted = wanted & self.lungs.touches(table, boxes)
+        rows = torch.cat([best, torch.cat([logits[:, None], boxes], 1).masked_fill(~wanted[:, None], self.dropped)])
+        return rows.index_select(0, rows[:, 0].topk(self.capacity)[1])

@@ -1,0 +1,70 @@
+"""The processes of a `torchrun` job. Without torchrun there is one, and nothing is sent."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: Result) -> list[Result]:
+        """Every rank's value, on every rank."""
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, value)
+        return values
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Shares the items out, and gives every rank all results in order."""
+        shares = self.gather([function(item) for item in items[self.rank :: self.count]])
+        return [shares[index % self.count][index // self.count] for index in range(len(items))]
+
+    def on_first(self, function: Callable[[], Result]) -> Result:
+        """Runs on rank 0 alone; every rank gets its result, or its exception."""
+        if self.count == 1:
+            return function()
+        outcome: Any = None
+        try:
+            outcome = function() if self.is_first else None
+        except Exception as error:
+            outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Ranks]:
+    """Joins the job's process group: NCCL on GPUs, gloo on CPUs."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield Ranks(device)
+        return
+    is_ours = not dist.is_initialized()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if is_ours:  # Ranks wait for each other through hours of preprocessing or prediction.
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=2))
+    try:
+        yield Ranks(device, dist.get_rank(), dist.get_world_size())
+    finally:
+        if is_ours:
+            dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Writing results: CSV, JSON, masks, the HTML report, Slicer markups, DICOM SEG and SR."""

@@ -1,0 +1,38 @@
+"""`predictions.csv`: a valid LUNA16 submission, with measurements in further columns."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nodulenet.files import write_text
+from nodulenet.io.marks import POSITION_COLUMNS, Prediction
+from nodulenet.io.tables import as_text_cell
+
+NODULE_COLUMNS = (
+    *("probability", "diameter_mm", "label", "type", "volume_mm3", "long_axis_mm", "short_axis_mm"),
+    *("mean_diameter_mm", "mean_hu", "min_hu", "max_hu", "lung", "slice_number"),
+)
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerows([as_text_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in [header, *rows])
+    write_text(path, text.getvalue())
+
+
+def write_marks(path: Path, marks: Mapping[str, Sequence[Prediction]]) -> None:
+    rows = [(name, *mark.center_mm, mark.probability) for name, found in marks.items() for mark in found]
+    write_table(path, (*POSITION_COLUMNS, "probability"), rows)
+
+
+def write_predictions(path: Path, scans: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
+    """`scans` holds each scan's nodules as `nodules.json` has them."""
+    rows = [
+        (name, *nodule["center_mm"], *(nodule[column] for column in NODULE_COLUMNS))
+        for name, nodules in scans.items()
+        for nodule in nodules
+    ]
+    write_table(path, POSITION_COLUMNS + NODULE_COLUMNS, rows)

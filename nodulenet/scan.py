@@ -1,0 +1,157 @@
+"""CT voxels with their geometry: the only place that converts between voxels and the world.
+
+The world is LPS millimetres, ordered x, y, z. Voxel coordinates are z, y, x and continuous: voxel `i`
+spans `[i, i + 1)`, so its centre is at `i + 0.5`.
+"""
+
+from dataclasses import dataclass, field, replace
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nodulenet.errors import ScanError
+
+AIR_HU = -1024
+AXIAL_AXES = ((0.0, 0.0, 1.0), (0.0, 1.0, 0.0), (1.0, 0.0, 0.0))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where an array's voxels lie. `steps[i]` is the LPS vector from one voxel to the next along array axis i."""
+
+    shape: tuple[int, ...]
+    origin: np.ndarray  # the centre of the first voxel
+    steps: np.ndarray
+
+    @classmethod
+    def of_itk(cls, image: Any) -> "Grid":
+        """The grid of a `SimpleITK.Image` or `ImageFileReader`, less any axis after the third."""
+        rank = len(image.GetSize())
+        columns = np.reshape(image.GetDirection(), (rank, rank))[:3, :3] * image.GetSpacing()[:3]
+        return cls(tuple(image.GetSize()[2::-1]), np.array(image.GetOrigin()[:3]), columns.T[::-1].copy())
+
+    @property
+    def spacing(self) -> np.ndarray:
+        """Millimetres between voxels, z, y, x."""
+        return np.linalg.norm(self.steps, axis=1)
+
+    @property
+    def axes(self) -> np.ndarray:
+        return self.steps / self.spacing[:, None]
+
+    @property
+    def voxel_volume(self) -> float:
+        return abs(float(np.linalg.det(self.steps)))
+
+    def to_world(self, voxels: ArrayLike) -> np.ndarray:
+        return self.origin + (np.asarray(voxels, float) - 0.5) @ self.steps
+
+    def to_voxels(self, points: ArrayLike) -> np.ndarray:
+        return (np.asarray(points, float) - self.origin) @ np.linalg.inv(self.steps) + 0.5
+
+    def contains(self, points: ArrayLike) -> np.ndarray:
+        voxels = self.to_voxels(points)
+        return np.all((voxels >= 0) & (voxels <= self.shape), axis=-1)
+
+    def matches(self, other: "Grid") -> bool:
+        """Whether both place every voxel within a tenth of a voxel of each other."""
+        corners = np.vstack([np.zeros(3), np.diag(self.shape)])
+        return self.shape == other.shape and np.allclose(other.to_voxels(self.to_world(corners)), corners, 0, 0.1)
+
+    def crop(self, start: ArrayLike, shape: tuple[int, ...]) -> "Grid":
+        return Grid(shape, self.to_world(np.asarray(start) + 0.5), self.steps)
+
+    def isotropic(self, spacing_mm: float) -> "Grid":
+        """A grid of cubes over the same extent, from the same corner."""
+        scale = spacing_mm / self.spacing
+        shape = tuple(max(1, round(cells)) for cells in self.shape / scale)
+        return Grid(shape, self.to_world(0.5 * scale), self.steps * scale[:, None])
+
+    def _axial_order(self) -> tuple[list[int], list[int]]:
+        """The transposition, then the axes to flip, that bring the array nearest to z, y, x in LPS."""
+        along = self.axes[:, ::-1]
+        order = max(permutations(range(3)), key=lambda order: np.abs(along[list(order)].diagonal()).sum())
+        return list(order), [axis for axis in range(3) if along[order[axis], axis] < 0]
+
+    def axial(self) -> "Grid":
+        """The same voxels, in the order that `to_axial` gives."""
+        order, flips = self._axial_order()
+        first, steps = np.full(3, 0.5), self.steps[order]
+        for axis in flips:
+            first[order[axis]] = self.shape[order[axis]] - 0.5
+            steps[axis] *= -1
+        return Grid(tuple(self.shape[axis] for axis in order), self.to_world(first), steps)
+
+    def to_axial(self, array: np.ndarray) -> np.ndarray:
+        order, flips = self._axial_order()
+        return np.flip(array.transpose(order), flips)
+
+    def from_axial(self, array: np.ndarray) -> np.ndarray:
+        order, flips = self._axial_order()
+        return np.flip(array, flips).transpose(np.argsort(order))
+
+
+@dataclass(frozen=True)
+class DicomSource:
+    """The series that a scan was read from."""
+
+    series_uid: str
+    description: str
+    headers: list[Any]  # a pydicom Dataset without pixels for each file that was used
+    positions: np.ndarray  # of each original slice's first pixel
+    numbers: list[int]  # each original slice's number, as a viewer shows it
+    resampled: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Scan:
+    """A CT volume in Hounsfield units.
+
+    >>> Scan.from_array(np.zeros((4, 5, 6)), spacing_zyx=(2.5, 0.7, 0.7))
+    Scan('scan', 6x5x4 voxels of 0.7x0.7x2.5 mm)
+    """
+
+    hu: np.ndarray
+    grid: Grid
+    id: str = "scan"
+    source: str = ""
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    dicom: DicomSource | None = field(default=None, compare=False)
+
+    @classmethod
+    def from_array(
+        cls,
+        hu: ArrayLike,
+        *,
+        spacing_zyx: ArrayLike,
+        origin_lps: ArrayLike = (0, 0, 0),
+        axes_lps: ArrayLike = AXIAL_AXES,
+        id: str = "scan",
+    ) -> "Scan":
+        """`origin_lps` is the first voxel's centre; row i of `axes_lps` is the direction of array axis i."""
+        hu, spacing = np.asarray(hu), np.asarray(spacing_zyx, float)
+        origin, axes = np.asarray(origin_lps, float), np.asarray(axes_lps, float)
+        if hu.ndim != 3 or spacing.shape != (3,) or origin.shape != (3,) or axes.shape != (3, 3):
+            raise ScanError(f"{id}: give a 3D array, three spacings, three origin coordinates and 3x3 axes.")
+        if np.any(spacing <= 0) or not np.allclose(np.linalg.norm(axes, axis=1), 1, atol=1e-3):
+            raise ScanError(f"{id}: spacings must be positive, and the rows of axes_lps unit vectors.")
+        return cls(hu, Grid(hu.shape, origin, axes * spacing[:, None]), id)
+
+    def axial(self) -> "Scan":
+        """A view with the axes nearest to z, y, x in LPS. Nothing is resampled."""
+        return replace(self, hu=self.grid.to_axial(self.hu), grid=self.grid.axial())
+
+    def slice_number(self, point: ArrayLike) -> int:
+        """The slice through a point: its DICOM instance number, or else its place in the file, from 1."""
+        if self.dicom is None:
+            return int(np.clip(self.grid.to_voxels(point)[0], 0, self.grid.shape[0] - 1)) + 1
+        distances = (self.dicom.positions - np.asarray(point)) @ self.grid.axes[0]
+        return self.dicom.numbers[int(np.abs(distances).argmin())]
+
+    def __repr__(self) -> str:
+        size = "x".join(map(str, self.grid.shape[::-1]))
+        spacing = "x".join(f"{step:.3g}" for step in self.grid.spacing[::-1])
+        return f"Scan({self.id!r}, {size} voxels of {spacing} mm)"

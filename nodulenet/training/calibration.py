@@ -1,0 +1,53 @@
+"""Turning validation results into probabilities and operating points."""
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit, logit
+
+from nodulenet.config import Calibration
+from nodulenet.evaluation.froc import MISSED, RATES, Froc
+from nodulenet.io.marks import Prediction
+from nodulenet.training.cache import CachedCase
+
+
+def _logits(scores: np.ndarray) -> np.ndarray:
+    return logit(np.clip(scores, 1e-12, 1 - 1e-7))
+
+
+def _fit(true: np.ndarray, true_weight: float, false: np.ndarray) -> tuple[float, float]:
+    """Platt scaling. A weak pull towards no change keeps a small or perfectly separated set from running away."""
+
+    def cost(line: np.ndarray) -> float:
+        missed, raised = np.logaddexp(0, -(line[0] * true + line[1])), np.logaddexp(0, line[0] * false + line[1])
+        return true_weight * missed.sum() + raised.sum() + (line[0] - 1) ** 2 + 0.02 * line[1] ** 2
+
+    slope, intercept = minimize(cost, [1.0, 0.0], bounds=[(0.1, 10), (None, None)]).x
+    return float(slope), float(intercept)
+
+
+def calibrate(froc: Froc, training_cases: list[CachedCase]) -> Calibration:
+    """False marks come from whole scans. Nodules in crops count too, but only to the weight of those in whole scans."""
+    whole = [outcome for outcome in froc.outcomes if outcome.is_whole] or froc.outcomes
+    nodules = np.concatenate([outcome.nodule_scores for outcome in froc.outcomes])
+    false = np.sort(_logits(np.concatenate([outcome.false_scores for outcome in whole])))[::-1]
+    true_weight = max(sum(len(outcome.nodule_scores) for outcome in whole), 1) / max(len(nodules), 1)
+    slope, intercept = _fit(_logits(nodules[nodules > MISSED]), true_weight, false)
+
+    # Halfway between the last false mark that a rate allows and the first that it does not.
+    ranks = np.array(RATES) * len(whole)
+    cuts = np.interp(ranks, np.arange(len(false)) + 0.5, false) if len(false) else np.zeros(len(RATES))
+    thresholds = dict(zip(RATES, expit(slope * cuts + intercept).tolist()))
+    taught = [nodule for case in training_cases for nodule in case.nodules]
+    return Calibration(
+        slope=slope,
+        intercept=intercept,
+        thresholds=thresholds,
+        default_threshold=thresholds[1.0],
+        has_masks=any(nodule.label is not None for nodule in taught),
+        has_types=len({nodule.type for nodule in taught} - {None}) > 1,
+    )
+
+
+def calibrated(marks: list[Prediction], calibration: Calibration) -> list[Prediction]:
+    scores = expit(calibration.slope * _logits(np.array([mark.probability for mark in marks])) + calibration.intercept)
+    return [Prediction(mark.center_mm, score) for mark, score in zip(marks, scores.tolist())]

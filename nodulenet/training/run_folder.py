@@ -1,0 +1,99 @@
+"""What a run keeps on disk: its config, checkpoints and logs."""
+
+import io
+import json
+import os
+import pickle
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nodulenet.config import Config
+from nodulenet.errors import ModelError, UsageError
+from nodulenet.files import replacing, write_text
+from nodulenet.io.config_file import config_keys, load_config, save_config
+
+CHECKPOINT_VERSION = 1
+LOG_VERSION = 1
+# These may differ when a run goes on. The data's place may too, since its content is compared instead.
+_FREE_KEYS = ("data.", "device", "credit", "model.recompute_segment", "model.layer_norm", "train.workers", "train.tap")
+_FREE_KEYS += ("train.log_every", "train.checkpoint_every", "train.max_bad_steps", "train.init_from")  # type: ignore[assignment]
+_OWN_FILES = ("config.yaml", "model.safetensors", "log.jsonl", "validation.csv", "checkpoints", "tensorboard")
+
+
+def _value(config: Config, key: str) -> Any:
+    section, _, name = key.partition(".")
+    return getattr(getattr(config, section), name) if name else getattr(config, section)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model.safetensors"
+        self.validation = path / "validation.csv"
+        self._board: Any = None
+
+    def check(self, config: Config, resume: bool, overwrite: bool) -> None:
+        """Refuses to overwrite a run unasked, or to go on with other settings."""
+        if not (resume or overwrite) and any((self.path / name).exists() for name in _OWN_FILES):
+            raise UsageError(f"{self.path}: it holds a run. Add --resume to go on, --overwrite, or give another -o.")
+        if resume and self._checkpoint("last").exists():
+            before = load_config(self.path / "config.yaml")
+            fixed = [key for key in config_keys() if not key.startswith(_FREE_KEYS)]
+            if changed := [
+                f"{key}={_value(before, key)}" for key in fixed if _value(before, key) != _value(config, key)
+            ]:
+                raise UsageError(
+                    f"{self.path}: the run had {', '.join(changed)}. Resume with --config {self.path}/config.yaml."
+                )
+
+    def begin(self, config: Config, step: int) -> None:
+        """Drops whatever was written after `step`, so that the folder is that of an unbroken run."""
+        if step == 0:
+            for path in (self.path / name for name in _OWN_FILES):
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        for partial in [*self.path.glob(".partial-*"), *self.path.glob("checkpoints/.partial-*")]:
+            partial.unlink()
+        save_config(self.path / "config.yaml", config)
+        log = self.path / "log.jsonl"
+        lines = log.read_text().splitlines(keepends=True) if log.exists() else []
+        write_text(log, "".join(line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= step))
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError:
+            return
+        self._board = SummaryWriter(os.fspath(self.path / "tensorboard"), purge_step=step + 1)
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        with open(self.path / "log.jsonl", "a") as file:
+            file.write(json.dumps({"version": LOG_VERSION, "step": step, **values}) + "\n")
+        for name, value in values.items() if self._board else ():
+            self._board.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def _checkpoint(self, name: str) -> Path:
+        return self.path / "checkpoints" / f"{name}.pt"
+
+    def save_checkpoint(self, name: str, state: dict[str, Any]) -> None:
+        buffer = io.BytesIO()  # torch's own writer would hide a full disk behind a RuntimeError.
+        torch.save({"format_version": CHECKPOINT_VERSION, **state}, buffer)
+        with replacing(self._checkpoint(name), durable=True) as partial:
+            partial.write_bytes(buffer.getbuffer())
+
+    def load_checkpoint(self, name: str) -> dict[str, Any] | None:
+        path = self._checkpoint(name)
+        if not path.exists():
+            return None
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+            version = state["format_version"]
+        except (RuntimeError, OSError, EOFError, KeyError, pickle.UnpicklingError) as error:
+            raise ModelError(f"{path}: the checkpoint is damaged or foreign. Put best.pt in its place.") from error
+        if version > CHECKPOINT_VERSION:
+            raise ModelError(f"{path}: the checkpoint has the newer format {version}. Upgrade nodulenet.")
+        return state

@@ -1,0 +1,88 @@
+"""Starting and resuming runs: one, or one for each fold."""
+
+from pathlib import Path
+
+import torch
+
+from nodulenet.config import Config
+from nodulenet.errors import DataError, NoduleNetError, UsageError
+from nodulenet.evaluation.froc import Froc, match_scan
+from nodulenet.files import StrPath
+from nodulenet.io.datasets import Dataset, read_dataset
+from nodulenet.io.graph_file import with_graph_inlined
+from nodulenet.io.marks import read_predictions
+from nodulenet.model.network import NoduleNet
+from nodulenet.pipeline.devices import choose_device
+from nodulenet.ranks import Ranks, joined
+from nodulenet.reporting.csv_table import write_marks
+from nodulenet.terminal import progress_bar, say
+from nodulenet.training.data import TrainingData, folds_of, prepare_data
+from nodulenet.training.loop import Trainer
+from nodulenet.training.run_folder import RunFolder
+
+
+def checked_data(config: Config, dataset: Dataset, shown: bool = True) -> TrainingData:
+    with progress_bar(shown) as bar:
+        task = bar.add_task("Preparing scans", total=len(dataset.records))
+        data = prepare_data(config, dataset, lambda: bar.advance(task))
+    for line in data.report() if shown else ():
+        say(line)
+    return data
+
+
+def _run(config: Config, dataset: Dataset, folder: RunFolder, resume: bool, ranks: Ranks) -> TrainingData:
+    torch.manual_seed(config.seed)
+    network = NoduleNet(config.model)
+    if config.train.patch_size % network.backbone.alignment:
+        raise UsageError(f"train.patch_size must be a multiple of {network.backbone.alignment} for this backbone.")
+    data = ranks.on_first(lambda: checked_data(config, dataset))
+    if not ranks.is_first:  # Instant with a shared cache; on another machine, this fills its own.
+        data = checked_data(config, dataset, shown=False)
+    trainer = Trainer(config, network, data, folder, ranks)
+    trainer.restore(ranks.on_first(lambda: folder.load_checkpoint("last") if resume else None))
+    try:
+        ranks.on_first(lambda: folder.begin(config, trainer.state.step))
+        try:
+            trainer.run()
+        finally:
+            folder.close()
+    except OSError as error:
+        raise NoduleNetError(
+            f"{folder.path}: the run cannot write ({error}). Free some space, then --resume."
+        ) from error
+    return data
+
+
+def train(config: Config, output: StrPath, resume: bool = False, overwrite: bool = False) -> Path:
+    """Trains one model and returns its file. Under torchrun, every rank calls this."""
+    config, folder = with_graph_inlined(config), RunFolder(Path(output))
+    with joined(choose_device(config.device)) as ranks:
+        ranks.on_first(lambda: folder.check(config, resume, overwrite))
+        _run(config, read_dataset(config.data), folder, resume, ranks)
+    return folder.model
+
+
+def cross_validate(config: Config, output: StrPath, resume: bool = False, overwrite: bool = False) -> Froc:
+    """Trains `output/fold-N` for every fold, and pools their held-out marks into `output/validation.csv`."""
+    config, dataset = with_graph_inlined(config), read_dataset(config.data)
+    runs = []
+    for fold in sorted(set(folds_of(dataset.records, config.data).values())):
+        # Choosing the best checkpoint by the held-out fold would flatter the pooled curve.
+        changes = {
+            "data": config.data.model_copy(update={"fold": fold}),
+            "train": config.train.model_copy(update={"keep": "last"}),
+        }
+        runs.append((config.model_copy(update=changes), RunFolder(Path(output, f"fold-{fold}"))))
+    if len(runs) < 2:
+        raise DataError(f"{config.data.root}: cross-validation needs two folds or more, and the data has {len(runs)}.")
+    outcomes, pooled = [], {}
+    with joined(choose_device(config.device)) as ranks:
+        ranks.on_first(lambda: [folder.check(settings, resume, overwrite) for settings, folder in runs])
+        for settings, folder in runs:
+            cases = _run(settings, dataset, folder, resume, ranks).validation
+            pooled |= ranks.on_first(lambda: read_predictions(folder.validation))  # noqa: B023
+            outcomes += [
+                match_scan(pooled.get(case.id, []), case.nodules, case.ignored, case.has_lungs) for case in cases
+            ]
+        ranks.on_first(lambda: write_marks(Path(output, "validation.csv"), pooled))
+    return Froc(outcomes)
