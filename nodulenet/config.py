@@ -61,7 +61,7 @@ class ModelConfig(Settings):
 
 class InferenceConfig(Settings):
     max_candidates: PositiveInt = _key(200, "The most candidates that screening hands on, at each scale.")
-    screening_floor: float = _key(0.05, "The screening score below which a candidate is dropped.", gt=0, lt=1)
+    screening_floor: float = _key(0.15, "The screening score below which a candidate is dropped.", gt=0, lt=1)
     screening_weight: Share = _key(0.3, "Screening's share of the final logit; the second stage has the rest.")
     nms_iou: Share = _key(0.1, "Of two boxes that overlap by more, the worse is dropped.")
     views: Literal[1, 2, 4, 8] = _key(4, "Mirrored views of a candidate that the heads average over.")
@@ -103,7 +103,7 @@ class TrainConfig(Settings):
     amp: Literal["auto", "off", "bf16", "fp16"] = _key("auto", "`auto` is bf16 where hardware has it, else GPU fp16.")
     init_from: Path | Literal["bundled"] | None = _key(None, "A model file to fine-tune, or `bundled`.")
     mine_every: NonNegativeInt = _key(1000, "Steps between searches for hard negatives; 0 is off.")
-    mine_cases: PositiveInt = _key(1000, "The most training cases searched each time.")
+    mine_cases: PositiveInt = _key(400, "The most training cases searched each time, whole chests first.")
     validate_every: PositiveInt = _key(1000, "Steps between validations.")
     keep: Literal["best", "last"] = _key("best", "Which validated weights become `model.safetensors`.")
     checkpoint_every: PositiveInt = _key(250, "Steps between checkpoints.")

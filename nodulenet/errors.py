@@ -23,3 +23,8 @@ class DataError(NoduleNetError):
 
 class ModelError(NoduleNetError):
     """A model file or checkpoint that cannot be used."""
+
+
+def listing(names: list[str]) -> str:
+    """Names for a message: the first ten, and how many more."""
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

@@ -12,6 +12,10 @@ NODULE_TYPES = ("solid", "part-solid", "non-solid")
 Point = tuple[float, float, float]
 
 
+def sphere_diameter(volume_mm3: float) -> float:
+    return float(np.cbrt(6 * volume_mm3 / np.pi))
+
+
 @dataclass(frozen=True)
 class Nodule:
     """One finding. `mask` covers only the nodule's own box of the scan, from the voxel `mask_start` (z, y, x)."""
@@ -22,7 +26,7 @@ class Nodule:
     center_mm: Point
     box_mm: tuple[Point, Point]
     diameter_mm: float  # of a sphere of the nodule's volume
-    volume_mm3: float
+    volume_mm3: int
     long_axis_mm: float
     short_axis_mm: float
     mean_diameter_mm: float

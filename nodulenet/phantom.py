@@ -106,4 +106,4 @@ def make_phantom(
     hu = -1000 + (hu + 1000) * _inside(column, np.zeros(3), extent * (1, 0.46, 0.48))
     hu += rng.standard_normal(shape, np.float32) * 20
     scan = Scan(hu.round().clip(-1024, None).astype(np.int16), grid, f"phantom-{seed}", "generated phantom")
-    return Phantom(scan, labels, np.reshape(centres, (-1, 3)), np.array(diameters_mm))
+    return Phantom(scan, labels, np.reshape(centres, (-1, 3)), np.array(diameters_mm, float))

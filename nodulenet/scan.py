@@ -120,6 +120,8 @@ class Scan:
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     dicom: DicomSource | None = field(default=None, compare=False)
+    # Not an argument, so that a copy with other voxels is checked again.
+    checked: bool = field(default=False, init=False, compare=False)
 
     @classmethod
     def from_array(
@@ -139,6 +141,10 @@ class Scan:
         if np.any(spacing <= 0) or not np.allclose(np.linalg.norm(axes, axis=1), 1, atol=1e-3):
             raise ScanError(f"{id}: spacings must be positive, and the rows of axes_lps unit vectors.")
         return cls(hu, Grid(hu.shape, origin, axes * spacing[:, None]), id)
+
+    def marked_checked(self) -> "Scan":
+        object.__setattr__(self, "checked", True)
+        return self
 
     def axial(self) -> "Scan":
         """A view with the axes nearest to z, y, x in LPS. Nothing is resampled."""

@@ -20,6 +20,12 @@ struct Rows {
   Activation activation;
 };
 
+// An element's normalised value, and its gradient before the activation.
+template <class V>
+struct Element {
+  V normal, grad;
+};
+
 template <class A>
 NN_INLINE A normal_cdf(A x) {
   return A(0.5) * (A(1) + std::erf(x * A(0.7071067811865476)));

@@ -16,7 +16,8 @@ NN_INLINE Box<A> load_box(const A* edges) {
   Box<A> box;
   box.volume = A(1);
   for (int i = 0; i < 6; ++i) box.edge[i] = edges[i];
-  for (int i = 0; i < 3; ++i) box.volume *= greater(edges[3 + i] - edges[i], A(0));
+  // In this order `greater` passes a NaN on, and a NaN volume fails every overlap test.
+  for (int i = 0; i < 3; ++i) box.volume *= greater(A(0), edges[3 + i] - edges[i]);
   return box;
 }
 

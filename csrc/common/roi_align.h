@@ -65,6 +65,12 @@ struct Axis {
     return {low, lesser(low + 1, size - 1), (A(1) - fraction) / A(samples), fraction / A(samples)};
   }
 
+  // False only if no bin in [from, to) has a tap on `cell`.
+  NN_INLINE bool may_read(int from, int to, int cell) const {
+    const A one = start + A(from) * bin, other = start + A(to) * bin;
+    return A(cell) > lesser(one, other) - A(1.5) && A(cell) < greater(one, other) + A(1.5);
+  }
+
  private:
   NN_INLINE bool is_dense() const { return samples > 2 && step > A(0.5); }
 

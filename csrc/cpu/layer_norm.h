@@ -109,12 +109,6 @@ void layer_norm_forward(const Rows<T>& given, T* output, Wide<T> eps) {
   });
 }
 
-// An element's normalised value, and its gradient before the activation.
-template <class V>
-struct Element {
-  V normal, grad;
-};
-
 template <class V, class T, class Kind>
 inline Element<V> element_at(const Rows<T>& rows, const T* grad, int64_t row, int64_t i, Kind activation) {
   const int64_t at = row * rows.width + i;

@@ -10,6 +10,9 @@ from nodulenet.io.dicom.files import DicomFile, Location, is_zip, read_headers, 
 from nodulenet.io.dicom.series import group_by
 from nodulenet.io.volumes import SUFFIXES, data_file, volume_suffix
 
+RESULT_MARKER = ".nodulenet.json"
+RESULT_FILES = ("nodules.json", "mask.nii.gz", "report.html", "nodules.mrk.json", "seg.dcm", "sr.dcm")
+
 
 @dataclass(frozen=True)
 class Case:
@@ -29,10 +32,18 @@ class Case:
             return sorted({location.path for location in self.locations})
         return [path for path in (self.path, data_file(self.path)) if path is not None and path.exists()]
 
+    def study_digest(self) -> str:
+        """Tells the studies of one folder apart, without spelling out a patient's id."""
+        return _short_digest(self.study)
+
     def stamp(self) -> str:
         """Changes when a file of the case is added, removed or written to."""
         states = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in self.files()]
         return hashlib.sha256(ascii((self.study, states)).encode()).hexdigest()
+
+
+def _short_digest(text: str) -> str:
+    return hashlib.sha256(ascii(text).encode()).hexdigest()[:8]
 
 
 def case_id(path: Path) -> str:
@@ -77,7 +88,7 @@ def _dicom_cases(path: Path, locations: list[Location], series: str | None, alon
             own = _own_folder(path, folders[key], others)
             home = own if own and own.is_dir() else path
             if own or len(studies) > 1:
-                name = own.name if own else f"{name}_{hashlib.sha256(ascii(key).encode()).hexdigest()[:8]}"
+                name = own.name if own else f"{name}_{_short_digest(key)}"
         headers = tuple(files) if len(studies) == 1 else ()
         near = tuple(problem for location, problem in damaged.items() if location.folder in folders[key])
         cases.append(Case(name, home, tuple(file.location for file in files), near, None, key, headers))
@@ -86,8 +97,13 @@ def _dicom_cases(path: Path, locations: list[Location], series: str | None, alon
     return cases + [Case(case_id(folder), folder, problem=problem) for folder, problem in orphans.items()]
 
 
+def _is_result(path: Path) -> bool:
+    """An earlier run's mask is no scan, though its folder may lie among the inputs."""
+    return path.name in RESULT_FILES and (path.parent / RESULT_MARKER).exists()
+
+
 def _cases_in_folder(folder: Path, series: str | None) -> list[Case]:
-    paths = walk(folder)
+    paths = [path for path in walk(folder) if not _is_result(path)]
     cases = [case for path in paths if volume_suffix(path) or is_zip(path) for case in _cases_in_file(path, series)]
     rest = [Location(path) for path in paths if not volume_suffix(path) and not is_zip(path)]
     return _dicom_cases(folder, rest, series, alone=not cases) + cases

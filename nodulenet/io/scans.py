@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nodulenet.errors import ScanError
+from nodulenet.errors import ScanError, listing
 from nodulenet.io.cases import Case, find_cases
 from nodulenet.io.checks import as_hounsfield, check_grid, slice_warnings
 from nodulenet.io.dicom.files import read_headers
@@ -26,9 +26,11 @@ def naming(source: object) -> Iterator[None]:
 
 
 def _checked(scan: Scan) -> Scan:
+    if scan.checked:
+        return scan
     check_grid(scan.grid)
     warnings = tuple(dict.fromkeys(scan.warnings + slice_warnings(scan.grid)))
-    return replace(scan, hu=as_hounsfield(scan.hu), warnings=warnings)
+    return replace(scan, hu=as_hounsfield(scan.hu), warnings=warnings).marked_checked()
 
 
 def read_case(case: Case) -> Scan:
@@ -61,7 +63,7 @@ def read_scan(source: Any, series: str | None = None) -> Scan:
     if isinstance(source, str | os.PathLike):
         cases = find_cases(Path(source), series)
         if len(cases) > 1:
-            names = ", ".join(case.id for case in cases[:5]) + (", ..." if len(cases) > 5 else "")
+            names = listing([case.id for case in cases])
             raise ScanError(f"{source}: it holds {len(cases)} scans ({names}). Give one of them, or its series UID.")
         return read_case(cases[0])
 

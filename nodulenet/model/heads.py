@@ -83,7 +83,11 @@ class RoIHead(nn.Module):
             HeadBlock(nn.Conv3d(coarse, 2 * middle, 1), config),
         )
         self.dropout = nn.Dropout(config.dropout)
-        self.output = nn.Linear(2 * middle * (config.roi_size // 4) ** 3, 1 + len(NODULE_TYPES))
+        self.output = nn.Linear(2 * middle * (config.roi_size // 4) ** 3, 1)
+        # The type is a matter of the nodule's own density, so it is read from its box alone.
+        self.pool_tight = ROIAlign3D(4, 1 / EARLY_STRIDE, 1)
+        self.type_hidden = nn.Conv3d(early_width, fine, 1)
+        self.type_output = nn.Sequential(nn.Linear(2 * fine, middle), nn.ReLU(), nn.Linear(middle, len(NODULE_TYPES)))
 
     def forward(self, early: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
         """A nodule logit `[K]` and type logits `[K, 3]`, for RoIs tight on the candidates."""
@@ -92,8 +96,9 @@ class RoIHead(nn.Module):
         sides = (sizes_of(rois[:, 1:]).amax(1, keepdim=True) * 1.4).clamp(min=self.side)
         pooled = self.pool(early, torch.cat([rois[:, :1], box_around(centres, sides)], 1))
         features = self.trunk(pooled).permute(0, 2, 3, 4, 1).flatten(1)
-        logits = to_float32(self.output(self.dropout(features)))
-        return logits[:, 0], logits[:, 1:]
+        inside = torch.relu(self.type_hidden(self.pool_tight(early, rois)))
+        summary = torch.cat([inside.mean([2, 3, 4]), inside[:, :, 1:3, 1:3, 1:3].mean([2, 3, 4])], 1)
+        return to_float32(self.output(self.dropout(features)))[:, 0], to_float32(self.type_output(summary))
 
 
 def with_margin(boxes: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -27,6 +28,11 @@ def _without_autocast(devices: tuple[str, ...], call: Callable[[], R]) -> R:
         return _without_autocast(devices[1:], call)
 
 
+def _call_in_float32(function: Callable[..., R], args: Any, kwargs: Any) -> R:
+    args, kwargs = tree_map_only(Tensor, to_float32, (args, kwargs))
+    return _without_autocast(("cpu", "cuda"), lambda: function(*args, **kwargs))
+
+
 def float_function(function: Callable[P, R]) -> Callable[P, R]:
     """Runs `function` with autocast off and its half-precision arguments, nested too, in float32.
 
@@ -36,11 +42,13 @@ def float_function(function: Callable[P, R]) -> Callable[P, R]:
     torch.float32
     """
 
-    @functools.wraps(function)
-    def in_float32(*args: Any, **kwargs: Any) -> R:
-        args, kwargs = tree_map_only(Tensor, to_float32, (args, kwargs))
-        return _without_autocast(("cpu", "cuda"), lambda: function(*args, **kwargs))
+    _call, _wrapped = _call_in_float32, function
 
-    # TorchScript would otherwise look the function's names up in this module.
-    in_float32.__prepare_scriptable__ = lambda: function  # type: ignore[attr-defined]
-    return in_float32
+    def wrapper(*args: Any, **kwargs: Any) -> R:
+        return _call(_wrapped, args, kwargs)
+
+    # TorchScript compiles the wrapped source, but looks its names up in the wrapper's globals.
+    scope = getattr(function, "__globals__", globals())
+    rehomed: Any = FunctionType(wrapper.__code__, scope, closure=wrapper.__closure__)
+    rehomed.__prepare_scriptable__ = lambda: function
+    return functools.wraps(function)(rehomed)

@@ -1,6 +1,6 @@
 """3D ROIAlign."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,15 +9,15 @@ from nodulenet.ops import library
 from nodulenet.ops.amp import float_function, to_float32
 from nodulenet.ops.roi_align_fallback import roi_align_fallback
 
+# TorchScript takes "an int or three" only under this name.
 if TYPE_CHECKING:
-    Size3 = int | tuple[int, int, int] | list[int]
+    T = TypeVar("T")
+    BroadcastingList3 = T | tuple[T, T, T] | list[T]
 else:
     from torch.jit.annotations import BroadcastingList3
 
-    Size3 = BroadcastingList3[int]  # the one spelling of "an int or three" that TorchScript takes
 
-
-def _triple(size: Size3) -> list[int]:
+def _triple(size: BroadcastingList3[int]) -> list[int]:
     sizes = [size, size, size] if isinstance(size, int) else list(size)
     if len(sizes) != 3 or min(sizes) < 1:
         raise ValueError(f"output_size must be a positive int or three of them, not {size}")
@@ -42,7 +42,12 @@ def _check(input: Tensor, rois: Tensor, spatial_scale: float, sampling_ratio: in
 
 
 def roi_align(
-    input: Tensor, rois: Tensor, output_size: Size3, spatial_scale: float, sampling_ratio: int, aligned: bool = True
+    input: Tensor,
+    rois: Tensor,
+    output_size: BroadcastingList3[int],
+    spatial_scale: float,
+    sampling_ratio: int,
+    aligned: bool = True,
 ) -> Tensor:
     """Pools each RoI of `input[N, C, D, H, W]` to `[K, C, d, h, w]`, in the input's dtype.
 
@@ -69,7 +74,9 @@ def roi_align(
 class ROIAlign3D(library.OpModule):
     """`roi_align` as a module. It is a `float_function`: half-precision features are pooled to float32."""
 
-    def __init__(self, output_size: Size3, spatial_scale: float, sampling_ratio: int, aligned: bool = True) -> None:
+    def __init__(
+        self, output_size: BroadcastingList3[int], spatial_scale: float, sampling_ratio: int, aligned: bool = True
+    ) -> None:
         super().__init__()
         self.output_size = _triple(output_size)
         self.spatial_scale = float(spatial_scale)

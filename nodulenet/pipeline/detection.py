@@ -61,6 +61,10 @@ class Detection(nn.Module):
         scores = torch.sigmoid(self.slope * logits + self.intercept)
         return (boxes / spacing.repeat(2))[kept], scores[kept], masks[kept], types[kept]
 
+    def shrink_tiles(self) -> bool:
+        """Shortens the tiles' longest side; false if they are as small as their overlap allows."""
+        return all([screener.shrink_tile() for screener in self.screeners])  # noqa: C419
+
     def _ellipsoids(self, shares: Tensor, side: int) -> Tensor:
         """For a model trained without masks: the ellipsoid in each tight box, which fills `shares` of the mask."""
         reach = (torch.arange(side, device=shares.device) + 0.5) * 2 / side - 1

@@ -1,9 +1,12 @@
 """Finding the lungs, on a coarse grid and with tensor operations alone, so that exports carry the filter too."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nodulenet.pipeline.loops import repeat_in_graph
 from nodulenet.pipeline.resample import extent_of, resample_nearest, size_from
 
 
@@ -25,12 +28,21 @@ def _sides_enclosed(dense: Tensor) -> Tensor:
     return count
 
 
-def _grow(region: Tensor, within: Tensor) -> Tensor:
+def _grow(within: Tensor, step: Tensor, region: Tensor) -> Tensor:
     padded = F.pad(region, [1, 1, 1, 1, 1, 1])
     z = padded[2:, 1:-1, 1:-1] + padded[:-2, 1:-1, 1:-1]
     y = padded[1:-1, 2:, 1:-1] + padded[1:-1, :-2, 1:-1]
     x = padded[1:-1, 1:-1, 2:] + padded[1:-1, 1:-1, :-2]
-    return torch.minimum(z + y + x + region, within)
+    return torch.minimum(within, region + z + y + x)
+
+
+def _grown(region: Tensor, within: Tensor, steps: int) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if torch.compiler.is_compiling():
+            return repeat_in_graph(torch.full([], steps), partial(_grow, within), region)
+    for step in torch.arange(steps).unbind(0):
+        region = _grow(within, step, region)
+    return region
 
 
 class LungFinder(nn.Module):
@@ -57,9 +69,7 @@ class LungFinder(nn.Module):
         sides = _sides_enclosed((coarse > -300).float())  # Not all four: a narrow field of view cuts the chest wall.
         seeds = ((nearby >= 85) & (density > -970 * nearby) & (sides >= 3)).float() * air
         lungs = seeds * (_box_sum(seeds, 2) >= 75)  # Hollows of the skin make only thin sheets of seeds.
-        inner_air = air * (sides >= 2)
-        for _ in range(self.growth_steps):
-            lungs = _grow(lungs, inner_air)
+        lungs = _grown(lungs, air * (sides >= 2), self.growth_steps)
         is_chest = (lungs.sum() * self.cell_mm**3 >= self.smallest_lungs_mm3) & (
             extent[1:].min() >= self.narrowest_chest_mm
         )

@@ -4,6 +4,8 @@ A window is cut from the volume, not from a tile's features. So a score does not
 much of the scan there is, mirrored views are cheap, and a mass can be shrunk to a size that training saw.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +14,7 @@ from nodulenet.findings import NODULE_TYPES
 from nodulenet.model.backbone import EARLY_STRIDE
 from nodulenet.model.heads import box_around, centres_of, sizes_of, with_margin
 from nodulenet.model.network import NoduleNet
+from nodulenet.pipeline.loops import repeat_in_graph
 from nodulenet.pipeline.resample import resample
 
 _MIRRORS = [[], [0, 1], [0, 2], [1, 2], [0, 1, 2], [2], [1], [0]]
@@ -23,6 +26,8 @@ def largest_unzoomed(config: ModelConfig) -> float:
 
 
 class Refiner(nn.Module):
+    signs: Tensor
+
     def __init__(self, network: NoduleNet, config: ModelConfig, views: int) -> None:
         super().__init__()
         self.network = network
@@ -32,6 +37,7 @@ class Refiner(nn.Module):
         self.window += -self.window % network.backbone.alignment
         self.views = views
         self.mirrored = [[axis in mirror for axis in range(3)] for mirror in _MIRRORS[:views]]
+        self.register_buffer("signs", 1 - 2 * torch.tensor(self.mirrored).float())
         self.mask_size = config.mask_size
         self.types = len(NODULE_TYPES)
 
@@ -47,19 +53,13 @@ class Refiner(nn.Module):
         if not torch.jit.is_scripting():  # noqa: SIM102
             if torch.compiler.is_compiling():
                 count = torch.ones_like(boxes[:, 0], dtype=torch.long).sum()
-                return torch.while_loop(
-                    lambda index, _: index < count,
-                    lambda index, rows: (
-                        index + 1,
-                        rows.index_put(
-                            [index[None]], self._refine(hu, spacing, boxes.index_select(0, index[None]))[None]
-                        ),
-                    ),
-                    (torch.zeros_like(count), rows),
-                )[1]
+                return repeat_in_graph(count, partial(self._with_row, hu, spacing, boxes), rows)
         for index in range(boxes.size(0)):
             rows[index] = self._refine(hu, spacing, boxes[index : index + 1])
         return rows
+
+    def _with_row(self, hu: Tensor, spacing: Tensor, boxes: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        return rows.index_put([index[None]], self._refine(hu, spacing, boxes.index_select(0, index[None]))[None])
 
     def _mirror(self, volumes: Tensor) -> Tensor:
         """Mirrors each of `[views, D, H, W]` in its own way. Twice is the identity."""
@@ -80,8 +80,7 @@ class Refiner(nn.Module):
         image = self.network.normalise(self._mirror(window.expand(self.views, -1, -1, -1)))
         early = self.network.backbone.early(image)
 
-        signs = 1 - 2 * torch.tensor(self.mirrored, device=hu.device).float()
-        boxes = box_around(self.window // 2 + signs * (centres_of(box) - middle), sizes_of(box))
+        boxes = box_around(self.window // 2 + self.signs * (centres_of(box) - middle), sizes_of(box))
         batch = torch.arange(self.views, dtype=torch.float32, device=hu.device)[:, None]
         logits, types = self.network.roi_head(early, torch.cat([batch, boxes], 1))
         masks = self._mirror(self.network.mask_head(early, image, torch.cat([batch, with_margin(boxes)], 1)).sigmoid())

@@ -1,6 +1,7 @@
 """The dense pass: tiles of the volume in, the best candidates out."""
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from nodulenet.config import InferenceConfig
 from nodulenet.model.heads import centres_of, sizes_of
 from nodulenet.model.network import NoduleNet
 from nodulenet.ops import NMS
+from nodulenet.pipeline.loops import repeat_in_graph
 from nodulenet.pipeline.lungs import LungFinder
 from nodulenet.pipeline.resample import extent_of, resample, size_from
 from nodulenet.pipeline.tiling import locate_tile, plan_tiles
@@ -46,34 +48,29 @@ class Screener(nn.Module):
     def forward(self, hu: Tensor, spacing: Tensor, searched: Tensor) -> Tensor:
         bounds = torch.minimum(self.lungs.bounds(searched).clamp(min=0), extent_of(hu) * spacing)
         plan = plan_tiles(bounds / self.voxel_mm, torch.tensor(self.tile, device=hu.device), self.alignment, self.halo)
-        blocks = plan[3] // self.alignment
-        size = [size_from(blocks[axis], 2) * self.alignment for axis in range(3)]
         table = self.lungs.count_table(searched)
-        best = self._over_tiles(hu, spacing, table, plan, size, spacing.new_full([self.capacity, 7], self.dropped))
+        best = self._over_tiles(hu, spacing, table, plan, spacing.new_full([self.capacity, 7], self.dropped))
         # Unused rows are empty boxes, so they suppress nothing.
         kept = best.index_select(0, self.nms(best[:, 1:], best[:, 0]))
         return kept[kept[:, 0] > self.floor]
 
-    def _over_tiles(
-        self, hu: Tensor, spacing: Tensor, table: Tensor, plan: Plan, size: list[int], best: Tensor
-    ) -> Tensor:
+    def shrink_tile(self) -> bool:
+        longest, smallest = max(self.tile), 3 * self.halo
+        self.tile[self.tile.index(longest)] = max(longest // 2, min(smallest, longest))
+        return longest > smallest
+
+    def _over_tiles(self, hu: Tensor, spacing: Tensor, table: Tensor, plan: Plan, best: Tensor) -> Tensor:
         count = plan[1][0] * plan[1][1] * plan[1][2]
-        index = torch.zeros_like(count)
         if not torch.jit.is_scripting():  # noqa: SIM102
             if torch.compiler.is_compiling():
-                return torch.while_loop(
-                    lambda index, _: index < count,
-                    lambda index, best: (index + 1, self._add_tile(hu, spacing, table, plan, size, index, best)),
-                    (index, best),
-                )[1]
-        for done in range(int(count)):
-            best = self._add_tile(hu, spacing, table, plan, size, index + done, best)
+                return repeat_in_graph(count, partial(self._add_tile, hu, spacing, table, plan), best)
+        for index in torch.arange(int(count), device=hu.device).unbind(0):
+            best = self._add_tile(hu, spacing, table, plan, index, best)
         return best
 
-    def _add_tile(
-        self, hu: Tensor, spacing: Tensor, table: Tensor, plan: Plan, size: list[int], index: Tensor, best: Tensor
-    ) -> Tensor:
+    def _add_tile(self, hu: Tensor, spacing: Tensor, table: Tensor, plan: Plan, index: Tensor, best: Tensor) -> Tensor:
         start, low, high = locate_tile(index, plan, self.halo)
+        size = [size_from(plan[3][axis] // self.alignment, 2) * self.alignment for axis in range(3)]
         image = self.network.normalise(resample(hu, start.float(), self.voxel_mm / spacing, size)[None])
         output = self.network.screening(self.network.backbone(image)[1])
         stride = self.network.screening.stride

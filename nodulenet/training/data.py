@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nodulenet.config import Config, DataConfig
-from nodulenet.errors import DataError
+from nodulenet.errors import DataError, listing
 from nodulenet.io.datasets import Dataset, Record
-from nodulenet.io.datasets.folder import listing
 from nodulenet.training.cache import CachedCase, default_cache, prepare_cases
 
 

@@ -106,7 +106,7 @@ class Objective(nn.Module):
         )
         return {
             "roi": 2 * F.binary_cross_entropy_with_logits(logits, truth, reduction="sum") / max(len(rois), 1),
-            "type": 0.2 * type_loss / max(len(patch), 1),
+            "type": 0.3 * type_loss / max(len(patch), 1),
         }
 
     def _mask_loss(self, early: Tensor, image: Tensor, batch: Batch, on: bool) -> Tensor:

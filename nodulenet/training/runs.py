@@ -1,12 +1,14 @@
 """Starting and resuming runs: one, or one for each fold."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from nodulenet.config import Config
 from nodulenet.errors import DataError, NoduleNetError, UsageError
 from nodulenet.evaluation.froc import Froc, match_scan
+from nodulenet.evaluation.summary import summarise
 from nodulenet.files import StrPath
 from nodulenet.io.datasets import Dataset, read_dataset
 from nodulenet.io.graph_file import with_graph_inlined
@@ -15,6 +17,7 @@ from nodulenet.model.network import NoduleNet
 from nodulenet.pipeline.devices import choose_device
 from nodulenet.ranks import Ranks, joined
 from nodulenet.reporting.csv_table import write_marks
+from nodulenet.reporting.froc_files import write_evaluation
 from nodulenet.terminal import progress_bar, say
 from nodulenet.training.data import TrainingData, folds_of, prepare_data
 from nodulenet.training.loop import Trainer
@@ -62,8 +65,8 @@ def train(config: Config, output: StrPath, resume: bool = False, overwrite: bool
     return folder.model
 
 
-def cross_validate(config: Config, output: StrPath, resume: bool = False, overwrite: bool = False) -> Froc:
-    """Trains `output/fold-N` for every fold, and pools their held-out marks into `output/validation.csv`."""
+def cross_validate(config: Config, output: StrPath, resume: bool = False, overwrite: bool = False) -> dict[str, Any]:
+    """Trains `output/fold-N` for every fold, and pools their held-out marks into one FROC, which it summarises."""
     config, dataset = with_graph_inlined(config), read_dataset(config.data)
     runs = []
     for fold in sorted(set(folds_of(dataset.records, config.data).values())):
@@ -84,5 +87,8 @@ def cross_validate(config: Config, output: StrPath, resume: bool = False, overwr
             outcomes += [
                 match_scan(pooled.get(case.id, []), case.nodules, case.ignored, case.has_lungs) for case in cases
             ]
+        froc = Froc(outcomes)
+        summary = summarise(froc)
         ranks.on_first(lambda: write_marks(Path(output, "validation.csv"), pooled))
-    return Froc(outcomes)
+        ranks.on_first(lambda: write_evaluation(Path(output), froc, summary))
+    return summary

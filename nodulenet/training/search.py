@@ -10,8 +10,8 @@ from nodulenet.io.marks import Prediction
 from nodulenet.model.heads import centres_of, sizes_of
 from nodulenet.model.network import NoduleNet
 from nodulenet.pipeline.detection import Detection
-from nodulenet.training.cache import CachedCase
 from nodulenet.ranks import Ranks
+from nodulenet.training.cache import CachedCase
 from nodulenet.training.sampling import EMPTY_POOL
 
 POOL_SIZE = 20_000
@@ -36,24 +36,24 @@ def predict_cases(network: NoduleNet, cases: list[CachedCase], config: Config, r
 @torch.no_grad()
 def mine(network: NoduleNet, cases: list[CachedCase], pool: Tensor, config: Config, step: int, ranks: Ranks) -> Tensor:
     """Adds screening's false candidates to the pool. Older ones fade but stay, so that they are not forgotten."""
-    floor = config.inference.screening_floor / 2
-    wide = config.inference.model_copy(update={"screening_floor": floor, "max_candidates": 400, "views": 1})
-    detection = Detection(network, config.model, wide, Calibration())
+    wide = {"screening_floor": config.inference.screening_floor * 0.8, "max_candidates": 400}
+    detection = Detection(network, config.model, config.inference.model_copy(update=wide), Calibration())
 
     def false_candidates(index: int) -> Tensor:
         case = cases[index]
         hu, spacing = _volume(case, ranks.device)
         candidates = detection.screen(hu, spacing, detection.lungs(hu, spacing))
-        on_finding = hits(_marks(case, candidates[:, 1:] / spacing[0], candidates[:, 0]), case.nodules + case.ignored)
-        candidates = candidates[torch.from_numpy(~on_finding.any(1))]
-        second = detection.refiner(hu, spacing, candidates[:, 1:])[0]
-        boxes, weights = candidates[:, 1:] / spacing[0], candidates[:, 0].sigmoid() + second.sigmoid().sqrt()
+        boxes, scores = candidates[:, 1:] / spacing[0], candidates[:, 0].sigmoid()
+        is_false = ~hits(_marks(case, boxes, scores), case.nodules + case.ignored).any(1)
         # A crop's cut edge makes false shapes that no whole scan has.
-        weights = weights * (2 if case.has_lungs else 1)
-        columns = [torch.full_like(weights, index), centres_of(boxes), sizes_of(boxes).amax(1), weights]
-        return torch.column_stack(columns).double().cpu()
+        weights = scores.square() * (2 if case.has_lungs else 1)
+        rows = torch.column_stack(
+            [torch.full_like(weights, index), centres_of(boxes), sizes_of(boxes).amax(1), weights]
+        )
+        return rows.double().cpu()[torch.from_numpy(is_false)]
 
-    chosen = np.random.default_rng([config.seed, step]).permutation(len(cases))[: config.train.mine_cases]
-    faded = pool * torch.tensor([1, 1, 1, 1, 1, 0.5])
-    pool = torch.cat([EMPTY_POOL, faded, *ranks.map(false_candidates, chosen.tolist())])
+    shuffled = np.random.default_rng([config.seed, step]).permutation(len(cases)).tolist()
+    chosen = sorted(shuffled, key=lambda index: not cases[index].has_lungs)[: config.train.mine_cases]
+    faded = pool * torch.tensor([1, 1, 1, 1, 1, 0.7])
+    pool = torch.cat([EMPTY_POOL, faded, *ranks.map(false_candidates, chosen)])
     return pool[pool[:, 5].argsort(descending=True, stable=True)[:POOL_SIZE]]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nodulenet.config import DataConfig
-from nodulenet.errors import DataError
+from nodulenet.errors import DataError, listing
 from nodulenet.io.cases import Case, case_id, find_cases
 from nodulenet.io.datasets.records import Dataset, Record
 from nodulenet.io.dicom.files import walk
@@ -15,10 +15,6 @@ from nodulenet.io.tables import Row, read_table
 from nodulenet.io.volumes import volume_suffix
 
 _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-
-
-def listing(names: list[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
 
 
 def _table(given: Path | None, root: Path, name: str) -> Path | None:

@@ -6,12 +6,9 @@ import numpy as np
 from scipy import ndimage
 
 from nodulenet.errors import DataError
+from nodulenet.findings import sphere_diameter
 from nodulenet.io.marks import Annotation
 from nodulenet.scan import Grid
-
-
-def sphere_diameter(volume_mm3: float) -> float:
-    return float(np.cbrt(6 * volume_mm3 / np.pi))
 
 
 def describe_instances(labels: np.ndarray, grid: Grid) -> dict[int, Annotation]:

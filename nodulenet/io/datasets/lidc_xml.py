@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from scipy.sparse.csgraph import connected_components
 
 from nodulenet.errors import DataError
-from nodulenet.io.datasets.instances import sphere_diameter
+from nodulenet.findings import sphere_diameter
 from nodulenet.io.marks import UNKNOWN_DIAMETER_MM, Annotation, type_of_texture
 from nodulenet.scan import Grid
 

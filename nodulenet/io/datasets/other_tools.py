@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from nodulenet.config import DataConfig
-from nodulenet.errors import DataError, UsageError
+from nodulenet.errors import DataError, UsageError, listing
 from nodulenet.io.cases import case_id, find_cases
-from nodulenet.io.datasets.folder import listing, with_case_list
+from nodulenet.io.datasets.folder import with_case_list
 from nodulenet.io.datasets.records import Dataset, Record
 from nodulenet.io.marks import Annotation
 from nodulenet.io.volumes import RAS_TO_LPS

@@ -1,0 +1,3 @@
+from nodulenet.cli import run
+
+run()

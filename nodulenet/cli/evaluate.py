@@ -1,0 +1,36 @@
+"""Score predictions by the LUNA16 rules: FROC and CPM."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "predictions",
+        type=Path,
+        metavar="PREDICTIONS",
+        help="a table of seriesuid, coordX, coordY, coordZ, probability",
+    )
+    add("--annotations", type=Path, required=True, metavar="CSV", help="the true nodules")
+    add("--excluded", type=Path, metavar="CSV", help="findings that are neither hits nor false positives")
+    add("--scans", type=Path, metavar="LIST", help="the ids of the scans that were run, such as predict's status.csv")
+    add("-o", "--output", type=Path, metavar="DIR", help="write froc.png and evaluation.json here")
+    add("--json", action="store_true", help="print JSON instead of a table")
+
+
+def run(args: Namespace) -> None:
+    from nodulenet.cli.tables import show_evaluation
+    from nodulenet.evaluation.summary import score_tables, summarise
+    from nodulenet.terminal import say
+
+    froc, warnings = score_tables(args.predictions, args.annotations, args.excluded, args.scans)
+    for warning in warnings:
+        say(f"warning: {warning}", stderr=True)
+    summary = summarise(froc) | {"warnings": warnings}
+    if args.output:
+        from nodulenet.reporting.froc_files import write_evaluation
+
+        write_evaluation(args.output, froc, summary)
+    print(json.dumps(summary)) if args.json else show_evaluation(summary)

@@ -1,0 +1,24 @@
+"""Write the whole detector as one file that runs without nodulenet."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-o", "--output", type=Path, required=True, metavar="FILE")
+    add("--model", type=Path, metavar="FILE", help="a model file (default: the bundled model)")
+    add("--format", choices=("torchscript", "pt2", "onnx"), help="default: by the suffix, or else torchscript")
+    add("--native-ops", action="store_true", help="keep the compiled ops; their library must be loaded first")
+
+
+def run(args: Namespace) -> None:
+    from nodulenet.export import export_model
+    from nodulenet.terminal import say
+
+    agreement = export_model(args.output, args.model, args.format, args.native_ops)
+    say(f"Wrote {args.output}. In a process without nodulenet, {agreement}.")
+    if args.native_ops:
+        from nodulenet.ops import library
+
+        say(f"Load this library before it: {library.PATHS['cpu']}")

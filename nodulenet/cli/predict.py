@@ -1,0 +1,71 @@
+"""Find the nodules in CT scans."""
+
+import os
+import traceback
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nodulenet.reporting import DEFAULT_OUTPUTS, OUTPUTS
+
+if TYPE_CHECKING:
+    from nodulenet.batch import Options, Outcome
+    from nodulenet.inference.detector import Detector
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "scans", nargs="+", metavar="SCAN", help="a DICOM folder, zip or file; NIfTI, MHD, MHA, NRRD; a folder of these"
+    )
+    add("-o", "--output", type=Path, required=True, metavar="DIR", help="where the results go")
+    add("--model", type=Path, metavar="FILE", help="a model file (default: the bundled model)")
+    point = parser.add_mutually_exclusive_group().add_argument
+    point("--threshold", type=float, metavar="P", help="the lowest probability to report (default: the model's)")
+    point("--false-positives", type=float, metavar="N", help="the threshold for about N a scan, from 0.125 to 8")
+    add(
+        "--write",
+        default=",".join(DEFAULT_OUTPUTS),
+        metavar="LIST",
+        help=f"of {','.join(OUTPUTS)} (default: %(default)s)",
+    )
+    add("--whole-volume", action="store_true", help="search outside the lungs too")
+    add("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
+    add("--series", metavar="UID", help="the DICOM series to read (default: the best axial chest CT)")
+    add("--identify", action="store_true", help="name the patient in report.html")
+
+
+def predict_and_show(scans: list[str], output: Path, detector: "Detector", options: "Options", debug: bool) -> int:
+    from nodulenet.batch import FAILED, predict_batch
+    from nodulenet.cli.tables import show_outcomes
+    from nodulenet.terminal import printable, progress_bar, say
+
+    def on_failure(outcome: "Outcome") -> None:
+        if debug:
+            traceback.print_exception(outcome.error)
+        say(f"error: {outcome.messages[0]}", stderr=True)
+
+    is_first = os.environ.get("RANK", "0") == "0"
+    with progress_bar(is_first) as bar:
+        task = bar.add_task("Looking for scans", total=None)
+
+        def progress(stage: str, done: int, total: int) -> None:
+            bar.update(task, description=printable(stage), completed=done, total=total)
+            if bar.disable and total > 1 and stage.endswith(": reading"):
+                say(f"[{done + 1}/{total}] {stage}", stderr=True)
+
+        outcomes = predict_batch(scans, output, detector, options, progress, on_failure)
+    if is_first:
+        show_outcomes(outcomes, output, detector.threshold_for(options.threshold))
+    return int(any(outcome.status == FAILED for outcome in outcomes))
+
+
+def run(args: Namespace) -> int:
+    from nodulenet.batch import Options
+    from nodulenet.inference.detector import Detector
+
+    detector = Detector.load(args.model, args.device)
+    threshold = detector.threshold_for(args.threshold, args.false_positives)
+    write = tuple(name.strip().lower() for name in args.write.split(","))
+    options = Options(threshold, write, args.whole_volume, args.series, args.identify)
+    return predict_and_show(args.scans, args.output, detector, options, args.debug)

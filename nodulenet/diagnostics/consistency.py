@@ -1,0 +1,172 @@
+"""Runs a module in every way that we offer, and compares outputs and gradients with eager float32."""
+
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten_with_path, tree_map_only
+
+from nodulenet.diagnostics.comparison import GRADIENT, Report, Results, Row, Section, compare
+from nodulenet.errors import UsageError
+from nodulenet.model.recompute import Chain, set_recompute_segment
+from nodulenet.ops import library, use_fallback_ops
+from nodulenet.pipeline.devices import choose_device
+
+BACKENDS = ("fallback", "torchscript", "compile", "recompute", "cuda", "autocast-ops", "autocast")
+HALF_TOLERANCE = 0.1
+FLOAT_FLOOR, HALF_FLOOR = 1e-6, 1e-3
+ATTEMPTS = 4
+Call = tuple[Any, ...]
+
+
+class _Unavailable(Exception):
+    """This back end does not apply here. That is no fault of the module's."""
+
+
+@dataclass(frozen=True)
+class _Way:
+    """A copy of the module, prepared in some way. `owner` has the parameters under their own names."""
+
+    owner: nn.Module
+    call: Callable[..., Any]
+    device: torch.device
+    autocast: bool = False
+
+    def results(self, state: dict[str, Tensor], calls: Sequence[Call]) -> Results:
+        self.owner.load_state_dict(state)
+        self.owner.zero_grad()
+        results: Results = {}
+        terms = []
+        generator = torch.Generator().manual_seed(0)
+        for number, arguments in enumerate(calls, 1):
+            arguments = tree_map_only(Tensor, lambda x: x.detach().to(self.device, copy=True), arguments)
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
+                outputs = self.call(*arguments)
+            for path, output in tree_flatten_with_path(outputs)[0]:
+                if isinstance(output, Tensor):
+                    results[f"call {number} output{''.join(map(str, path))}"] = output.detach().cpu().double()
+                    # Uneven weights: a plain sum has no gradient through a softmax or a norm.
+                    weights = torch.rand(output.shape, generator=generator).to(self.device)
+                    terms += [(output * weights).sum() / max(output.numel(), 1)] if output.requires_grad else []
+        if terms:
+            torch.stack(terms).sum().backward()
+        for name, parameter in self.owner.named_parameters():
+            if parameter.requires_grad:
+                results[GRADIENT + name] = None if parameter.grad is None else parameter.grad.cpu().double()
+        return results
+
+
+def _ways(backend: str, module: nn.Module, device: torch.device) -> tuple[str, _Way, _Way]:
+    """A title, the reference, and what is compared with it."""
+    cpu = torch.device("cpu")
+    plain, other = copy.deepcopy(module), copy.deepcopy(module)
+    eager = _Way(plain, plain, cpu)
+    if backend in ("fallback", "autocast-ops"):
+        if not any(isinstance(child, library.OpModule) for child in module.modules()):
+            raise _Unavailable("the module has none of nodulenet's operator modules")
+        if not library.CPU:
+            raise _Unavailable(f"there are no compiled ops to compare with: {library.PROBLEMS['cpu']}")
+        use_fallback_ops(other)
+    if backend == "fallback":
+        return "fallback ops against compiled ops", eager, _Way(other, other, cpu)
+    if backend == "torchscript":
+        scripted = torch.jit.script(other)
+        return "TorchScript against eager", eager, _Way(scripted, scripted, cpu)
+    if backend == "compile":
+        torch.compiler.reset()
+        return "torch.compile against eager", eager, _Way(other, torch.compile(other, dynamic=False), cpu)
+    if backend == "recompute":
+        if not any(isinstance(child, Chain) for child in module.modules()):
+            raise _Unavailable("the module has no chain of blocks to recompute")
+        set_recompute_segment(plain, 0)
+        set_recompute_segment(other, 2)
+        return "recomputation against eager", eager, _Way(other, other, cpu)
+    if backend == "cuda":
+        if device.type != "cuda":
+            raise _Unavailable("the device is the CPU" if torch.cuda.is_available() else "there is no GPU")
+        return f"{device} against the CPU", eager, _Way(other.to(device), other, device)
+    half = _Way(other.to(device), other, device, autocast=True)
+    if backend == "autocast":
+        return "bfloat16 autocast against float32", eager, half
+    return (
+        "fallback ops against compiled ops, under bfloat16 autocast",
+        _Way(plain.to(device), plain, device, True),
+        half,
+    )
+
+
+def _nudged(module: nn.Module, attempt: int) -> dict[str, Tensor]:
+    state, generator = copy.deepcopy(module.state_dict()), torch.Generator().manual_seed(attempt)
+    for name, parameter in module.named_parameters() if attempt else ():
+        state[name] *= 1 + 1e-3 * torch.randn(parameter.shape, generator=generator)
+    return state
+
+
+def _section(backend: str, module: nn.Module, calls: Sequence[Call], device: torch.device, tolerance: float) -> Section:
+    """A ReLU's input within rounding of zero may fall on either side, which moves a gradient with no fault anywhere.
+
+    Such chance goes away when the weights are nudged, and a fault does not: so a row must differ in every attempt.
+    """
+    title, reference, other = _ways(backend, module, device)
+    limit = {"autocast": None, "autocast-ops": HALF_TOLERANCE}.get(backend, tolerance)
+    rows: list[Row] = []
+    for attempt in range(ATTEMPTS):
+        state = _nudged(module, attempt)
+        expected = reference.results(state, calls)
+        for _ in range(3 if backend == "torchscript" else 1):  # It optimises only after it has run.
+            actual = other.results(state, calls)
+        latest = compare(expected, actual, limit, HALF_FLOOR if other.autocast else FLOAT_FLOOR)
+        rows = [new if new.ok and not (old.ok or old.problem) else old for old, new in zip(rows or latest, latest)]
+        if all(row.ok or row.problem for row in rows):
+            break
+    return Section(backend, title, limit, rows, attempts=attempt + 1)
+
+
+def _without_randomness(module: nn.Module) -> nn.Module:
+    module = copy.deepcopy(module).cpu().float()
+    for child in module.modules():
+        if isinstance(child, nn.modules.dropout._DropoutNd):
+            child.p = 0.0
+    return module
+
+
+def verify(
+    module: nn.Module,
+    *calls: Call | Tensor,
+    backends: Sequence[str] | None = None,
+    device: str | torch.device = "auto",
+    tolerance: float = 1e-3,
+) -> Report:
+    """Compares every output and every parameter's gradient across back ends. `module` itself is not changed.
+
+    Each of `calls` is the arguments of one forward call, and the loss is summed over them: compilers go wrong
+    above all when a module is called twice in a step. So one call is made twice. Dropout is switched off.
+
+    >>> verify(nn.Linear(3, 2), torch.ones(4, 3), backends=["torchscript"]).ok
+    True
+    """
+    if unknown := [name for name in backends or () if name not in BACKENDS]:
+        raise UsageError(f"There is no back end '{unknown[0]}'. Choose from {','.join(BACKENDS)}.")
+    if not calls or not 0 <= tolerance < float("inf"):
+        raise UsageError("verify needs the arguments of at least one call, and a tolerance of 0 or more.")
+    arguments = [call if isinstance(call, tuple) else (call,) for call in calls] * (2 if len(calls) == 1 else 1)
+    module, chosen = _without_randomness(module), choose_device(device)
+    sections = []
+    for backend in backends or BACKENDS:
+        try:
+            # TF32 would stand in for float32 in a GPU's convolutions, at a thousand times the error.
+            with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                warnings.simplefilter("ignore")
+                section = _section(backend, module, arguments, chosen, tolerance)
+        except _Unavailable as reason:
+            section = Section(backend, backend, not_run=str(reason))
+        except Exception as error:  # Any compiler may refuse any module; the report says so and goes on.
+            cause = " ".join(str(error).split())[:300]
+            section = Section(backend, backend, not_run=f"{type(error).__name__}: {cause}")
+            section = replace(section, failed=backend not in ("torchscript", "compile"))
+        sections.append(section)
+    return Report(sections)

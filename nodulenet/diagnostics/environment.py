@@ -1,0 +1,37 @@
+"""What is installed, and which compiled back ends loaded."""
+
+import platform
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from nodulenet import __version__
+from nodulenet.io.model_file import BUNDLED
+from nodulenet.ops import library
+
+_PACKAGES = ("numpy", "scipy", "SimpleITK", "pydicom", "nibabel", "highdicom", "onnx", "onnxruntime", "tensorboard")
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def environment() -> dict[str, Any]:
+    loaded = {backend: problem is None for backend, problem in library.PROBLEMS.items()}
+    return {
+        "nodulenet": __version__,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "platform": platform.platform(),
+        "threads": torch.get_num_threads(),
+        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        "ops": loaded,
+        "ops_missing_because": {backend: problem for backend, problem in library.PROBLEMS.items() if problem},
+        "libraries": {backend: str(path) for backend, path in library.PATHS.items() if loaded[backend]},
+        "bundled_model": str(BUNDLED),
+        "packages": {package: _version(package) for package in _PACKAGES},
+    }

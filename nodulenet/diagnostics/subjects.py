@@ -1,0 +1,69 @@
+"""What `nodulenet verify` runs: a module, and the arguments of its two calls."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nodulenet.errors import UsageError
+from nodulenet.io.config_file import load_config
+from nodulenet.io.graph_file import read_graph, with_graph_inlined
+from nodulenet.io.model_file import load_model
+from nodulenet.model.graph import GraphNetwork, parse_graph
+from nodulenet.model.heads import box_around
+from nodulenet.model.network import NoduleNet
+from nodulenet.phantom import make_phantom
+
+Subject = tuple[nn.Module, list[tuple[Any, ...]]]
+
+
+def _detector_subject(network: NoduleNet) -> Subject:
+    """Candidates are given, not sampled, so that every back end sees the same ones."""
+    step = network.backbone.alignment
+    shape = [side + -side % step for side in (24, 32, 40)]
+    calls = []
+    for seed in (0, 1):
+        crops = [make_phantom(2 * seed + item, (8,), (48, 48, 80), (1, 1, 1)).scan.hu for item in (0, 1)]
+        hu = torch.from_numpy(np.stack(crops)).float()[:, 12:, 8:, 4:]
+        hu = nn.functional.pad(hu, [0, step] * 3)[:, : shape[0], : shape[1], : shape[2]].contiguous()
+        generator = torch.Generator().manual_seed(seed)
+        centres, sizes = torch.rand(2, 3, 3, generator=generator)
+        boxes = box_around((0.3 + 0.4 * centres) * torch.tensor(shape), 5 + 15 * sizes)
+        calls.append((hu, torch.cat([torch.tensor([[0.0], [1], [1]]), boxes], 1)))
+    return network.train(), calls
+
+
+def from_model(path: Path | None) -> Subject:
+    return _detector_subject(load_model(path).network)
+
+
+def from_config(path: Path) -> Subject:
+    config = with_graph_inlined(load_config(path))
+    torch.manual_seed(config.seed)
+    return _detector_subject(NoduleNet(config.model))
+
+
+def _arrays(path: Path) -> dict[str, Tensor]:
+    try:
+        with np.load(path) as arrays:
+            return {name: torch.from_numpy(array.astype(np.float32)) for name, array in arrays.items()}
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise UsageError(
+            f"{path}: it is not an .npz file of numeric arrays ({error}). Write it with numpy.savez."
+        ) from error
+
+
+def from_graph(path: Path, inputs: Path, weights: Path | None) -> Subject:
+    graph, arrays = parse_graph(read_graph(path)), _arrays(inputs)
+    if missing := [name for name in graph.inputs if name not in arrays]:
+        raise UsageError(f"{inputs}: it has no array for the input '{missing[0]}', only {', '.join(arrays)}.")
+    first = [arrays[name] for name in graph.inputs]
+    torch.manual_seed(0)
+    network = GraphNetwork(graph, first)
+    if weights:
+        network.load_weights(_arrays(weights))
+    # The second call needs other values, or a compiler that mixed the two up would go unseen.
+    return network, [(first,), ([tensor.flatten().roll(1).view_as(tensor) * 0.9 for tensor in first],)]

@@ -1,0 +1,85 @@
+"""Scoring a predictions table: the figures that `nodulenet evaluate` reports."""
+
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nodulenet.errors import DataError, listing
+from nodulenet.evaluation.froc import MAX_MARKS, RATES, Froc, match_scan
+from nodulenet.io.marks import read_annotations, read_predictions
+from nodulenet.io.tables import read_ids
+
+SCHEMA_VERSION = 1
+SIZE_EDGES_MM = (0, 6, 10, 20, np.inf)
+_MANY_MISSING = 0.2
+
+
+def score_tables(
+    predictions: Path, annotations: Path, excluded: Path | None = None, scans: Path | None = None
+) -> tuple[Froc, list[str]]:
+    """The curve, and warnings about the tables."""
+    marks, nodules = read_predictions(predictions), read_annotations(annotations)
+    ignored = read_annotations(excluded, excluded=True) if excluded else {}
+    listed = read_ids(scans) if scans else sorted({*marks, *nodules})
+    if foreign := sorted(set(marks) - set(listed)):
+        raise DataError(
+            f"{predictions}: it has predictions for scans that are not in {scans}: {listing(foreign)}. Mend either."
+        )
+    if not any(name in nodules for name in listed):
+        raise DataError(
+            f"{annotations}: none of the {len(listed)} scans has a nodule, so there is no sensitivity. Check the ids."
+        )
+    warnings = []
+    if not scans:
+        warnings.append(
+            f"With no --scans, the {len(listed)} scans that have a nodule or a prediction are counted. "
+            "Any others would lower the false positives a scan."
+        )
+    missing = sum(name not in marks for name in listed)
+    if missing > _MANY_MISSING * len(listed):
+        warnings.append(
+            f"{missing} of {len(listed)} scans have no prediction, so their nodules count as missed. Is one fold being "
+            "scored against the whole list? Give --scans for the scans that were run, and predict at a low --threshold."
+        )
+    if crowded := sum(len(found) > MAX_MARKS for found in marks.values()):
+        warnings.append(f"{crowded} scans have over {MAX_MARKS} marks; as in LUNA16, only their best count.")
+    return Froc(
+        [match_scan(marks.get(name, []), nodules.get(name, []), ignored.get(name, [])) for name in listed]
+    ), warnings
+
+
+def _by_size(froc: Froc) -> list[dict[str, Any]]:
+    scores = np.concatenate([outcome.nodule_scores for outcome in froc.outcomes])
+    diameters = np.concatenate([outcome.diameters for outcome in froc.outcomes])
+    found = scores[:, None] >= [np.inf if threshold is None else threshold for threshold in froc.thresholds()]
+    groups = []
+    for low, high in pairwise(SIZE_EDGES_MM):
+        members = found[(diameters >= low) & (diameters < high)]
+        if len(members):
+            limits = {"from_mm": low, "below_mm": high if np.isfinite(high) else None}
+            groups.append({**limits, "nodules": len(members), "sensitivities": members.mean(0).tolist()})
+    return groups
+
+
+def summarise(froc: Froc) -> dict[str, Any]:
+    """Intervals are the central 95% of 1,000 bootstrap samples of scans."""
+    samples = froc.bootstrap()
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "cpm": froc.cpm,
+        "cpm_interval": np.percentile(samples.mean(1), [2.5, 97.5]).tolist(),
+        "false_positives_per_scan": RATES,
+        "sensitivities": froc.sensitivities().tolist(),
+        "sensitivity_intervals": np.percentile(samples, [2.5, 97.5], axis=0).T.tolist(),
+        "thresholds": froc.thresholds(),
+        "by_size": _by_size(froc),
+        "scans": len(froc.outcomes),
+        "marks": sum(outcome.marks for outcome in froc.outcomes),
+        "true_positives": froc.true_positives,
+        "false_positives": froc.false_positives,
+        "false_negatives": froc.false_negatives,
+        "marks_on_excluded": sum(outcome.on_excluded for outcome in froc.outcomes),
+        "double_detections": sum(outcome.doubles for outcome in froc.outcomes),
+    }

@@ -1,0 +1,48 @@
+"""The whole detector as one file: TorchScript, `torch.export` or ONNX."""
+
+import json
+from pathlib import Path
+
+from nodulenet.errors import UsageError
+from nodulenet.export.check import Agreement, check_export
+from nodulenet.export.formats import WRITERS
+from nodulenet.files import StrPath, replacing
+from nodulenet.findings import NODULE_TYPES
+from nodulenet.io.model_file import load_model
+from nodulenet.ops import library, use_fallback_ops
+
+__all__ = ["export_model"]
+
+EXPORT_VERSION = 1
+
+
+def export_model(
+    path: StrPath, model: StrPath | None = None, format: str | None = None, native_ops: bool = False
+) -> Agreement:
+    """Exports a model file, by default the bundled one. The file appears only if it agrees with `Detector`.
+
+    Args:
+        format: "torchscript", "pt2" or "onnx"; by default what the suffix says, or else TorchScript.
+        native_ops: keep the compiled operators, whose library must then be loaded first.
+    """
+    path = Path(path)
+    format = format or {".pt2": "pt2", ".onnx": "onnx"}.get(path.suffix.lower(), "torchscript")
+    if format not in WRITERS:
+        raise UsageError(f"There is no export format '{format}'. Choose from {', '.join(WRITERS)}.")
+    if path.is_dir() or path.suffix == ".safetensors":
+        raise UsageError(f"{path}: that is a folder or a model file's name. Give a name such as model.pt.")
+    if native_ops and format != "torchscript":
+        raise UsageError("--native-ops is for TorchScript; the other formats use standard operators only.")
+    if native_ops and not library.CPU:
+        raise UsageError(f"--native-ops needs the compiled ops, and {library.PROBLEMS['cpu']}.")
+    stored = load_model(model)
+    metadata = stored.card.model_dump(mode="json") | {
+        "export_version": EXPORT_VERSION,
+        "model_sha256": stored.sha256,
+        "types": NODULE_TYPES,
+        "native_ops": native_ops,
+    }
+    detection = stored.detection()
+    with replacing(path) as partial:
+        WRITERS[format](detection if native_ops else use_fallback_ops(detection), partial, json.dumps(metadata))
+        return check_export(partial, format, stored, library.PATHS["cpu"] if native_ops else None)

@@ -1,0 +1,41 @@
+"""Runs an export as a deployment would. This is a script, for a process that cannot import nodulenet.
+
+python standalone.py FORMAT MODEL LIBRARY INPUT.npz...     writes INPUT.out.npz; LIBRARY may be empty
+"""
+
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def load(format: str, path: str, library: str) -> Callable[[np.ndarray, np.ndarray], list[np.ndarray]]:
+    if format == "onnx":
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        return lambda hu, spacing: session.run(None, {"hu": hu, "spacing": spacing})
+
+    import torch
+
+    if library:
+        torch.ops.load_library(library)
+    with open(path, "rb") as file:
+        module: Any = torch.jit.load(file) if format == "torchscript" else torch.export.load(file).module()
+    return lambda hu, spacing: [output.numpy() for output in module(torch.from_numpy(hu), torch.from_numpy(spacing))]
+
+
+def main(format: str, path: str, library: str, *inputs: str) -> None:
+    sys.modules["nodulenet"] = None  # type: ignore[assignment]
+    warnings.simplefilter("ignore")
+    detect = load(format, path, library)
+    for name in inputs:
+        with np.load(name) as arrays:
+            np.savez(Path(name).with_suffix(".out.npz"), *detect(arrays["hu"], arrays["spacing"]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,36 @@
+"""`nodules.mrk.json`: a box for each nodule, in 3D Slicer's markups format."""
+
+from typing import Any
+
+import numpy as np
+
+from nodulenet.findings import Findings, Nodule
+
+_SCHEMA = (
+    "https://raw.githubusercontent.com/slicer/slicer/master/Modules/Loadable/Markups/Resources/Schema/"
+    "markups-schema-v1.0.3.json#"
+)
+
+
+def _markup(nodule: Nodule) -> dict[str, Any]:
+    low, high = np.array(nodule.box_mm)
+    centre, name = ((low + high) / 2).tolist(), f"Nodule {nodule.label}"
+    description = ", ".join(
+        filter(None, [f"{nodule.diameter_mm:.1f} mm", nodule.type, f"p = {nodule.probability:.2f}"])
+    )
+    return {
+        "type": "ROI",
+        "roiType": "Box",
+        "name": name,
+        "coordinateSystem": "LPS",
+        "coordinateUnits": "mm",
+        "locked": True,
+        "center": centre,
+        "size": (high - low).tolist(),
+        "orientation": [-1.0, 0.0, 0.0, 0.0, -1.0, 0.0, 0.0, 0.0, 1.0],
+        "controlPoints": [{"id": "1", "label": name, "description": description, "position": centre}],
+    }
+
+
+def markups_document(findings: Findings) -> dict[str, Any]:
+    return {"@schema": _SCHEMA, "markups": [_markup(nodule) for nodule in findings]}

@@ -1,0 +1,42 @@
+import pytest
+from support.paths import CONFIGS
+
+from nodulenet.errors import UsageError
+from nodulenet.io.config_file import load_config, save_config
+
+
+def test_inheritance_overrides_and_relative_paths(tmp_path, monkeypatch):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/a.yaml").write_text("data: {root: scans}\ntrain: {steps: 5, batch_size: 3, amp: off}")
+    (tmp_path / "b.yaml").write_text("base: base/a.yaml\ntrain: {steps: 7}")
+    monkeypatch.chdir(tmp_path / "base")
+    config = load_config(tmp_path / "b.yaml", ["train.learning_rate=1e-4", "data.cache=007", "model.depths=[1,1,1]"])
+    assert (config.train.steps, config.train.batch_size, config.train.amp) == (7, 3, "off")
+    assert (config.train.learning_rate, config.model.depths) == (1e-4, (1, 1, 1))
+    assert (config.data.root, config.data.cache) == (tmp_path / "base/scans", tmp_path / "base/007")
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.name)
+def test_shipped_configs_survive_saving(tmp_path, path):
+    save_config(tmp_path / "saved.yaml", load_config(path))
+    assert load_config(tmp_path / "saved.yaml") == load_config(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {learning_rte: 1}", "did you mean 'train.learning_rate'"),
+        ("batch_size: 4", "did you mean 'train.batch_size'"),
+        ("train: {steps: -1}", "'train.steps' is -1"),
+        ("model: {layer_norm: fuse}", "'fused', 'torch' or 'apex'"),
+        ("model: {widths: [8, 8]}", "equally long"),
+        ("seed: 1\nseed: 2", "appears twice"),
+        ("base: c.yaml", "inherits from itself"),
+        ("version: 2", "newer format"),
+        ("[1, 2", "not valid YAML"),
+    ],
+)
+def test_errors(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        load_config(tmp_path / "c.yaml")

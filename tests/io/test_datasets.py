@@ -1,0 +1,139 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from support.scans import write_scan
+
+from nodulenet import read_scan
+from nodulenet.errors import DataError
+from nodulenet.io.datasets import read_dataset
+from nodulenet.io.datasets.lidc_xml import read_consensus, series_of
+from nodulenet.io.marks import read_annotations
+from nodulenet.phantom import make_phantom
+from nodulenet.training.data import prepare_data
+
+PHANTOM = make_phantom(5, (11, 8), (48, 60, 90), (2.0, 0.8, 1.2))
+IDS = ["001", "002", "003"]
+
+
+def write_table(root, ids=IDS, shift=0):
+    marks = list(zip(PHANTOM.centers_mm + shift, PHANTOM.diameters_mm))
+    rows = [f"{name},{x},{y},{z},{size}" for name in ids for (x, y, z), size in marks]
+    (root / "annotations.csv").write_text("\n".join(["seriesuid,coordX,coordY,coordZ,diameter_mm", *rows]))
+
+
+def folder(root, mask=None, table=True):
+    for name in IDS:
+        write_scan(root / f"images/{name}.mha", PHANTOM.scan)
+        if mask is not None:
+            write_scan(root / f"masks/{name}.nii.gz", PHANTOM.scan, mask.astype(np.uint8))
+    if table:
+        write_table(root)
+    return []
+
+
+def luna16(root):
+    for fold, name in enumerate(IDS):
+        write_scan(root / f"subset{fold}/{name}.mhd", PHANTOM.scan)
+    write_table(root, [*IDS, "in a subset that was not downloaded"])
+    return []
+
+
+def monai(root, flip=(1, 1, 1)):
+    boxes = [[*centre * flip, size, size, size] for centre, size in zip(PHANTOM.centers_mm, PHANTOM.diameters_mm)]
+    items = [{"image": write_scan(root / f"{name}.nii.gz", PHANTOM.scan).name, "box": boxes} for name in IDS]
+    (root / "list.json").write_text(json.dumps({"training": items[:2], "validation": items[2:]}))
+    return [f"data.datalist={root}/list.json"]
+
+
+def nndetection(root):
+    for name in IDS:
+        write_scan(root / f"raw_splitted/imagesTr/{name}_0000.nii.gz", PHANTOM.scan)
+        write_scan(root / f"raw_splitted/labelsTr/{name}.nii.gz", PHANTOM.scan, PHANTOM.labels)
+    return []
+
+
+LAYOUTS = {
+    "table alone": (folder, False),
+    "instance masks": (lambda root: folder(root, (3 - PHANTOM.labels) % 3), True),
+    "binary masks": (lambda root: folder(root, (PHANTOM.labels > 0) * 255), True),
+    "masks alone": (lambda root: folder(root, PHANTOM.labels > 0, table=False), True),
+    "luna16": (luna16, False),
+    "monai": (monai, False),
+    "monai in RAS": (lambda root: [*monai(root, (-1, -1, 1)), "data.box_frame=ras"], False),
+    "nndetection": (nndetection, True),
+}
+
+
+@pytest.fixture
+def prepare(tmp_path, smoke):
+    def run(*overrides):
+        config = smoke("data.format=auto", f"data.root={tmp_path}", *overrides)
+        return prepare_data(config, read_dataset(config.data))
+
+    return run
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_nodules(tmp_path, prepare, layout):
+    make, has_masks = LAYOUTS[layout]
+    data = prepare(*make(tmp_path))
+    assert sorted(case.id for case in data.train + data.validation) == IDS
+    case = data.train[0]
+    nodules = sorted(case.nodules, key=lambda nodule: -nodule.diameter_mm)
+    np.testing.assert_allclose([nodule.center_mm for nodule in nodules], PHANTOM.centers_mm, atol=0.4)
+    np.testing.assert_allclose([nodule.diameter_mm for nodule in nodules], PHANTOM.diameters_mm, rtol=0.05)
+    for nodule in nodules:
+        voxel = tuple(case.grid.to_voxels(nodule.center_mm).astype(int))
+        assert case.read("hu")[voxel] > -100
+        assert nodule.label == (case.read("labels")[voxel] if has_masks else None)
+
+
+def test_luna16s_subsets_are_its_folds(tmp_path, prepare):
+    luna16(tmp_path)
+    assert [case.id for case in prepare("data.fold=2").validation] == ["003"]
+
+
+def test_the_check_names_every_problem_at_once(tmp_path, prepare):
+    folder(tmp_path)
+    write_table(tmp_path, ["001"], shift=500)
+    write_scan(tmp_path / "masks/002.nii.gz", PHANTOM.scan, PHANTOM.labels[1:])
+    (tmp_path / "cases.csv").write_text("seriesuid,patient,split\n001,a,train\n002,a,val\n003,b,train\n004,c,val")
+    with pytest.raises(DataError) as caught:
+        prepare()
+    for problem in ("001: the nodule at", "002: the mask", "without an image: 004", "both sides of the split: a"):
+        assert problem in str(caught.value)
+
+
+def test_ids_that_lost_their_zeros_are_an_error(tmp_path, prepare):
+    luna16(tmp_path)
+    write_table(tmp_path, ["1", "002"])
+    with pytest.raises(DataError, match="labels but no image: 1"):
+        prepare()
+
+
+def test_lidc_xml_gives_luna16s_nodules(shared):
+    root = shared / "lidc"
+    names = {
+        line.split(",")[4]: line.split(",")[0] for line in (root / "cases.csv").read_text().split() if "scan" in line
+    }
+    published = read_annotations(root / "annotations.csv")
+    readings = {names[uid]: path for path in (root / "xml").iterdir() if (uid := series_of(path))}
+    assert len(readings) == 4
+    for name, path in readings.items():
+        grid = read_scan(next((root / "images").glob(f"{name}*"))).grid
+        labels, nodules, ignored = read_consensus(path, grid, 3)
+        assert len(nodules) == len(published.get(name, [])) == labels.max() and ignored
+        for theirs in published.get(name, []):
+            ours = min(nodules, key=lambda nodule: np.linalg.norm(np.subtract(nodule.center_mm, theirs.center_mm)))
+            assert ours.diameter_mm == pytest.approx(theirs.diameter_mm, rel=0.1) and ours.type == theirs.type
+            assert ours.center_mm == pytest.approx(theirs.center_mm, abs=1.5)
+
+
+def test_lidc_as_downloaded(shared, tmp_path, smoke):
+    shutil.copytree(shared / "lidc/images/scan-0001", tmp_path / "LIDC-IDRI-0001/study/series")
+    shutil.copytree(shared / "lidc/xml", tmp_path / "xml")
+    (record,) = read_dataset(smoke("data.format=auto", f"data.root={tmp_path}").data).records
+    (nodule,) = record.load().nodules
+    assert record.patient == "LIDC-IDRI-0001" and nodule.center_mm == pytest.approx((56.2, 86.3, -115.9), abs=1.5)

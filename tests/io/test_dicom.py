@@ -1,0 +1,265 @@
+import os
+import random
+import shutil
+import subprocess
+import zipfile
+
+import numpy as np
+import pydicom
+import pytest
+import SimpleITK as sitk
+from pydicom.fileset import FileSet
+from scipy.spatial.transform import Rotation
+from support.dicom import ct_slices, enhanced, save
+from support.scans import AXIAL_STEPS, BALL_MM, assert_has_ball, ball_volume
+
+from nodulenet import read_scan
+from nodulenet.errors import ScanError
+from nodulenet.io.cases import find_cases
+from nodulenet.io.dicom import files
+
+HU, ORIGIN = ball_volume()
+
+
+def series(steps=AXIAL_STEPS, shape=(20, 40, 34), **tags):
+    return ct_slices(*ball_volume(steps, shape), steps, **tags)
+
+
+def decoy(steps=AXIAL_STEPS, shape=(20, 40, 34), **tags):
+    return ct_slices(np.full(shape, -700), ORIGIN, steps, **tags)
+
+
+def assert_is_clean(scan, warning=None):
+    assert np.array_equal(scan.hu, HU)
+    assert_has_ball(scan)
+    assert [warning in text for text in scan.warnings] == [True] if warning else scan.warnings == ()
+
+
+def test_the_real_series_matches_simpleitk(shared, real_scan):
+    folder = shared / "lidc/images/scan-0001"
+    image = sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)))
+    assert np.array_equal(real_scan.hu.clip(-1024), sitk.GetArrayViewFromImage(image).clip(-1024))
+    np.testing.assert_allclose(
+        real_scan.grid.to_world([100.5, 20.5, 3.5]), image.TransformIndexToPhysicalPoint((3, 20, 100))
+    )
+    assert real_scan.id == "scan-0001" and real_scan.warnings == ()
+
+
+def test_shuffled_nameless_nested_files_among_strays(tmp_path):
+    slices = series(InstanceNumber=1)
+    random.Random(0).shuffle(slices)
+    folder = save(slices, tmp_path / "my scan é" / "a" / "b", "IM{}")
+    (folder / "notes.txt").write_text("hello")
+    (folder / "empty").touch()
+    (folder / "._IM1").write_bytes(bytes(128) + b"DICM")
+    scan = read_scan(tmp_path / "my scan é")
+    assert_is_clean(scan)
+    assert scan.id == "my scan é" and scan.slice_number(BALL_MM) == 10
+
+
+def test_the_slice_number_is_the_instance_number(tmp_path):
+    slices = series()
+    for index, one in enumerate(slices):
+        one.InstanceNumber = 120 - index
+    assert read_scan(save(slices, tmp_path)).slice_number(BALL_MM) == 111
+
+
+def test_zip_dicomdir_and_single_file(tmp_path):
+    tags = {"StudyDate": "20200101", "StudyTime": "120000", "StudyID": "1", "SeriesNumber": 1}
+    folder = save(series(**tags), tmp_path / "ct")
+    archive = read_scan(shutil.make_archive(tmp_path / "packed.v2", "zip", tmp_path, "ct"))
+    disc = FileSet()
+    for path in folder.iterdir():
+        disc.add(path)
+    disc.write(tmp_path / "disc")
+    save(decoy(shape=(60, 8, 8)), folder, "other{}")
+    scans = [archive, read_scan(tmp_path / "disc/DICOMDIR"), read_scan(folder / "007.dcm")]
+    for scan in scans:
+        assert_is_clean(scan)
+    assert [scan.id for scan in scans] == ["packed.v2", "disc", "ct"]
+
+
+def test_files_without_a_preamble(tmp_path):
+    for index, one in enumerate(series()):
+        del one.file_meta
+        one.save_as(tmp_path / str(index), implicit_vr=True, little_endian=True)
+    assert_is_clean(read_scan(tmp_path))
+
+
+RIVALS = {
+    "scout": lambda: decoy(shape=(2, 8, 8), ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"]),
+    "dose report": lambda: decoy(shape=(1, 8, 8), Modality="SR"),
+    "thicker": lambda: decoy(AXIAL_STEPS * [[2.5], [1], [1]], (8, 40, 34)),
+    "coronal": lambda: decoy(AXIAL_STEPS[[1, 0, 2]], (60, 20, 34)),
+    "mip": lambda: decoy(AXIAL_STEPS / 2, (40, 8, 8), SeriesDescription="AX_MIP"),
+    "abdomen": lambda: decoy(AXIAL_STEPS / 2, (40, 8, 8), SeriesDescription="Abdomen 1mm", BodyPartExamined="CHEST"),
+    "pet": lambda: decoy(AXIAL_STEPS / 2, (40, 8, 8), Modality="PT"),
+}
+
+
+@pytest.mark.parametrize("rival", RIVALS)
+def test_chooses_the_axial_chest_ct_and_says_so(tmp_path, rival):
+    ours = series(SeriesDescription="Lung 2mm")
+    scan = read_scan(save(RIVALS[rival]() + ours, tmp_path))
+    assert_is_clean(scan)
+    assert ours[0].SeriesInstanceUID in scan.notes[0]
+
+
+def test_series_overrides_the_choice(tmp_path):
+    thick = RIVALS["thicker"]()
+    save(series() + thick, tmp_path)
+    scan = read_scan(tmp_path, thick[0].SeriesInstanceUID)
+    assert scan.grid.spacing[0] == 5 and "5 mm apart" in scan.warnings[0]
+    with pytest.raises(ScanError, match=r"no DICOM series 1\.2"):
+        read_scan(tmp_path, "1.2")
+
+
+@pytest.mark.parametrize("other", [{"StudyInstanceUID": "2.25.7"}, {"PatientID": "other"}], ids=["study", "patient"])
+def test_several_studies_are_never_reduced_to_one(tmp_path, other):
+    save(series(), tmp_path / "apart/first/deep")
+    save(series(**other), tmp_path / "apart/second/deep")
+    save(series() + series(**other), tmp_path / "mixed")
+    assert sorted(case.id for case in find_cases(tmp_path / "apart")) == ["first", "second"]
+    assert len({case.id for case in find_cases(tmp_path / "mixed")}) == 2
+    with pytest.raises(ScanError, match="holds 2 scans"):
+        read_scan(tmp_path / "mixed")
+
+
+def test_duplicates_and_a_scout_within_the_series(tmp_path):
+    slices = series()
+    assert_is_clean(read_scan(save(slices + slices[3:6], tmp_path / "twice")), "3 slices repeat")
+    scout = decoy(AXIAL_STEPS[[1, 0, 2]], (1, 9, 9), SeriesInstanceUID=slices[0].SeriesInstanceUID)
+    assert_is_clean(read_scan(save(scout + slices, tmp_path / "scout")), "another size or orientation")
+
+
+@pytest.mark.parametrize("shift", [0, 0.7])
+def test_two_acquisitions_are_not_interleaved(tmp_path, shift):
+    first = series(AcquisitionNumber=1)
+    tags = {"AcquisitionNumber": 2, "SeriesInstanceUID": first[0].SeriesInstanceUID}
+    second = ct_slices(np.full_like(HU, -700), ORIGIN + np.array([0, 0, shift]), AXIAL_STEPS, **tags)
+    assert_is_clean(read_scan(save(second + first, tmp_path)), "2 acquisitions")
+
+
+@pytest.mark.parametrize("per_acquisition", [1, 4])
+def test_acquisitions_that_follow_each_other_are_one_volume(tmp_path, per_acquisition):
+    slices = series()
+    for index, one in enumerate(slices):
+        one.AcquisitionNumber = index // per_acquisition
+    assert_is_clean(read_scan(save(slices, tmp_path)))
+
+
+def rescaled():
+    slices = series()
+    for index, (one, plane) in enumerate(zip(slices, HU)):
+        one.RescaleSlope, one.RescaleIntercept = 0.5 ** (index % 3), -10 * index
+        one.set_pixel_data(((plane + 10 * index) * 2 ** (index % 3)).astype(np.int16), "MONOCHROME2", 16)
+    return slices
+
+
+@pytest.mark.parametrize("pack", [list, enhanced])
+@pytest.mark.parametrize("compressed", [False, True])
+def test_rescaling_by_slice_in_classic_and_enhanced_files(tmp_path, pack, compressed):
+    slices = pack(rescaled()[::-1])
+    for one in slices if compressed else ():
+        one.compress(pydicom.uid.RLELossless)
+    assert_is_clean(read_scan(save(slices, tmp_path)))
+
+
+def test_padding_becomes_air(tmp_path):
+    slices = series()
+    for one, plane in zip(slices, HU + 1024):
+        plane[:3, :3] = -2000
+        one.set_pixel_data(plane.astype(np.uint16), "MONOCHROME2", 16)
+        one.add_new("PixelPaddingValue", "US", 63536)
+    assert (read_scan(save(slices, tmp_path)).hu[:, :3, :3] == -1024).all()
+
+
+@pytest.mark.parametrize("command", ["dcmcjpeg", "dcmcjpls", "dcmcrle", "dcmconv +tb", "dcmconv +td"])
+def test_transfer_syntaxes(tmp_path, command):
+    if not shutil.which(command.split()[0]):
+        pytest.skip("DCMTK is not installed")
+    for path in list(save(rescaled(), tmp_path).iterdir()):
+        subprocess.run([*command.split(), path, path.with_suffix("")], check=True)
+        path.unlink()
+    assert_is_clean(read_scan(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        AXIAL_STEPS * [[-1], [1], [-1]],
+        AXIAL_STEPS * [[1], [-1], [-1]],
+        [[0, 2, 0], [0, 0, -0.8], [1.1, 0, 0]],
+        [[-2, 0, 0], [0, 0, -0.8], [0, 1.1, 0]],
+        Rotation.from_euler("xyz", (25, -15, 40), degrees=True).apply(AXIAL_STEPS),
+    ],
+    ids=["feet first", "prone", "coronal", "sagittal", "oblique"],
+)
+def test_any_plane(tmp_path, steps):
+    scan = read_scan(save(series(np.array(steps)), tmp_path))
+    assert_has_ball(scan)
+    assert scan.warnings == () and (scan.axial().grid.axes[:, ::-1].diagonal() > 0.6).all()
+
+
+def test_gantry_tilt_comes_from_the_positions(tmp_path):
+    steps = np.vstack([AXIAL_STEPS[0], Rotation.from_euler("x", 20, degrees=True).apply(AXIAL_STEPS[1:])])
+    scan = read_scan(save(series(steps, GantryDetectorTilt=0), tmp_path))
+    assert_has_ball(scan)
+    assert "tilt of 20.0" in scan.warnings[0]
+    np.testing.assert_allclose(scan.grid.axes @ scan.grid.axes.T, np.eye(3), atol=1e-5)
+
+
+@pytest.mark.parametrize("missing", [[17], [3, 4, 5, 20, 21], range(21, 40, 2)], ids=["one", "several", "step doubles"])
+def test_missing_slices_are_resampled(tmp_path, missing):
+    slices = series(AXIAL_STEPS * [[0.5], [1], [1]], (40, 40, 34))
+    scan = read_scan(save([one for index, one in enumerate(slices) if index not in missing], tmp_path))
+    assert_has_ball(scan, 0.1)
+    assert "missing or unevenly" in scan.warnings[0]
+
+
+def test_a_wide_gap_is_refused_but_a_thick_series_is_not(tmp_path):
+    slices = series()
+    with pytest.raises(ScanError, match=r"missing between z = 123\.0 and 131\.0 mm"):
+        read_scan(save(slices[:5] + slices[8:], tmp_path / "gap"))
+    assert read_scan(save(slices[::4], tmp_path / "thick")).grid.spacing[0] == 8
+
+
+def test_rounded_positions_raise_nothing(tmp_path):
+    slices = series(AXIAL_STEPS * [[0.3125], [1], [1]], (64, 40, 34))
+    for one in slices:
+        one.ImagePositionPatient = [round(value, 1) for value in one.ImagePositionPatient]
+    scan = read_scan(save(slices, tmp_path))
+    assert_has_ball(scan, 0.1)
+    assert scan.warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: series(Modality="MR"), "modality MR"),
+        (lambda: series()[:1], "single slice"),
+        (lambda: series(RescaleIntercept=0), "offset by 1024"),
+        (lambda: series(PixelSpacing=[0.001, 0.001]), "implausible"),
+        (lambda: series(ImagePositionPatient=None), "ImagePositionPatient"),
+        (lambda: series(Rows=60000, Columns=60000), "limit"),
+    ],
+)
+def test_refusals(tmp_path, make, message):
+    with pytest.raises(ScanError, match=message) as caught:
+        read_scan(save(make(), tmp_path))
+    assert str(tmp_path) in str(caught.value)
+
+
+@pytest.mark.parametrize("length", [140, 400, 720, 2000])
+def test_a_truncated_file_is_named(tmp_path, length):
+    os.truncate(save(series(), tmp_path) / "019.dcm", length)
+    with pytest.raises(ScanError, match=r"019\.dcm.*truncated"):
+        read_scan(tmp_path)
+
+
+def test_a_zips_size_is_checked_before_unpacking(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "big.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("zeros", bytes(2000))
+    monkeypatch.setattr(files, "MAX_UNPACKED_BYTES", 1000)
+    with pytest.raises(ScanError, match="unpacks to"):
+        read_scan(tmp_path / "big.zip")
