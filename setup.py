@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -23,9 +24,9 @@ class BuildSkipped(Exception):
     """There is no use for this library here, so its absence needs no warning."""
 
 
-def architecture_flags() -> list[str]:
+def architecture_flags(toolkit: int) -> list[str]:
     """nvcc flags for TORCH_CUDA_ARCH_LIST. No GPU is asked, since the build machine may have none."""
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or "7.5;8.0;8.6;9.0+PTX"
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or "6.0;7.0;" * (toolkit < 13) + "7.5;8.0;8.6;9.0+PTX"
     for name, numbers in ARCHITECTURE_NAMES.items():
         listed = listed.replace(name, numbers)
     flags = []
@@ -46,6 +47,13 @@ def find_nvcc() -> str:
     raise FileNotFoundError("nvcc was not found; install the CUDA toolkit or set CUDA_HOME")
 
 
+def toolkit_version() -> int:
+    release = re.search(r"release (\d+)", subprocess.check_output([find_nvcc(), "--version"], text=True))
+    if release is None:
+        raise OSError("nvcc does not say its version")
+    return int(release[1])
+
+
 def compile_command(extension: Extension) -> list[str]:
     import torch
 
@@ -59,7 +67,8 @@ def compile_command(extension: Extension) -> list[str]:
     if torch.version.cuda is None:
         raise BuildSkipped("it was built against a torch without CUDA")
     host = "-Xcompiler=-fPIC,-fvisibility=hidden"
-    return [find_nvcc(), "-DUSE_CUDA", "--expt-relaxed-constexpr", host, *architecture_flags(), *common, "-ltorch_cuda"]
+    nvcc, toolkit = find_nvcc(), toolkit_version()
+    return [nvcc, "-DUSE_CUDA", "--expt-relaxed-constexpr", host, *architecture_flags(toolkit), *common, "-ltorch_cuda"]
 
 
 class BuildLibraries(build_ext):
@@ -73,7 +82,8 @@ class BuildLibraries(build_ext):
         folder = Path(self.get_ext_fullpath(CPU.name)).parent
         folder.mkdir(parents=True, exist_ok=True)
         problems = {name: self.build(extension) for name, extension in (("cpu", CPU), ("cuda", CUDA))}
-        (folder / REPORT).write_text(json.dumps(problems, indent=2))
+        toolkit = None if problems["cuda"] else toolkit_version()
+        (folder / REPORT).write_text(json.dumps(problems | {"cuda_toolkit": toolkit}, indent=2))
 
     def build(self, extension: Extension) -> str | None:
         """Returns why the library was not built, or None if it was."""
@@ -84,7 +94,7 @@ class BuildLibraries(build_ext):
         except BuildSkipped as reason:
             return str(reason)
         except subprocess.CalledProcessError as error:
-            problem = f"{error.cmd[0]} failed with status {error.returncode}: {error.stderr.strip()[:2000]}"
+            problem = f"{error.cmd[0]} failed with status {error.returncode}: {(error.stderr or '').strip()[:2000]}"
         except (OSError, ImportError) as error:
             problem = str(error)
         else:

@@ -16,7 +16,7 @@ STABLE_TORCH_LIBRARY(nodulenet, library) {
   library.def(
       "layer_norm_into(Tensor(a!) output, Tensor input, Tensor? weight, Tensor? bias, float eps, int activation) -> ()");
   library.def(
-      "layer_norm_backward(Tensor grad, Tensor input, Tensor? weight, Tensor? bias, Tensor mean, Tensor rstd, "
+      "layer_norm_backward(Tensor grad, Tensor input, Tensor? weight, Tensor? bias, Tensor offset, Tensor rstd, "
       "int activation, bool for_input, bool for_parameters) -> (Tensor, Tensor, Tensor)");
   library.def("nms_3d(Tensor sorted_boxes, float iou_threshold) -> Tensor");
 }

@@ -75,7 +75,7 @@ def make_phantom(
     rng = np.random.default_rng(seed)
     extent, spacing = np.array(extent_mm), np.array(spacing_zyx)
     shape = tuple(int(size) for size in np.round(extent / spacing))
-    grid = Grid(shape, (spacing / 2 - extent / 2)[::-1] + (0, 10, -150), np.diag(spacing)[:, ::-1].copy())
+    grid = Grid(shape, np.add((spacing - extent)[::-1] / 2, (0, 10, -150)), np.diag(spacing)[:, ::-1].copy())
     everywhere = _positions(grid, tuple(slice(0, size) for size in shape))
     lung_radii = extent * (0.44, 0.33, 0.17)
     lung_centres = [extent * (0, 0, side * 0.22) for side in (-1, 1)]

@@ -69,11 +69,11 @@ class Grid:
         shape = tuple(max(1, round(cells)) for cells in self.shape / scale)
         return Grid(shape, self.to_world(0.5 * scale), self.steps * scale[:, None])
 
-    def _axial_order(self) -> tuple[list[int], list[int]]:
+    def _axial_order(self) -> tuple[list[int], tuple[int, ...]]:
         """The transposition, then the axes to flip, that bring the array nearest to z, y, x in LPS."""
         along = self.axes[:, ::-1]
         order = max(permutations(range(3)), key=lambda order: np.abs(along[list(order)].diagonal()).sum())
-        return list(order), [axis for axis in range(3) if along[order[axis], axis] < 0]
+        return list(order), tuple(axis for axis in range(3) if along[order[axis], axis] < 0)
 
     def axial(self) -> "Grid":
         """The same voxels, in the order that `to_axial` gives."""

@@ -8,13 +8,13 @@ namespace nodulenet {
 // The order is that of `activation_code` in ops/layer_norm.py.
 enum class Activation { kNone, kRelu, kSilu, kGelu, kCount };
 
-// Contiguous rows. `weight` and `bias` may be null; so may `mean` and `rstd`, in the forward pass.
+// Contiguous rows. `weight` and `bias` may be null; so may the statistics, in the forward pass.
 template <class T>
 struct Rows {
   const T* input;
   const Wide<T>* weight;
   const Wide<T>* bias;
-  Wide<T>* mean;
+  Wide<T>* offset;  // the mean less the row's first value: unlike a large mean, this rounds well
   Wide<T>* rstd;
   int64_t count, width;
   Activation activation;

@@ -99,7 +99,7 @@ inline Pooling checked_pooling(const Tensor& rois, const Shape& features, const 
 // Holds the tensors that a `Rows` points into.
 struct NormArguments {
   Tensor input;
-  OptionalTensor weight, bias, mean, rstd;
+  OptionalTensor weight, bias, offset, rstd;
   int64_t width, count;
   Activation activation;
 
@@ -128,7 +128,7 @@ struct NormArguments {
 
   template <class T, class A = Wide<T>>
   Rows<T> rows() const {
-    return {data_of<T>(input), data_of<A>(weight), data_of<A>(bias), data_of<A>(mean), data_of<A>(rstd),
+    return {data_of<T>(input), data_of<A>(weight), data_of<A>(bias), data_of<A>(offset), data_of<A>(rstd),
             count,             width,              activation};
   }
 };
@@ -173,10 +173,10 @@ struct Operators {
                                                                double eps, int64_t activation, bool training) {
     NormArguments norm(input, weight, bias, activation);
     Tensor output = torch::stable::new_empty(input, input.sizes());
-    Tensor mean = norm.new_vector(training ? norm.count : 0), rstd = norm.new_vector(training ? norm.count : 0);
-    if (training) norm.mean = mean, norm.rstd = rstd;
+    Tensor offset = norm.new_vector(training ? norm.count : 0), rstd = norm.new_vector(training ? norm.count : 0);
+    if (training) norm.offset = offset, norm.rstd = rstd;
     normalise(norm, output, eps);
-    return {output, mean, rstd};
+    return {output, offset, rstd};
   }
 
   static void layer_norm_into(Tensor output, Tensor input, OptionalTensor weight, OptionalTensor bias, double eps,
@@ -193,12 +193,12 @@ struct Operators {
 
   // A gradient that is not asked for comes back empty.
   static std::tuple<Tensor, Tensor, Tensor> layer_norm_backward(Tensor grad, Tensor input, OptionalTensor weight,
-                                                                OptionalTensor bias, Tensor mean, Tensor rstd,
+                                                                OptionalTensor bias, Tensor offset, Tensor rstd,
                                                                 int64_t activation, bool for_input,
                                                                 bool for_parameters) {
     NormArguments norm(input, weight, bias, activation);
     norm.check_like_input(grad, "grad");
-    norm.mean = norm.vector(mean, norm.count, "mean");
+    norm.offset = norm.vector(offset, norm.count, "offset");
     norm.rstd = norm.vector(rstd, norm.count, "rstd");
     const Backend backend(input);
     const Tensor incoming = packed(grad);

@@ -8,6 +8,8 @@ namespace nodulenet {
 // Beyond this, float32 cannot place a sample to an eighth of a cell.
 constexpr int kMaxCoordinate = 1 << 20;
 constexpr int kMaxSamplingRatio = 64;
+// A sample exactly on the border counts, however a back end rounds its position.
+constexpr double kBorderSlack = 1e-4;
 
 // A five-dimensional tensor, N, C, D, H, W, with any strides.
 template <class T>
@@ -53,12 +55,12 @@ struct Axis {
 
   // Samples outside [first, last) miss the volume, so a huge box costs no more than the volume.
   NN_INLINE int first(int index) const { return is_dense() ? nearest(index, A(-2)) : 0; }
-  NN_INLINE int last(int index) const { return is_dense() ? nearest(index, A(size + 2)) : samples; }
+  NN_INLINE int last(int index) const { return is_dense() ? lesser(nearest(index, A(size + 2)) + 1, samples) : samples; }
 
   // The weights include the division by the number of samples.
   NN_INLINE Taps<A> taps(int index, int sample) const {
     const A position = start + A(index) * bin + (A(sample) + A(0.5)) * step;
-    if (position < A(-1) || position > A(size)) return {0, 0, A(0), A(0)};
+    if (position < A(-1 - kBorderSlack) || position > A(size) + A(kBorderSlack)) return {0, 0, A(0), A(0)};
     const A inside = lesser(greater(position, A(0)), A(size - 1));
     const int low = lesser(int(inside), size - 1);
     const A fraction = inside - A(low);
@@ -87,11 +89,16 @@ NN_INLINE int64_t batch_of(const A* roi, int64_t batch_size, const Pooling& pool
   return valid ? int64_t(roi[0]) : -1;
 }
 
-// Axis 0, 1 or 2 (z, y, x) of a valid RoI.
-template <class A, class Features, class Pooled>
-NN_INLINE Axis<A> axis_of(const A* roi, int axis, const Features& features, const Pooled& pooled,
-                          const Pooling& pooling) {
-  return Axis<A>(roi[1 + axis], roi[4 + axis], pooled.size[2 + axis], features.size[2 + axis], pooling);
-}
+// The samples of a valid RoI.
+template <class A>
+struct Axes {
+  Axis<A> z, y, x;
+
+  template <class Features, class Pooled>
+  NN_INLINE Axes(const A* roi, const Features& features, const Pooled& pooled, const Pooling& pooling)
+      : z(roi[1], roi[4], pooled.size[2], features.size[2], pooling),
+        y(roi[2], roi[5], pooled.size[3], features.size[3], pooling),
+        x(roi[3], roi[6], pooled.size[4], features.size[4], pooling) {}
+};
 
 }  // namespace nodulenet

@@ -93,7 +93,7 @@ inline void normalise_group(const Rows<T> rows, int64_t first, int64_t count, T*
       const V normal = (load<V>(rows.input + at + i) - pivot[r] - offset[r]) * rstd[r];
       store(output + at + i, activate_lanes<V>(activation, normal * load<V>(rows.weight + i) + load<V>(rows.bias + i)));
     });
-    if (rows.mean) rows.mean[first + r] = pivot[r] + offset[r], rows.rstd[first + r] = rstd[r];
+    if (rows.offset) rows.offset[first + r] = offset[r], rows.rstd[first + r] = rstd[r];
   }
 }
 
@@ -112,7 +112,7 @@ void layer_norm_forward(const Rows<T>& given, T* output, Wide<T> eps) {
 template <class V, class T, class Kind>
 inline Element<V> element_at(const Rows<T>& rows, const T* grad, int64_t row, int64_t i, Kind activation) {
   const int64_t at = row * rows.width + i;
-  const V normal = (load<V>(rows.input + at) - rows.mean[row]) * rows.rstd[row];
+  const V normal = (load<V>(rows.input + at) - Wide<T>(rows.input[at - i]) - rows.offset[row]) * rows.rstd[row];
   const V before = normal * load<V>(rows.weight + i) + load<V>(rows.bias + i);
   return {normal, activate_lanes_backward<V>(activation, before, load<V>(grad + at))};
 }

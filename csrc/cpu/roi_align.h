@@ -73,9 +73,10 @@ struct Workspace {
 
   template <class Features, class Pooled>
   void prepare(const A* roi, const Features& features, const Pooled& pooled, const Pooling& pooling) {
-    z.build(axis_of(roi, 0, features, pooled, pooling), pooled.size[2]);
-    y.build(axis_of(roi, 1, features, pooled, pooling), pooled.size[3]);
-    x.build(axis_of(roi, 2, features, pooled, pooling), pooled.size[4]);
+    const Axes<A> axes(roi, features, pooled, pooling);
+    z.build(axes.z, pooled.size[2]);
+    y.build(axes.y, pooled.size[3]);
+    x.build(axes.x, pooled.size[4]);
     row_length = int64_t(x.cells.size()) * features.size[1];
     plane.resize(y.cells.size() * row_length);
     row.resize(row_length);

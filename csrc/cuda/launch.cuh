@@ -12,7 +12,11 @@ constexpr int kWarp = 32;
 constexpr int kThreads = 256;
 constexpr int64_t kMaxBlocks = 1 << 16;  // enough to fill any GPU; kernels loop over what is left
 
-inline void check(cudaError_t status) { STD_TORCH_CHECK(status == cudaSuccess, "CUDA error: ", cudaGetErrorString(status)); }
+inline void check(cudaError_t status) {
+  STD_TORCH_CHECK(status == cudaSuccess, "CUDA error: ", cudaGetErrorString(status),
+                  ". If the kernels were built for another GPU, reinstall nodulenet with TORCH_CUDA_ARCH_LIST set, "
+                  "or set NODULENET_OPS=fallback.");
+}
 
 inline unsigned blocks_for(int64_t items, int64_t per_block) { return unsigned(lesser(ceil_div(items, per_block), kMaxBlocks)); }
 

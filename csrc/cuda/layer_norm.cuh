@@ -60,14 +60,14 @@ __global__ void __launch_bounds__(kThreads, 1) normalise_kernel(Rows<T> rows, T*
     for (int64_t i = lane; i < rows.width; i += kRowThreads) {
       output[row * rows.width + i] = T(activate(rows.activation, affine(rows, i, (A(x[i]) - pivot - offset) * rstd)));
     }
-    if (rows.mean && lane == 0) rows.mean[row] = pivot + offset, rows.rstd[row] = rstd;
+    if (rows.offset && lane == 0) rows.offset[row] = offset, rows.rstd[row] = rstd;
   });
 }
 
 template <class T, class A = Wide<T>>
 __device__ __forceinline__ Element<A> element_at(const Rows<T>& rows, const T* grad, int64_t row, int64_t i) {
   const int64_t at = row * rows.width + i;
-  const A normal = (A(rows.input[at]) - rows.mean[row]) * rows.rstd[row];
+  const A normal = (A(rows.input[at]) - A(rows.input[at - i]) - rows.offset[row]) * rows.rstd[row];
   return {normal, activate_backward(rows.activation, affine(rows, i, normal), A(grad[at]))};
 }
 

@@ -47,18 +47,12 @@ __device__ __forceinline__ void for_taps(const Axis<A>& axis, int bin, const Bod
   }
 }
 
-// Calls body(element of `features`, weight) for everything that one pooled element is made of.
-template <class A, class Features, class Pooled, class Body>
-__device__ __forceinline__ void for_sources(const A* roi, int64_t batch, const Place& place, const Features& features,
-                                            const Pooled& pooled, const Pooling& pooling, const Body& body) {
-  const Axis<A> depth = axis_of(roi, 0, features, pooled, pooling), height = axis_of(roi, 1, features, pooled, pooling),
-                width = axis_of(roi, 2, features, pooled, pooling);
-  for_taps(depth, place.z, [&](int z, A z_weight) {
-    for_taps(height, place.y, [&](int y, A y_weight) {
-      auto* row = features.at(batch, z, y, 0) + place.channel * features.stride[1];
-      for_taps(width, place.x, [&](int x, A x_weight) { body(row + x * features.stride[4], z_weight * y_weight * x_weight); });
-    });
-  });
+// The weighted sum of value(cell) over a bin. Nested an axis at a time, sums stay short and so exact.
+template <class A, class Value>
+__device__ __forceinline__ A average(const Axis<A>& axis, int bin, const Value& value) {
+  A sum = 0;
+  for_taps(axis, bin, [&](int cell, A weight) { sum += weight * value(cell); });
+  return sum;
 }
 
 template <class T, class A>
@@ -68,9 +62,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     const Place place = place_of(index, output, output.stride[1] == 1);
     const A* roi = rois + 7 * place.item;
     const int64_t batch = batch_of(roi, input.size[0], pooling);
-    A sum = batch < 0 ? A(NAN) : A(0);
+    A sum = A(NAN);
     if (batch >= 0) {
-      for_sources(roi, batch, place, input, output, pooling, [&](const T* source, A weight) { sum += weight * A(*source); });
+      const Axes<A> axes(roi, input, output, pooling);
+      sum = average(axes.z, place.z, [&](int z) {
+        return average(axes.y, place.y, [&](int y) {
+          const T* row = input.at(batch, z, y, 0) + place.channel * input.stride[1];
+          return average(axes.x, place.x, [&](int x) { return A(row[x * input.stride[4]]); });
+        });
+      });
     }
     output.data[index] = T(sum);
   }
@@ -85,7 +85,14 @@ __global__ void __launch_bounds__(kThreads, 1)
     const int64_t batch = batch_of(roi, sums.size[0], pooling);
     if (batch < 0) continue;
     const A value = A(grad.at(place.item, place.z, place.y, place.x)[place.channel * grad.stride[1]]);
-    for_sources(roi, batch, place, sums, grad, pooling, [&](A* target, A weight) { atomicAdd(target, weight * value); });
+    const Axes<A> axes(roi, sums, grad, pooling);
+    for_taps(axes.z, place.z, [&](int z, A z_weight) {
+      for_taps(axes.y, place.y, [&](int y, A y_weight) {
+        A* row = sums.at(batch, z, y, 0) + place.channel;
+        const A share = value * z_weight * y_weight;
+        for_taps(axes.x, place.x, [&](int x, A x_weight) { atomicAdd(row + x * sums.stride[4], share * x_weight); });
+      });
+    });
   }
 }
 
@@ -111,12 +118,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int64_t k = 0; k < grad.size[0]; ++k) {
       const A* roi = rois + 7 * k;
       if (roi[0] != A(place.item) || batch_of(roi, sums.size[0], pooling) != place.item) continue;
-      const Axis<A> depth = axis_of(roi, 0, sums, grad, pooling), height = axis_of(roi, 1, sums, grad, pooling),
-                    width = axis_of(roi, 2, sums, grad, pooling);
-      if (!depth.may_read(0, d, place.z) || !height.may_read(0, h, place.y) || !width.may_read(0, w, place.x)) continue;
-      for_readers(depth, d, place.z, [&](int z, A z_weight) {
-        for_readers(height, h, place.y, [&](int y, A y_weight) {
-          for_readers(width, w, place.x, [&](int x, A x_weight) {
+      const Axes<A> axes(roi, sums, grad, pooling);
+      if (!axes.z.may_read(0, d, place.z) || !axes.y.may_read(0, h, place.y) || !axes.x.may_read(0, w, place.x)) continue;
+      for_readers(axes.z, d, place.z, [&](int z, A z_weight) {
+        for_readers(axes.y, h, place.y, [&](int y, A y_weight) {
+          for_readers(axes.x, w, place.x, [&](int x, A x_weight) {
             sum += z_weight * y_weight * x_weight * A(grad.at(k, z, y, x)[place.channel * grad.stride[1]]);
           });
         });

@@ -23,6 +23,10 @@ def score_tables(
     marks, nodules = read_predictions(predictions), read_annotations(annotations)
     ignored = read_annotations(excluded, excluded=True) if excluded else {}
     listed = read_ids(scans) if scans else sorted({*marks, *nodules})
+    if scans and (failed := read_ids(scans, where=("status", "failed"))):
+        raise DataError(
+            f"{scans}: these scans could not be processed: {listing(failed)}. Mend them, or remove their rows."
+        )
     if foreign := sorted(set(marks) - set(listed)):
         raise DataError(
             f"{predictions}: it has predictions for scans that are not in {scans}: {listing(foreign)}. Mend either."

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-import torch.nn.functional as F
+from contourpy import contour_generator
 
 # The outline is traced on this many cells, z, y, x, whatever the mask's own size.
-_FINE = (24, 112, 112)
+_FINE = (32, 48, 48)
 _ANGLES = np.radians(np.arange(0, 180, 2))
-_DIRECTIONS = np.stack([np.sin(_ANGLES), np.cos(_ANGLES)])
+_DIRECTIONS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)])
 
 
 @dataclass(frozen=True)
@@ -19,11 +18,37 @@ class Shape:
     short_axis_mm: float
 
 
-def _solid(shares: np.ndarray) -> np.ndarray:
-    """A finer, binary mask of the same volume. A fixed level of 0.5 would shrink what is small or blurred."""
-    fine = F.interpolate(torch.from_numpy(shares).float()[None, None], _FINE, mode="trilinear")[0, 0].numpy()
-    count = max(1, round(float(shares.mean()) * fine.size))
-    return fine >= np.partition(fine.ravel(), -count)[-count]
+def _interpolation(coarse: int, fine: int, sharpening: float) -> np.ndarray:
+    """A cubic B-spline, sharpened to undo its own blur and that of averaging over a voxel: `[coarse, fine]`."""
+    distance = np.abs(np.arange(-1, coarse + 1)[:, None] - ((np.arange(fine) + 0.5) * coarse / fine - 0.5))
+    spline = np.where(distance < 1, 2 / 3 - distance**2 + distance**3 / 2, (2 - distance).clip(0) ** 3 / 6)
+    return (1 + 2 * sharpening) * spline[1:-1] - sharpening * (spline[2:] + spline[:-2])
+
+
+def _outlines(shares: np.ndarray, spacing: np.ndarray) -> list[list[np.ndarray]]:
+    """Each axial plane's closed loops, in millimetres, at the level that keeps the volume.
+
+    A fixed level of 0.5 would shrink what is small or blurred.
+    """
+    fine = shares
+    # Thick slices flatten a nodule's widest plane the most, so they are sharpened the most.
+    for coarse, cells, sharpening in zip(shares.shape, _FINE, np.minimum(0.24 * spacing / spacing.min(), 0.9)):
+        fine = np.tensordot(fine, _interpolation(coarse, cells, sharpening), (0, 0))
+    level = min(np.quantile(fine, 1 - shares.mean()), 0.9 * fine.max())
+    cell_xy = (spacing * shares.shape / _FINE)[:0:-1]
+    planes = [contour_generator(z=np.pad(plane, 1)).lines(level) for plane in fine if plane.max() > level]
+    return [[np.asarray(loop) * cell_xy for loop in loops] for loops in planes]
+
+
+def _longest_chord(loops: list[np.ndarray], along: np.ndarray) -> float:
+    """The longest span of the outline across the direction `along`."""
+    frame = np.stack([along, [-along[1], along[0]]], 1)
+    starts, ends = (np.concatenate([loop[part] for loop in loops]) @ frame for part in (np.s_[:-1], np.s_[1:]))
+    stations = np.linspace(starts[:, 0].min(), starts[:, 0].max(), 64)[:, None]
+    crosses = (starts[:, 0] <= stations) != (ends[:, 0] <= stations)
+    share = (stations - starts[:, 0]) / np.where(crosses, ends[:, 0] - starts[:, 0], 1)
+    across = starts[:, 1] + share * (ends[:, 1] - starts[:, 1])
+    return float((across.max(1, where=crosses, initial=-np.inf) - across.min(1, where=crosses, initial=np.inf)).max())
 
 
 def measure_shape(shares: np.ndarray, spacing_zyx: np.ndarray) -> Shape:
@@ -34,21 +59,8 @@ def measure_shape(shares: np.ndarray, spacing_zyx: np.ndarray) -> Shape:
     if not shares.any():
         return Shape(0.0, 0.0, 0.0)
     filled = np.argwhere(shares > 0.01 * shares.max())
-    padded = np.pad(shares[tuple(map(slice, filled.min(0), filled.max(0) + 1))], 1)
-    solid, cell = _solid(padded), (padded.shape * spacing_zyx / _FINE)[1:]
-
-    def widths(plane: np.ndarray) -> np.ndarray:
-        rows = np.flatnonzero(plane.any(1))
-        ends = np.append(plane[rows].argmax(1), plane.shape[1] - 1 - plane[rows, ::-1].argmax(1))
-        return np.ptp(np.column_stack([np.tile(rows, 2), ends]) * cell @ _DIRECTIONS, axis=0)
-
-    planes = solid[solid.any((1, 2))]
-    by_plane = np.array([widths(plane) for plane in planes])
-    plane, angle = np.unravel_index(by_plane.argmax(), by_plane.shape)
-    points = np.argwhere(planes[plane]) * cell
-    along, across = points @ _DIRECTIONS[:, angle], points @ _DIRECTIONS[:, (angle + len(_ANGLES) // 2) % len(_ANGLES)]
-    strips = np.round(along / (1.5 * cell.max()))
-    short = max(np.ptp(across[strips == strip]) for strip in np.unique(strips))
-    # Distances run between cells' centres, which lie a little inside the outline.
-    long, short = by_plane.max() + 0.2 * cell.mean(), short + 0.5 * cell.mean()
-    return Shape(float(shares.sum() * np.prod(spacing_zyx)), float(long), float(min(short, long)))
+    planes = _outlines(np.pad(shares[tuple(map(slice, filled.min(0), filled.max(0) + 1))], 1), spacing_zyx)
+    widths = np.array([np.ptp(np.concatenate(loops) @ _DIRECTIONS, axis=0) for loops in planes])
+    plane, angle = np.unravel_index(widths.argmax(), widths.shape)
+    short = _longest_chord(planes[plane], _DIRECTIONS[:, angle])
+    return Shape(float(shares.sum() * np.prod(spacing_zyx)), float(widths.max()), min(short, float(widths.max())))

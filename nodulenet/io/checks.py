@@ -8,7 +8,7 @@ from nodulenet.errors import ScanError
 from nodulenet.scan import Grid
 
 MAX_VOXELS = 2**31  # twice a whole body at 512 x 512 x 4,000
-MAX_EXTENT_MM = 3000
+MAX_EXTENT_MM = 4000
 MAX_VOLUME_LITRES = 2000  # a whole body in the widest bore is about 1,400
 SPACING_MM = (0.05, 15.0)
 THICK_SLICE_MM = 3.0
@@ -31,13 +31,13 @@ def check_grid(grid: Grid) -> None:
         raise ScanError("its position or spacing is not a finite number. Mend the header.")
     if grid.spacing.min() < SPACING_MM[0] or grid.spacing.max() > SPACING_MM[1]:
         raise ScanError(
-            f"its spacing of {_sides(grid.spacing)} mm is implausible (expected {SPACING_MM[0]} to {SPACING_MM[1]} mm). "
+            f"its spacing of {_sides(grid.spacing)} mm is implausible: outside {SPACING_MM[0]} to {SPACING_MM[1]} mm. "
             "Check the header's units."
         )
     extent = grid.spacing * grid.shape
     if extent.max() > MAX_EXTENT_MM or extent.prod() > MAX_VOLUME_LITRES * 1e6:
         raise ScanError(
-            f"it spans {_sides(extent)} mm, and the limits are {MAX_EXTENT_MM} mm a side and {MAX_VOLUME_LITRES} litres. "
+            f"it spans {_sides(extent)} mm; the limits are {MAX_EXTENT_MM} mm a side and {MAX_VOLUME_LITRES} litres. "
             "Check the spacing in its header."
         )
     if np.abs(grid.axes @ grid.axes.T - np.eye(3)).max() > 0.6:

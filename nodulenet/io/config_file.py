@@ -86,7 +86,7 @@ def _override(assignment: str) -> dict[str, Any]:
 
 def config_keys() -> dict[str, pydantic.fields.FieldInfo]:
     """Every key, by its dotted name."""
-    keys = {}
+    keys: dict[str, pydantic.fields.FieldInfo] = {}
     for name, field in Config.model_fields.items():
         inner = getattr(field.annotation, "model_fields", None)
         keys.update({f"{name}.{key}": value for key, value in inner.items()} if inner else {name: field})

@@ -130,9 +130,10 @@ def read_table(path: Path, columns: tuple[str, ...]) -> list[Row]:
     return _rows(path, _decode(path), columns)
 
 
-def read_ids(path: Path) -> list[str]:
-    """A table's `seriesuid` column, or a bare list with an id on each line."""
+def read_ids(path: Path, where: tuple[str, str] | None = None) -> list[str]:
+    """A table's `seriesuid` column, or a bare list with an id on each line. `where` is a column and its value."""
     text = _decode(path)
     if "seriesuid" not in _find_header(path, text, ("seriesuid",))[2]:
         text = "seriesuid,\n" + re.sub(r"[;\t]+$", "", text, flags=re.MULTILINE)
-    return list(dict.fromkeys(row.text("seriesuid") for row in _rows(path, text, ("seriesuid",))))
+    rows = [row for row in _rows(path, text, ("seriesuid",)) if where is None or row.cells.get(where[0]) == where[1]]
+    return list(dict.fromkeys(row.text("seriesuid") for row in rows))

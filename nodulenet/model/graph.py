@@ -66,7 +66,7 @@ def parse_graph(graph: Any) -> Graph:
         nodes, inputs, outputs = _nodes(graph), list(map(str, graph["inputs"])), list(map(str, graph["outputs"]))
     except (KeyError, TypeError, ValueError) as error:
         raise UsageError(
-            f"A graph needs nodes (id, type, args), edges (src, tgt), inputs and outputs ({type(error).__name__}: {error})."
+            f"A graph needs nodes (id, type, args), edges (src, tgt), inputs and outputs ({error!r})."
         ) from error
     for name in inputs + outputs:
         if name not in nodes:

@@ -1,6 +1,7 @@
 """The three heads: screening, false-positive reduction and masks."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nodulenet.config import ModelConfig
@@ -21,6 +22,16 @@ def centres_of(boxes: Tensor) -> Tensor:
 
 def sizes_of(boxes: Tensor) -> Tensor:
     return boxes[..., 3:] - boxes[..., :3]
+
+
+class Pointwise(nn.Conv3d):
+    """A 1x1x1 convolution as a matrix product. On one thread, torch's own is slow and leaves channels-last."""
+
+    def __init__(self, in_width: int, width: int) -> None:
+        super().__init__(in_width, width, 1)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input.permute(0, 2, 3, 4, 1), self.weight.flatten(1), self.bias).permute(0, 4, 1, 2, 3)
 
 
 class HeadBlock(nn.Module):
@@ -45,8 +56,8 @@ class ScreeningHead(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.stride = SCREENING_STRIDE
-        self.hidden = nn.Conv3d(width, width, 1)
-        self.output = nn.Conv3d(width, 7, 1)
+        self.hidden = Pointwise(width, width)
+        self.output = Pointwise(width, 7)
         with torch.no_grad():  # Nodules are rare: starting there spares the first steps a huge loss.
             self.output.get_parameter("bias").zero_()[0] = -5
 
@@ -80,13 +91,13 @@ class RoIHead(nn.Module):
             _block(fine, middle, config, stride=2),
             _block(middle, middle, config),
             _block(middle, coarse, config, stride=2),
-            HeadBlock(nn.Conv3d(coarse, 2 * middle, 1), config),
+            HeadBlock(Pointwise(coarse, 2 * middle), config),
         )
         self.dropout = nn.Dropout(config.dropout)
         self.output = nn.Linear(2 * middle * (config.roi_size // 4) ** 3, 1)
         # The type is a matter of the nodule's own density, so it is read from its box alone.
         self.pool_tight = ROIAlign3D(4, 1 / EARLY_STRIDE, 1)
-        self.type_hidden = nn.Conv3d(early_width, fine, 1)
+        self.type_hidden = Pointwise(early_width, fine)
         self.type_output = nn.Sequential(nn.Linear(2 * fine, middle), nn.ReLU(), nn.Linear(middle, len(NODULE_TYPES)))
 
     def forward(self, early: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,7 +133,7 @@ class MaskHead(nn.Module):
         )
         self.image = nn.Conv3d(1, width, 3, padding=1)
         self.fine = Chain(_block(width, width, config))
-        self.output = nn.Conv3d(width, 1, 1)
+        self.output = Pointwise(width, 1)
 
     def forward(self, early: Tensor, image: Tensor, rois: Tensor) -> Tensor:
         """Logits `[K, M, M, M]` over the RoIs."""

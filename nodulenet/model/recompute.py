@@ -1,28 +1,31 @@
 """Activation recomputation: trading time in the backward pass for memory."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 
-@contextmanager
-def _frozen_statistics(segment: nn.Module) -> Iterator[None]:
-    """Gives a replay scratch copies of the buffers, so that BatchNorm counts each batch once."""
-    buffers = [(module, *named) for module in segment.modules() for named in module.named_buffers(recurse=False)]
-    for module, name, buffer in buffers:
-        setattr(module, name, buffer.clone())
-    try:
-        yield
-    finally:
-        for module, name, buffer in buffers:
+class _FrozenStatistics:
+    """Gives each replay scratch copies of the buffers, so that BatchNorm counts a batch once."""
+
+    def __init__(self, segment: nn.Module) -> None:
+        self.segment = segment
+
+    def __enter__(self) -> None:
+        modules = self.segment.modules()
+        self.buffers = [(module, *named) for module in modules for named in module.named_buffers(recurse=False)]
+        for module, name, buffer in self.buffers:
+            setattr(module, name, buffer.clone())
+
+    def __exit__(self, *exception: object) -> None:
+        for module, name, buffer in self.buffers:
             setattr(module, name, buffer)
 
 
 def _recomputed(segment: nn.Module, x: Tensor) -> Tensor:
-    return checkpoint(segment, x, use_reentrant=False, context_fn=lambda: (nullcontext(), _frozen_statistics(segment)))
+    return checkpoint(segment, x, use_reentrant=False, context_fn=lambda: (nullcontext(), _FrozenStatistics(segment)))
 
 
 class Chain(nn.Module):

@@ -105,6 +105,9 @@ def layernorm(
     if library.CPU and (input.is_cpu or (library.CUDA and input.is_cuda)):
         if output is not None and not tracked and output.is_contiguous():
             torch.ops.nodulenet.layer_norm_into(output.view_as(rows), rows, weight, bias, eps, code)
+            if not torch.jit.is_scripting():  # noqa: SIM102
+                if not torch.compiler.is_compiling():  # so that autograd notices if it had saved the old values
+                    torch.autograd.graph.increment_version(output)
             return output
         if output is not None and tracked:
             rows = rows.clone()  # Backward needs the input, which the buffer may share memory with.

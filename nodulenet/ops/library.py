@@ -4,6 +4,8 @@ TorchScript reads another module's attributes as constants and drops the branche
 So `if library.CPU and ...` scripts even where `torch.ops.nodulenet` does not exist.
 """
 
+import contextlib
+import ctypes
 import json
 import os
 import warnings
@@ -22,16 +24,26 @@ if MODE not in ("auto", "compiled", "fallback"):
     raise ImportError(f"NODULENET_OPS is {MODE!r}; set it to 'compiled' or 'fallback', or leave it unset")
 
 
+def _driver_version() -> int:
+    """The newest CUDA that the driver runs, or 0 if there is none. Asking does not start CUDA."""
+    version = ctypes.c_int(0)
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
+
+
 def _load(backend: str) -> str | None:
     """Returns why the back end is missing, or None once it is loaded."""
     if MODE == "fallback":
         return "NODULENET_OPS=fallback is set"
     if backend == "cuda" and torch.version.cuda is None:
         return "this torch has no CUDA support"
+    path = _FOLDER / "build_report.json"
+    report = json.loads(path.read_text()) if path.exists() else {}
     if not PATHS[backend].exists():
-        report = _FOLDER / "build_report.json"
-        cause = json.loads(report.read_text())[backend] if report.exists() else "the package is not installed"
-        return f"the library was not built: {cause}"
+        return f"the library was not built: {report.get(backend) or 'the package is not installed'}"
+    if backend == "cuda" and 0 < (driver := _driver_version()) < (report.get("cuda_toolkit") or 0):
+        return f"it was built with CUDA {report['cuda_toolkit']}, and the driver supports only CUDA {driver}"
     try:
         torch.ops.load_library(str(PATHS[backend]))
     except OSError as error:

@@ -1,6 +1,6 @@
 """3D ROIAlign."""
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from nodulenet.ops.roi_align_fallback import roi_align_fallback
 # TorchScript takes "an int or three" only under this name.
 if TYPE_CHECKING:
     T = TypeVar("T")
-    BroadcastingList3 = T | tuple[T, T, T] | list[T]
+    BroadcastingList3: TypeAlias = tuple[T, T, T] | list[T] | T
 else:
     from torch.jit.annotations import BroadcastingList3
 

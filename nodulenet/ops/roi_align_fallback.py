@@ -12,11 +12,16 @@ def _positions(start: Tensor, length: Tensor, bins: int) -> Tensor:
     return (start[:, None] + index * (length / bins)[:, None]).unsqueeze(2)
 
 
+def _counts(position: Tensor, size: int) -> Tensor:
+    """With the kernels' slack, so that a sample exactly on the border counts however it is rounded."""
+    return (position >= -1.0001) & (position - 0.0001 <= size)
+
+
 def _taps(start: Tensor, length: Tensor, bins: int, size: int, ratio: int) -> tuple[Tensor, Tensor]:
     """The cells that each bin reads along one axis, and their weights: both `[K, bins, 2 * ratio]`."""
     sample = torch.arange(ratio, dtype=start.dtype, device=start.device) + 0.5
     position = _positions(start, length, bins) + sample * (length / bins / ratio)[:, None, None]
-    share = ((position >= -1) & (position <= size)).to(start.dtype) / ratio
+    share = _counts(position, size).to(start.dtype) / ratio
     inside = position.clamp(0, size - 1)
     low = inside.floor()
     cells = torch.cat([low, (low + 1).clamp(max=size - 1)], 2).long()
@@ -24,7 +29,7 @@ def _taps(start: Tensor, length: Tensor, bins: int, size: int, ratio: int) -> tu
 
 
 def _gather(input: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: list[int], ratio: int) -> Tensor:
-    """A fixed ratio: one lookup a tap, each the size of the output, whatever the size of the volume."""
+    """A small fixed ratio: one lookup a tap, each the size of the output, whatever the size of the volume."""
     depth, height, width = input.size(2), input.size(3), input.size(4)
     z, z_weight = _taps(start[:, 0], length[:, 0], size[0], depth, ratio)
     y, y_weight = _taps(start[:, 1], length[:, 1], size[1], height, ratio)
@@ -42,20 +47,24 @@ def _gather(input: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: l
     return total.permute(0, 4, 1, 2, 3)
 
 
-def _matrix(start: Tensor, length: Tensor, bins: int, size: int) -> Tensor:
-    """The weight of every cell in every bin under adaptive sampling: `[K, bins, size]`.
+def _matrix(start: Tensor, length: Tensor, bins: int, size: int, ratio: int) -> Tensor:
+    """The weight of every cell in every bin: `[K, bins, size]`.
 
     Adaptive samples lie more than half a cell apart, so a run of six covers all that can touch a cell.
     """
-    count = (length / bins).ceil()[:, None, None]
+    count = (length / bins).ceil()
+    count = count - ((count - 1) * bins >= length).to(count.dtype)  # A GPU makes 21 / 7 a little more than 3.
+    count = (torch.full_like(count, ratio) if ratio > 0 else count)[:, None, None]
     step = (length / bins)[:, None, None] / count.clamp(min=1)
     first = _positions(start, length, bins)
     cell = torch.arange(size, dtype=start.dtype, device=start.device)
-    earliest = ((cell - 1 - first) / step.clamp(min=0.5) - 0.5).floor().clamp(min=0) * (count > 1)
+    earliest = (
+        ((cell - 1 - first) / step.clamp(min=0.5) - 0.5).floor().clamp(min=0) * (count > 1) * (0 if ratio > 0 else 1)
+    )
     weight = torch.zeros_like(earliest)
-    for offset in range(6):
+    for offset in range(ratio if ratio > 0 else 6):
         position = first + (earliest + offset + 0.5) * step
-        counted = (earliest + offset < count) & (position >= -1) & (position <= size)
+        counted = (earliest + offset < count) & _counts(position, size)
         weight = weight + (1 - (position.clamp(0, size - 1) - cell).abs()).clamp(min=0) * counted
     return weight / count.clamp(min=1)
 
@@ -65,15 +74,15 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     return left.new_zeros(left.size(0), left.size(1), right.size(2)).baddbmm_(left, right)
 
 
-def _multiply(volume: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: list[int]) -> Tensor:
-    """Adaptive sampling of `volume[N, D, H, W, C]`: a matrix product an axis, holding one slice for each RoI."""
+def _multiply(volume: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: list[int], ratio: int) -> Tensor:
+    """Any sampling of `volume[N, D, H, W, C]`: a matrix product an axis, holding one slice for each RoI."""
     count, height, width, channels = start.size(0), volume.size(2), volume.size(3), volume.size(4)
     own_item = batch[:, None] == torch.arange(volume.size(0), device=batch.device)
-    z = (_matrix(start[:, 0], length[:, 0], size[0], volume.size(1)).unsqueeze(2) * own_item[:, None, :, None]).flatten(
-        2
-    )
-    y = _matrix(start[:, 1], length[:, 1], size[1], height)
-    x = _matrix(start[:, 2], length[:, 2], size[2], width)
+    z = (
+        _matrix(start[:, 0], length[:, 0], size[0], volume.size(1), ratio).unsqueeze(2) * own_item[:, None, :, None]
+    ).flatten(2)
+    y = _matrix(start[:, 1], length[:, 1], size[1], height, ratio)
+    x = _matrix(start[:, 2], length[:, 2], size[2], width, ratio)
     planes: list[Tensor] = []
     for d in range(size[0]):
         plane = _product(z[None, :, d], volume.flatten(2).flatten(0, 1)[None]).view(count, height, width * channels)
@@ -83,14 +92,16 @@ def _multiply(volume: Tensor, batch: Tensor, start: Tensor, length: Tensor, size
 
 
 @torch.jit.script_if_tracing
-def _multiply_in_chunks(volume: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: list[int]) -> Tensor:
+def _multiply_in_chunks(
+    volume: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: list[int], ratio: int
+) -> Tensor:
     if not torch.jit.is_scripting():  # noqa: SIM102
         if torch.compiler.is_compiling():  # A graph for any K cannot loop over K.
-            return _multiply(volume, batch, start, length, size)
+            return _multiply(volume, batch, start, length, size, ratio)
     chunk = max(1, (1 << 24) // max(1, volume.size(2) * volume.size(3) * volume.size(4)))
     parts: list[Tensor] = []
     for items, starts, lengths in zip(batch.split(chunk), start.split(chunk), length.split(chunk)):
-        parts.append(_multiply(volume, items, starts, lengths, size))
+        parts.append(_multiply(volume, items, starts, lengths, size, ratio))
     return torch.cat(parts)
 
 
@@ -107,10 +118,11 @@ def roi_align_fallback(
     length = (rois[:, 4:] - rois[:, 1:4]) * spatial_scale
     if not aligned:
         length = length.clamp(min=1)
-    if sampling_ratio > 0:
+    if not torch.jit.is_tracing() and input.size(0) == 0:  # Invalid RoIs read item 0, and are then overwritten.
+        features = torch.cat([features, features.sum(0, keepdim=True)])
+    if sampling_ratio in [1, 2, 3]:
         pooled = _gather(features, rois[:, 0].long(), start, length, size, sampling_ratio)
     else:
-        pooled = _multiply_in_chunks(
-            features.permute(0, 2, 3, 4, 1).contiguous(), rois[:, 0].long(), start, length, size
-        )
+        volume = features.permute(0, 2, 3, 4, 1).contiguous()
+        pooled = _multiply_in_chunks(volume, rois[:, 0].long(), start, length, size, sampling_ratio)
     return pooled.masked_fill(~valid[:, None, None, None, None], float("nan")).to(input.dtype)

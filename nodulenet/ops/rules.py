@@ -70,11 +70,13 @@ def _keep_statistics(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ..
 def _norm_gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * 6
-    input, weight, bias, mean, rstd = ctx.saved_tensors
+    input, weight, bias, offset, rstd = ctx.saved_tensors
     if not ctx.training:  # The inference forward kept no statistics, but its gradient must still be right.
-        mean, rstd = _OPS.layer_norm_forward(input, weight, bias, ctx.eps, ctx.activation, True)[1:]
+        offset, rstd = _OPS.layer_norm_forward(input, weight, bias, ctx.eps, ctx.activation, True)[1:]
     needed = ctx.needs_input_grad[:3]
-    grads = _OPS.layer_norm_backward(grad, input, weight, bias, mean, rstd, ctx.activation, needed[0], any(needed[1:]))
+    grads = _OPS.layer_norm_backward(
+        grad, input, weight, bias, offset, rstd, ctx.activation, needed[0], any(needed[1:])
+    )
     return *(grad if wanted else None for grad, wanted in zip(grads, needed)), None, None, None
 
 

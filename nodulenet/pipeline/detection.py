@@ -63,7 +63,8 @@ class Detection(nn.Module):
 
     def shrink_tiles(self) -> bool:
         """Shortens the tiles' longest side; false if they are as small as their overlap allows."""
-        return all([screener.shrink_tile() for screener in self.screeners])  # noqa: C419
+        shrunk = [screener.shrink_tile() for screener in self.modules() if isinstance(screener, Screener)]
+        return all(shrunk)
 
     def _ellipsoids(self, shares: Tensor, side: int) -> Tensor:
         """For a model trained without masks: the ellipsoid in each tight box, which fills `shares` of the mask."""

@@ -68,7 +68,7 @@ class LungFinder(nn.Module):
         density = _box_sum(coarse * air, 2)
         sides = _sides_enclosed((coarse > -300).float())  # Not all four: a narrow field of view cuts the chest wall.
         seeds = ((nearby >= 85) & (density > -970 * nearby) & (sides >= 3)).float() * air
-        lungs = seeds * (_box_sum(seeds, 2) >= 75)  # Hollows of the skin make only thin sheets of seeds.
+        lungs = seeds * (_box_sum(seeds, 3) >= 220)  # Bowel and hollows of the skin make only small clumps of seeds.
         lungs = _grown(lungs, air * (sides >= 2), self.growth_steps)
         is_chest = (lungs.sum() * self.cell_mm**3 >= self.smallest_lungs_mm3) & (
             extent[1:].min() >= self.narrowest_chest_mm

@@ -19,4 +19,4 @@ def write_nifti(path: Path, values: np.ndarray, grid: Grid) -> None:
     image.set_qform(affine, code="scanner")
     image.header.set_xyzt_units("mm")
     with replacing(path) as partial, open(partial, "wb") as file, gzip.GzipFile("", "wb", 1, file, mtime=0) as packed:
-        image.to_stream(packed)  # type: ignore[arg-type]
+        image.to_stream(packed)

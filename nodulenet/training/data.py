@@ -30,11 +30,12 @@ class TrainingData:
 def _describe(name: str, cases: list[CachedCase]) -> str:
     nodules = [nodule for case in cases for nodule in case.nodules]
     sizes = [nodule.diameter_mm for nodule in nodules] or [0]
+    chests, clear = sum(case.has_lungs for case in cases), sum(not case.nodules for case in cases)
+    masked, typed = sum(n.label is not None for n in nodules), sum(n.type is not None for n in nodules)
     return (
-        f"{name}: {len(cases)} cases ({sum(case.has_lungs for case in cases)} whole chests, "
-        f"{sum(not case.nodules for case in cases)} without a nodule); {len(nodules)} nodules of {min(sizes):.1f} to "
-        f"{max(sizes):.1f} mm (median {np.median(sizes):.1f}), {sum(n.label is not None for n in nodules)} with a mask, "
-        f"{sum(n.type is not None for n in nodules)} with a type; {sum(len(c.ignored) for c in cases)} findings ignored."
+        f"{name}: {len(cases)} cases ({chests} whole chests, {clear} without a nodule); {len(nodules)} nodules of "
+        f"{min(sizes):.1f} to {max(sizes):.1f} mm (median {np.median(sizes):.1f}), {masked} with a mask, "
+        f"{typed} with a type; {sum(len(case.ignored) for case in cases)} findings ignored."
     )
 
 

@@ -18,7 +18,7 @@ def tap_modules(network: nn.Module, names: tuple[str, ...], rank: int) -> None:
             nearest = difflib.get_close_matches(name, modules, 1, 0)[0]
             raise UsageError(f"train.tap: the network has no module '{name}'; did you mean '{nearest}'?")
         modules[name].register_forward_hook(
-            lambda module, inputs, output, name=name: tree_map_only(Tensor, lambda x: debug_fn(x, rank, name), output)  # type: ignore[misc]
+            lambda module, inputs, output, name=name: tree_map_only(Tensor, lambda x: debug_fn(x, rank, name), output)
         )
 
 

@@ -20,7 +20,7 @@ _ROWS, _COLUMNS = 4, 8
 def _draw(axes: Axes, patch: Patch) -> None:
     side = len(patch.hu)
     z = int(np.clip(float(patch.boxes[0, [0, 3]].mean()), 0, side - 1)) if len(patch.boxes) else side // 2
-    axes.imshow(patch.hu[z], cmap="gray", vmin=-1100, vmax=400, extent=(0, side, side, 0))
+    axes.imshow(patch.hu[z].numpy(), cmap="gray", vmin=-1100, vmax=400, extent=(0, side, side, 0))
     kinds = []
     for (z1, y1, x1, z2, y2, x2), kind in zip(patch.boxes.tolist(), patch.types.tolist()):
         if z1 <= z + 0.5 <= z2:
@@ -31,7 +31,7 @@ def _draw(axes: Axes, patch: Patch) -> None:
             axes.add_patch(Circle((x, y), radius, fill=False, color="deepskyblue", linestyle=":"))
     if patch.mask is not None and patch.mask[z].max() > 0.5:
         centres = np.arange(side) + 0.5
-        axes.contour(centres, centres, patch.mask[z], [0.5], colors="red", linewidths=0.8)
+        axes.contour(centres, centres, patch.mask[z].numpy(), [0.5], colors="red", linewidths=0.8)
     axes.set(xlim=(0, side), ylim=(side, 0), xticks=[], yticks=[])
     axes.set_title(", ".join(kinds) or "background", fontsize=9)
 

@@ -18,8 +18,10 @@ from nodulenet.io.config_file import config_keys, load_config, save_config
 CHECKPOINT_VERSION = 1
 LOG_VERSION = 1
 # These may differ when a run goes on. The data's place may too, since its content is compared instead.
-_FREE_KEYS = ("data.", "device", "credit", "model.recompute_segment", "model.layer_norm", "train.workers", "train.tap")
-_FREE_KEYS += ("train.log_every", "train.checkpoint_every", "train.max_bad_steps", "train.init_from")  # type: ignore[assignment]
+_FREE_KEYS = (
+    *("data.", "device", "credit", "model.recompute_segment", "model.layer_norm", "train.workers", "train.tap"),
+    *("train.log_every", "train.checkpoint_every", "train.max_bad_steps", "train.init_from"),
+)
 _OWN_FILES = ("config.yaml", "model.safetensors", "log.jsonl", "validation.csv", "checkpoints", "tensorboard")
 
 

@@ -1,5 +1,6 @@
 """Starting and resuming runs: one, or one for each fold."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from nodulenet.evaluation.summary import summarise
 from nodulenet.files import StrPath
 from nodulenet.io.datasets import Dataset, read_dataset
 from nodulenet.io.graph_file import with_graph_inlined
-from nodulenet.io.marks import read_predictions
+from nodulenet.io.marks import Prediction, read_predictions
 from nodulenet.model.network import NoduleNet
 from nodulenet.pipeline.devices import choose_device
 from nodulenet.ranks import Ranks, joined
@@ -78,12 +79,14 @@ def cross_validate(config: Config, output: StrPath, resume: bool = False, overwr
         runs.append((config.model_copy(update=changes), RunFolder(Path(output, f"fold-{fold}"))))
     if len(runs) < 2:
         raise DataError(f"{config.data.root}: cross-validation needs two folds or more, and the data has {len(runs)}.")
-    outcomes, pooled = [], {}
+    outcomes = []
+    pooled: dict[str, list[Prediction]] = {}
     with joined(choose_device(config.device)) as ranks:
-        ranks.on_first(lambda: [folder.check(settings, resume, overwrite) for settings, folder in runs])
+        for settings, folder in runs:
+            ranks.on_first(partial(folder.check, settings, resume, overwrite))
         for settings, folder in runs:
             cases = _run(settings, dataset, folder, resume, ranks).validation
-            pooled |= ranks.on_first(lambda: read_predictions(folder.validation))  # noqa: B023
+            pooled |= ranks.on_first(partial(read_predictions, folder.validation))
             outcomes += [
                 match_scan(pooled.get(case.id, []), case.nodules, case.ignored, case.has_lungs) for case in cases
             ]

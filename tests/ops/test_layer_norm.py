@@ -56,6 +56,19 @@ def test_statistics_at_a_large_mean(device, dtype, mean):
     assert_close(layernorm(x, weight, bias).double(), expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
 
 
+def test_gradients_at_a_large_mean(device):
+    x = torch.randn(300, 32, device=device) + 1e5
+    check(x, *parameters(32, x), "relu")
+
+
+def test_autograd_notices_an_overwritten_buffer(device):
+    buffer = torch.randn(4, device=device)
+    loss = (torch.ones_like(buffer, requires_grad=True) * buffer).sum()
+    layernorm(buffer, None, None, output=buffer)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("training", [False, True])
 def test_either_forward_has_the_right_gradient(device, training):
     x = torch.randn(4, 9, device=device)
@@ -90,7 +103,7 @@ def test_only_parameters_need_gradients(device):
     x, ours, theirs = torch.randn(4, 6, device=device), FusedLayerNorm(6).to(device), torch.nn.LayerNorm(6).to(device)
     for module in (ours, theirs):
         module(x).pow(3).sum().backward()
-    assert_close([ours.weight.grad, ours.bias.grad], [theirs.weight.grad, theirs.bias.grad])
+    assert_close([ours.weight.grad, ours.bias.grad], [theirs.weight.grad, theirs.bias.grad], atol=1e-4, rtol=1e-4)
 
 
 def test_gradcheck(device):

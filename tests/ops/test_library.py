@@ -11,7 +11,8 @@ from support.native import copy_of_ops
 PROGRAM = """
 import sys, torch
 from nodulenet.ops import ROIAlign3D
-print(torch.jit.script(ROIAlign3D(1, 1.0, 2))(torch.ones(1, 1, 2, 3, 4), torch.tensor([[0.0, 0, 0, 0, 2, 2, 2]])).item())
+pool = torch.jit.script(ROIAlign3D(1, 1.0, 2))
+print(pool(torch.ones(1, 1, 2, 3, 4), torch.tensor([[0.0, 0, 0, 0, 2, 2, 2]])).item())
 print([name for name in ("scipy", "SimpleITK", "pydantic", "pydicom", "rich", "yaml") if name in sys.modules])
 """
 

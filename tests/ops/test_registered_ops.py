@@ -17,7 +17,7 @@ def test_opcheck(compiled, device):
         return torch.randn(shape, device=device, requires_grad=True)
 
     rois, x, weight = random_rois(3, 2, (4, 5, 6)).to(device), torch.randn(4, 6, device=device), leaf(6)
-    _, mean, rstd = compiled.layer_norm_forward(x, None, None, 1e-5, 0, True)
+    _, offset, rstd = compiled.layer_norm_forward(x, None, None, 1e-5, 0, True)
     last = torch.randn(2, 4, 5, 6, 3, device=device).permute(0, 4, 1, 2, 3).requires_grad_()
     for op, arguments in [
         (compiled.roi_align_3d_forward, (leaf(2, 3, 4, 5, 6), rois, 0.5, 2, 3, 2, 2)),
@@ -26,7 +26,7 @@ def test_opcheck(compiled, device):
         (compiled.layer_norm_forward, (leaf(4, 6), weight, leaf(6), 1e-5, 1, True)),
         (compiled.layer_norm_forward, (x.half(), None, None, 1e-5, 0, False)),
         (compiled.layer_norm_into, (x * 0, x, None, None, 1e-5, 0)),
-        (compiled.layer_norm_backward, (x * 2, x, weight.detach(), None, mean, rstd, 0, True, True)),
+        (compiled.layer_norm_backward, (x * 2, x, weight.detach(), None, offset, rstd, 0, True, True)),
         (compiled.nms_3d, (random_boxes(9, (4, 5, 6)).to(device), 0.1)),
     ]:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
@@ -41,7 +41,7 @@ def test_the_kernels_check_their_own_arguments(compiled, device):
         (compiled.roi_align_3d_forward, (volume, rois, 1.0, 2, -2, 2, 2), "output_size"),
         (compiled.roi_align_3d_backward, (volume, rois, 1.0, 3, 4, 5, 1, 2, 3, 4, 5, 2), "grad must"),
         (compiled.layer_norm_forward, (rows, rows[:, 0], None, 1e-5, 0, True), "weight must"),
-        (compiled.layer_norm_backward, (rows, rows, None, None, rows[0], rows[0], 0, True, True), "mean must"),
+        (compiled.layer_norm_backward, (rows, rows, None, None, rows[0], rows[0], 0, True, True), "offset must"),
         (compiled.layer_norm_into, (rows[1:], rows, None, None, 1e-5, 0), "output must"),
         (compiled.nms_3d, (rois, 0.5), "boxes must"),
     ]:

@@ -30,7 +30,7 @@ def check(features, rois, size, scale, ratio, aligned=True):
 
 
 @pytest.mark.parametrize("aligned", [True, False])
-@pytest.mark.parametrize("ratio", [-1, 0, 1, 2, 3])
+@pytest.mark.parametrize("ratio", [-1, 0, 1, 2, 3, 5])
 def test_matches_grid_sample(device, ratio, aligned):
     rois = torch.cat([random_rois(8, 2, (10, 14, 18), 16), torch.tensor(AWKWARD)]).double()
     check(torch.randn(2, 3, 5, 7, 9, dtype=torch.float64, device=device), rois, (2, 3, 4), 0.5, ratio, aligned)
@@ -101,6 +101,32 @@ def test_an_invalid_roi_gives_nan_and_no_gradient(device, ratio, column, value):
     assert pooled[0].isnan().all()
     assert_close(pooled[1:], alone)
     assert_close(*(torch.autograd.grad(output.sum(), features) for output in (pooled, alone)))
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "ratio", "expected"),
+    [(0, 168, 3, [1, 0]), (0, 700, 3, [1 / 3, 0]), (-5, 1, 2, [0, 0, 0, 0, 0, 1, 1]), (0, 21, 64, [1] * 7)],
+    ids=["wide steps", "wider steps", "on the border", "the largest ratio"],
+)
+def test_which_samples_count(device, start, end, ratio, expected):
+    rois = torch.tensor([[0.0, 0, 0, start, 1, 1, end]], device=device)
+    pooled = roi_align(torch.ones(1, 1, 1, 1, 21, device=device), rois, (1, 1, 7), 1.0, ratio)
+    assert pooled.flatten()[: len(expected)].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_whole_bins_and_large_ones(device):
+    features = torch.rand(1, 1, 21, 42, 49, device=device)
+    for size in (7, 1):
+        check(features, torch.tensor([[0.0, 0, 0, 0, 21, 42, 49]]), (size,) * 3, 1.0, 0)
+
+
+@pytest.mark.parametrize("ratio", [0, 2])
+def test_an_empty_batch_has_no_valid_roi(device, ratio):
+    assert (
+        roi_align(torch.ones(0, 1, 4, 4, 4, device=device), torch.zeros(1, 7, device=device), 2, 1.0, ratio)
+        .isnan()
+        .all()
+    )
 
 
 def test_a_huge_box_costs_only_the_volume(device):

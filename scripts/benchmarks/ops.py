@@ -1,0 +1,85 @@
+"""The operators against what people use today. NMS's rival needs `pip install monai`."""
+
+import argparse
+import statistics
+from importlib.util import find_spec
+
+import torch
+import torch.nn.functional as F
+from timing import median_seconds
+
+from nodulenet.allocator import keep_freed_memory
+from nodulenet.ops import layernorm, nms, roi_align
+
+
+def show(name: str, seconds: dict[str, float]) -> float:
+    ours, rival = list(seconds.values())[:2]
+    print(
+        f"{name}: " + ", ".join(f"{who} {1e3 * value:.3f} ms" for who, value in seconds.items()),
+        f"-> {rival / ours:.1f}x",
+    )
+    return rival / ours
+
+
+def bench_roi_align() -> None:
+    extent = torch.tensor([40.0, 48, 56])
+    features = torch.randn(1, 40, 48, 56, 32).permute(0, 4, 1, 2, 3).requires_grad_()
+    sizes = 1 + 10 * torch.rand(128, 3)
+    starts = torch.rand(128, 3) * (extent - sizes)
+    rois, grad = torch.cat([torch.zeros(128, 1), starts, starts + sizes], 1), torch.randn(128, 32, 7, 7, 7)
+
+    def by_grid_sample() -> torch.Tensor:
+        points = (starts[..., None] + sizes[..., None] * (torch.arange(14) + 0.5) / 14) * 2 / extent[:, None] - 1
+        axes = torch.broadcast_tensors(
+            points[:, 2, None, None], points[:, 1, None, :, None], points[:, 0, :, None, None]
+        )
+        grid = torch.stack(axes, -1).view(1, 128 * 14, 14, 14, 3)
+        samples = F.grid_sample(features, grid, padding_mode="border", align_corners=False)
+        return F.avg_pool3d(samples, 2).view(32, 128, 7, 7, 7).transpose(0, 1)
+
+    torch.testing.assert_close(roi_align(features, rois, 7, 1.0, 2), by_grid_sample(), atol=1e-3, rtol=0)
+    rivals = {
+        "ours": lambda: torch.autograd.grad(roi_align(features, rois, 7, 1.0, 2), features, grad),
+        "grid_sample": lambda: torch.autograd.grad(by_grid_sample(), features, grad),
+    }
+    show("ROIAlign forward + backward", median_seconds(rivals))
+
+
+def bench_layer_norm(rows: int, width: int) -> float:
+    x, weight, bias = inputs = [torch.randn(shape, requires_grad=True) for shape in ((rows, width), width, width)]
+    grad, plain = torch.randn(rows, width), x.detach()
+    rivals = {
+        "ours": lambda: torch.autograd.grad(layernorm(x, weight, bias), inputs, grad),
+        "F.layer_norm": lambda: torch.autograd.grad(F.layer_norm(x, [width], weight, bias), inputs, grad),
+        "moving the same memory": lambda: (plain.clone(), plain + grad),
+    }
+    return show(f"LayerNorm forward + backward {rows}x{width}", median_seconds(rivals))
+
+
+def bench_nms() -> None:
+    centres, sizes = torch.rand(5000, 3) * 300, 4 + 26 * torch.rand(5000, 3)
+    boxes, scores = torch.cat([centres - sizes / 2, centres + sizes / 2], 1), torch.rand(5000)
+    rivals = {"ours": lambda: nms(boxes, scores, 0.1)}
+    if find_spec("monai") is None:
+        print(f"NMS of 5,000 boxes: {1e3 * median_seconds(rivals)['ours']:.3f} ms; MONAI is not installed")
+        return
+    from monai.data.box_utils import non_max_suppression
+
+    rivals["MONAI"] = lambda: non_max_suppression(boxes, scores, 0.1)
+    assert set(rivals["ours"]().tolist()) == set(rivals["MONAI"]().tolist())
+    show(f"NMS of 5,000 boxes, {len(rivals['ours']())} kept", median_seconds(rivals, rounds=3))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--default-malloc", action="store_true", help="let glibc return freed memory to the system")
+    args = parser.parse_args()
+    if not args.default_malloc:
+        keep_freed_memory()
+    torch.manual_seed(0)
+    torch.set_default_device(args.device) if args.device != "cpu" else None
+    bench_roi_align()
+    ratios = [bench_layer_norm(*shape) for shape in ((65536, 32), (32768, 64), (2048, 256))]
+    print(f"LayerNorm, geometric mean: {statistics.geometric_mean(ratios):.2f}x")
+    bench_nms()

@@ -1,0 +1,130 @@
+"""`nodulenet predict` as a whole process, stage by stage, beside the network of MONAI's lung nodule bundle.
+
+The peer needs `pip install monai torchvision`. Linux only.
+"""
+
+import argparse
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from timing import median_seconds
+from torch.utils.flop_counter import FlopCounterMode
+
+from nodulenet import Detector, Scan, read_scan
+from nodulenet.allocator import keep_freed_memory
+from nodulenet.phantom import make_phantom
+from nodulenet.pipeline.resample import resample
+from nodulenet.reporting.outputs import write_results
+
+sys.path.append(str(Path(__file__).parents[2] / "tests"))
+from support.dicom import save, slices_of
+
+SHAPE, EXTENT_MM = (140, 512, 512), np.array([350.0, 420, 420])
+PEER_SPACING, PEER_PATCH = (1.25, 0.703, 0.703), (192, 192, 80)
+
+
+def on_the_benchmark_grid(scan: Scan) -> Scan:
+    """The scan at its true size, in the middle of the benchmark's field of view."""
+    scan, spacing = scan.axial(), EXTENT_MM / SHAPE
+    start = (scan.grid.spacing * scan.grid.shape - EXTENT_MM) / 2 / spacing
+    hu, step = torch.from_numpy(scan.hu.clip(-1024)), spacing / scan.grid.spacing
+    values = resample(hu, torch.tensor(start).float(), torch.tensor(step).float(), list(SHAPE))
+    return Scan.from_array(values.round().short().numpy(), spacing_zyx=spacing)
+
+
+def process(*arguments: object) -> tuple[float, float]:
+    """Seconds and peak gigabytes. It is started by a small process, since a child's peak begins at its parent's."""
+    starter = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[1:][1].ru_maxrss)"
+    started = time.perf_counter()
+    result = subprocess.run([sys.executable, "-Sc", starter, sys.executable, *map(str, arguments)], capture_output=True)
+    seconds = time.perf_counter() - started
+    assert b"error" not in result.stderr.lower(), result.stderr
+    return seconds, int(result.stdout.split()[-1]) / 1e6
+
+
+def predict(inputs: list[Path], write: str = "csv,json,mask", runs: int = 5) -> tuple[float, float]:
+    results = []
+    for _ in range(runs):
+        with tempfile.TemporaryDirectory() as output:
+            results.append(process("-m", "nodulenet", "predict", *inputs, "-o", output, "--write", write))
+    return statistics.median(seconds for seconds, _ in results), max(memory for _, memory in results)
+
+
+def show_stages(series: Path, folder: Path) -> float:
+    """Prints each stage's time in a warm process, and returns the floor for the network's FLOPs."""
+    detector = Detector.load(device="cpu")
+    for _ in range(2):
+        marks = [("reading", time.perf_counter())]
+        scan = read_scan(series)
+        findings = detector(scan, progress=lambda stage: marks.append((stage, time.perf_counter())))  # noqa: B023
+        marks.append(("writing", time.perf_counter()))
+        write_results(folder / "stages", scan, findings, ("json", "mask"))
+        marks.append(("", time.perf_counter()))
+    for (stage, start), (_, end) in pairwise(marks):
+        print(f"  {stage}: {end - start:.2f} s")
+    with FlopCounterMode(display=False) as counter:
+        detector(scan)
+    x, weight = torch.randn(1, 48, 48, 48, 32).permute(0, 4, 1, 2, 3), torch.randn(32, 32, 3, 3, 3)
+    rate = 2 * 46**3 * weight.numel() / median_seconds({"": lambda: torch.conv3d(x, weight)})[""]
+    print(f"  {counter.get_total_flops() / 1e9:.0f} GFLOP; this machine convolves at {rate / 1e9:.0f} GFLOP/s")
+    return counter.get_total_flops() / rate
+
+
+def peer_seconds() -> float:
+    from monai.apps.detection.networks.retinanet_network import RetinaNet, resnet_fpn_feature_extractor
+    from monai.networks.nets import resnet50
+
+    backbone = resnet50(spatial_dims=3, n_input_channels=1, conv1_t_stride=[2, 2, 1], conv1_t_size=[7, 7, 7])
+    network = RetinaNet(3, 1, 3, resnet_fpn_feature_extractor(backbone, 3, False, [1, 2])).eval()
+    with torch.no_grad():
+        seconds = median_seconds({"": lambda: network(torch.zeros(1, 1, *PEER_PATCH))}, rounds=1)[""]
+    return seconds * math.prod(EXTENT_MM / PEER_SPACING) / math.prod(PEER_PATCH)
+
+
+def show_scaling(scan: Scan, series: Path, folder: Path, single: tuple[float, float], count: int) -> None:
+    longer = Scan.from_array(np.tile(scan.hu, (10, 1, 1)), spacing_zyx=scan.grid.spacing)
+    seconds, memory = predict([save(slices_of(longer), folder / "long")], runs=1)
+    print(f"ten times as long: {seconds / single[0]:.1f} times the time, {memory:.2f} GB")
+    print(f"  its volume alone is {longer.hu.nbytes / 1e9:.2f} GB")
+    for index in range(count):
+        (folder / f"copy{index}").mkdir()
+        for path in series.iterdir():
+            os.link(path, folder / f"copy{index}" / path.name)
+    for size in (10, count):
+        seconds, memory = predict([folder / f"copy{index}" for index in range(size)], runs=1)
+        print(f"{size} scans in one process: {seconds / size:.2f} s each, {memory:.2f} GB")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scan", nargs="?", help="a chest CT to put on the benchmark's grid (default: a phantom)")
+    parser.add_argument("--scaling", type=int, metavar="N", help="also time a long scan, and a batch of N")
+    args = parser.parse_args()
+    keep_freed_memory()
+    chest = on_the_benchmark_grid(read_scan(args.scan) if args.scan else make_phantom(extent_mm=(330, 280, 400)).scan)
+    with tempfile.TemporaryDirectory() as name:
+        series = save(slices_of(chest), Path(name, "series"))
+        single = predict([series])
+        print(
+            f"predict, DICOM to CSV, JSON and mask: {single[0]:.2f} s, {single[1]:.2f} GB (torch {torch.__version__})"
+        )
+        print(f"with the HTML report: {predict([series], 'csv,json,mask,html', 3)[0]:.2f} s")
+        print(f"--help: {min(process('-m', 'nodulenet', '--help')[0] for _ in range(3)):.2f} s")
+        importing = min(process("-c", "import os, torch; os._exit(0)")[0] for _ in range(3))
+        print(f"  importing torch: {importing:.2f} s")
+        print(f"floor: {importing + show_stages(series, Path(name)):.2f} s")
+        if find_spec("monai") and find_spec("torchvision"):
+            peer = peer_seconds()
+            print(f"MONAI's network: {peer:.0f} s, {peer / single[0]:.0f} times ours")
+        if args.scaling:
+            show_scaling(chest, series, Path(name), single, args.scaling)

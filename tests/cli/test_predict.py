@@ -1,0 +1,152 @@
+import csv
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support.dicom import save, slices_of
+from support.processes import torchrun
+from support.scans import write_scan
+
+from nodulenet.inference.detector import Detector
+
+
+def table(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def statuses(folder):
+    return {row["seriesuid"]: row["status"] for row in table(folder / "status.csv")}
+
+
+@pytest.fixture
+def scans(tmp_path, crop):
+    folder = tmp_path / "scans"
+    write_scan(folder / "a/ct.nii.gz", crop.scan)
+    write_scan(folder / "b/ct.mha", crop.scan, crop.scan.hu[:, :, ::-1])
+    write_scan(folder / "=clear [red].nrrd", crop.scan, np.full_like(crop.scan.hu, -850))
+    save(slices_of(crop.scan), folder / "dicom/series")
+    (folder / "broken.nii").write_text("no scan")
+    return folder
+
+
+@pytest.fixture
+def detected(monkeypatch):
+    ids, detect = [], Detector.__call__
+
+    def noting(self, scan, *args, **options):
+        ids.append(scan.id)
+        return detect(self, scan, *args, **options)
+
+    monkeypatch.setattr(Detector, "__call__", noting)
+    return ids
+
+
+def test_a_batch_tells_done_no_nodule_and_failed_apart(cli, scans, tmp_path, crop):
+    out = tmp_path / "out"
+    status, printed, errors = cli("predict", scans, "-o", out)
+    assert status == 1 and errors.count("error:") == 1 and "broken.nii" in errors and "Traceback" not in errors
+    assert statuses(out) == {
+        "ct": "done",
+        "ct-2": "done",
+        "dicom": "done",
+        "'=clear [red]": "no nodule",
+        "broken": "failed",
+    }
+    assert "=clear [red]: no nodule found" in printed and not (out / "broken").exists()
+    rows = {row["seriesuid"]: row for row in table(out / "predictions.csv") if row["label"] == "1"}
+    assert list(rows["ct"])[:8] == [
+        "seriesuid",
+        "coordX",
+        "coordY",
+        "coordZ",
+        "probability",
+        "diameter_mm",
+        "label",
+        "type",
+    ]
+    for name, sign in (("ct", 1), ("dicom", 1), ("ct-2", -1)):
+        centre = [float(rows[name][f"coord{axis}"]) for axis in "XYZ"]
+        assert centre == pytest.approx(crop.centers_mm[0] * (sign, 1, 1), abs=0.6)
+        assert {path.name for path in (out / name).glob("[!.]*")} == {"nodules.json", "mask.nii.gz", "report.html"}
+
+
+def test_a_rerun_does_only_what_is_left(cli, scans, detected, crop):
+    out = scans / "results"  # among the inputs, so its masks must not pass for scans
+    command = ["predict", scans, "-o", out, "--write", "csv,mask"]
+    cli(*command)
+    first = (out / "predictions.csv").read_bytes()
+    for change, redone in [
+        (lambda: None, []),
+        (lambda: (out / "ct/mask.nii.gz").unlink(), ["ct"]),
+        (lambda: os.utime(scans / "dicom/series/003.dcm", ns=(1, 1)), ["dicom"]),
+    ]:
+        detected.clear()
+        change()
+        cli(*command)
+        assert detected == redone and (out / "predictions.csv").read_bytes() == first and len(statuses(out)) == 5
+    detected.clear()
+    cli(*command, "--threshold", "0.9")
+    assert len(detected) == 4
+
+
+def test_a_later_run_keeps_another_inputs_results_but_not_a_stale_one(cli, scans, tmp_path):
+    out = tmp_path / "out"
+    for path in ("b/ct.mha", "a/ct.nii.gz"):
+        cli("predict", scans / path, "-o", out, "--write", "json")
+    assert json.loads((out / "ct/nodules.json").read_text())["input"]["path"].endswith("ct.mha")
+    (scans / "a/ct.nii.gz").write_text("damaged since")
+    assert cli("predict", scans / "a/ct.nii.gz", "-o", out)[0] == 1 and not (out / "ct-2/nodules.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["missing"], 1, "missing: there is no such file"),
+        (["."], 1, "is not a scan"),
+        (["x", "--write", "pdf"], 2, "Cannot write 'pdf'"),
+        (["x", "--threshold", "7"], 2, "from 0 to 1"),
+        (["x", "--device", "tpu"], 2, "Unknown device"),
+        (["x", "--model", "none"], 1, "no such model"),
+        (["x", "--colour"], 2, "unrecognized"),
+    ],
+)
+def test_failures(cli, tmp_path, monkeypatch, arguments, status, message):
+    monkeypatch.chdir(tmp_path)
+    result = cli("predict", *arguments, "-o", "out")
+    assert result[0] == status and message in result[2] and "nodule" not in result[1]
+    assert not (tmp_path / "out/predictions.csv").exists()
+
+
+def test_debug_adds_the_traceback(cli, tmp_path):
+    assert "Traceback" in cli("predict", tmp_path / "missing", "-o", tmp_path, "--debug")[2]
+
+
+@pytest.mark.slow
+def test_two_ranks_write_the_same_table(cli, scans, tmp_path):
+    (scans / "broken.nii").unlink()
+    for count in (1, 2):
+        torchrun(count, "-m", "nodulenet", "predict", scans, "-o", tmp_path / str(count), "--write", "csv")
+    assert len(table(tmp_path / "1/predictions.csv")) >= 3
+    assert (tmp_path / "1/predictions.csv").read_text() == (tmp_path / "2/predictions.csv").read_text()
+
+
+def test_the_demo_finds_its_nodules(cli, tmp_path):
+    status, printed, _ = cli("demo", "-o", tmp_path)
+    assert status == 0 and "phantom: 3 nodules" in printed and printed.strip().endswith("phantom/report.html")
+
+
+def test_info(cli):
+    from nodulenet.ops import library
+
+    assert json.loads(cli("info", "--json")[1])["ops"] == {"cpu": library.CPU, "cuda": library.CUDA}
+
+
+def test_help_imports_no_torch():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "nodulenet", "--help"], capture_output=True, text=True
+    )
+    assert "predict" in result.stdout and "torch" not in result.stderr and "numpy" not in result.stderr

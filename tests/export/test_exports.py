@@ -1,0 +1,101 @@
+import json
+import re
+import subprocess
+
+import pytest
+import torch
+from support.native import TORCH
+from support.paths import ROOT
+
+from nodulenet.errors import NoduleNetError
+from nodulenet.export import export_model, formats
+from nodulenet.export.check import check_export
+from nodulenet.inference.detector import volume_tensors
+from nodulenet.io.model_file import load_model
+from nodulenet.ops import library, use_fallback_ops
+
+FILES = {"torchscript": "model.pt", "native": "native.pt", "pt2": "model.pt2", "onnx": "model.onnx"}
+
+
+def stored_metadata(kind, path):
+    files = {formats.METADATA_KEY: ""}
+    if kind == "onnx":
+        import onnx
+
+        model = onnx.load(path)
+        assert {entry.domain for entry in model.opset_import} == {""} and not model.functions
+        files = {entry.key: entry.value for entry in model.metadata_props}
+    elif kind == "pt2":
+        torch.export.load(path, extra_files=files)
+    else:
+        torch.jit.load(path, _extra_files=files)
+    return json.loads(files[formats.METADATA_KEY])
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=pytest.mark.slow) for kind in FILES])
+def test_agrees_with_the_detector_on_a_real_scan(request, tmp_path, kind):
+    path, model = tmp_path / FILES[kind], load_model()
+    assert export_model(path, native_ops=kind == "native").candidates >= 5
+    metadata = stored_metadata(kind, path)
+    assert metadata["calibration"]["default_threshold"] == model.card.calibration.default_threshold
+    assert metadata["model_sha256"] == model.sha256 and "LIDC" in metadata["credit"]
+    how = ("torchscript", model, library.PATHS["cpu"]) if kind == "native" else (kind, model, None)
+    assert check_export(path, *how, [request.getfixturevalue("real_scan")]).candidates >= 1
+
+
+def test_scripted_with_hundreds_of_candidates_and_with_none():
+    detection = load_model().detection()
+    scripted = torch.jit.script(use_fallback_ops(detection))
+    assert [list(output.shape) for output in scripted(torch.full((1, 2, 3), -1000.0), torch.ones(3))] == [
+        [0, 6],
+        [0],
+        [0, 16, 16, 16],
+        [0, 3],
+    ]
+    ball = (torch.stack(torch.meshgrid(*[torch.arange(16) - 7.5] * 3, indexing="ij")).norm(dim=0) < 3) * 900.0 - 850
+    candidates = scripted.screen(ball.repeat(5, 6, 7), torch.ones(3), torch.zeros(16, 20, 23, dtype=torch.bool))
+    assert len(candidates) >= 150
+
+
+@pytest.mark.slow
+def test_a_wrong_export_is_not_written(tmp_path, monkeypatch):
+    write = formats.WRITERS["torchscript"]
+
+    def slightly_off(detection, *arguments):
+        detection.intercept += 0.01
+        write(detection, *arguments)
+
+    monkeypatch.setitem(formats.WRITERS, "torchscript", slightly_off)
+    with pytest.raises(NoduleNetError, match="not exact enough"):
+        export_model(tmp_path / "model.pt")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_the_documented_cpp_program(tmp_path, detector, crop):
+    (tmp_path / "detect.cpp").write_text(re.search(r"```cpp\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1])
+    linking = [
+        f"-L{TORCH / 'lib'}",
+        f"-Wl,-rpath,{TORCH / 'lib'}",
+        "-Wl,--no-as-needed",
+        "-ltorch",
+        "-ltorch_cpu",
+        "-lc10",
+        "-ldl",
+    ]
+    subprocess.run(
+        ["g++", "-std=c++20", f"-I{TORCH / 'include'}", "detect.cpp", *linking, "-o", "detect"],
+        cwd=tmp_path,
+        check=True,
+    )
+    hu, spacing = volume_tensors(crop.scan)
+    hu.float().numpy().tofile(tmp_path / "ct.raw")
+    boxes, scores, *_ = detector.detection(hu, spacing)
+    for native in (False, True):
+        detection = load_model().detection()
+        formats.WRITERS["torchscript"](
+            detection if native else use_fallback_ops(detection), tmp_path / "model.pt", "{}"
+        )
+        arguments = ["model.pt", "ct.raw", *hu.shape, *spacing.tolist(), *[library.PATHS["cpu"]] * native]
+        lines = subprocess.check_output(["./detect", *map(str, arguments)], cwd=tmp_path, text=True).splitlines()
+        assert list(map(float, lines[0].split())) == pytest.approx([scores[0].item(), *boxes[0].tolist()], abs=1e-3)

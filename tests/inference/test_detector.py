@@ -1,0 +1,145 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+import torch
+from scipy.spatial.transform import Rotation
+from support.scans import itk_image
+
+from nodulenet import Detector
+from nodulenet.errors import NoduleNetError, UsageError
+from nodulenet.io.model_file import load_model
+from nodulenet.phantom import ellipsoid_share, make_phantom
+from nodulenet.scan import Grid
+
+REAL_NODULE_MM = (56.2, 86.3, -115.9)
+
+
+def nearest(findings, centre):
+    return min(findings, key=lambda nodule: np.linalg.norm(np.subtract(nodule.center_mm, centre)))
+
+
+@pytest.fixture(scope="module")
+def findings(detector, chest):
+    return detector(chest.scan)
+
+
+@pytest.fixture(scope="module")
+def real_findings(detector, real_scan):
+    return detector(real_scan)
+
+
+def test_the_real_nodule(real_findings, real_scan, shared):
+    nodule = real_findings[0]
+    assert nodule.center_mm == pytest.approx(REAL_NODULE_MM, abs=1.5) and nodule.diameter_mm == pytest.approx(
+        23.4, abs=2
+    )
+    assert (nodule.lung, nodule.type, nodule.slice_number) == ("left", "solid", 43) and real_findings.warnings == ()
+    truth = sitk.GetArrayFromImage(sitk.ReadImage(shared / "lidc/masks/scan-0001.nii.gz")) == 1
+    ours = real_findings.instance_mask() == 1
+    assert 2 * (ours & truth).sum() / (ours.sum() + truth.sum()) > 0.85
+
+
+def test_a_crop_scores_as_its_whole_scan_does(detector, real_scan, real_findings):
+    start = real_scan.grid.to_voxels(REAL_NODULE_MM).astype(int) - (11, 41, 37)
+    hu = real_scan.hu[tuple(map(slice, start, np.add(start, (23, 80, 77))))]
+    found = detector(replace(real_scan, hu=hu, grid=real_scan.grid.crop(start, hu.shape)))
+    assert found[0].probability == pytest.approx(real_findings[0].probability, abs=0.05)
+    assert found[0].center_mm == pytest.approx(real_findings[0].center_mm, abs=1) and "No lungs" in found.notes[0]
+
+
+def test_a_phantoms_nodules_are_placed_and_measured(findings, chest):
+    for label, (centre, diameter) in enumerate(zip(chest.centers_mm, chest.diameters_mm), 1):
+        nodule = nearest(findings, centre)
+        assert nodule.center_mm == pytest.approx(centre, abs=0.6) and nodule.lung == (
+            "left" if centre[0] > 0 else "right"
+        )
+        # The model draws as radiologists do: around the blurred rim, which a true sphere does not include.
+        assert (nodule.diameter_mm, nodule.mean_diameter_mm) == pytest.approx((diameter + 0.7,) * 2, abs=1.3)
+        assert np.mean(nodule.box_mm, 0) == pytest.approx(centre, abs=1.5)
+        inside = findings.instance_mask() == nodule.label
+        assert inside[chest.labels == label].mean() > 0.9 and nodule.max_hu == chest.scan.hu[inside].max()
+        assert inside.sum() * chest.scan.grid.voxel_volume == pytest.approx(nodule.volume_mm3, abs=2)
+
+
+def test_another_axis_order_gives_the_same_findings(detector, findings, chest):
+    image = sitk.DICOMOrient(itk_image(chest.scan.hu, chest.scan.grid.origin, chest.scan.grid.steps), "AIR")
+    turned = detector(image)
+    for ours, theirs in zip(turned, findings, strict=True):
+        assert ours.center_mm == pytest.approx(theirs.center_mm, abs=0.01) and ours.lung == theirs.lung
+    mask = sitk.GetImageFromArray(turned.instance_mask())
+    mask.CopyInformation(image)
+    assert np.array_equal(sitk.GetArrayFromImage(sitk.DICOMOrient(mask, "LPS")), findings.instance_mask())
+
+
+def test_an_oblique_grid(detector, crop):
+    turn, grid = Rotation.from_euler("xyz", (20, 10, -30), degrees=True), crop.scan.grid
+    found = detector(replace(crop.scan, grid=Grid(grid.shape, turn.apply(grid.origin), turn.apply(grid.steps))))
+    assert found[0].center_mm == pytest.approx(turn.apply(crop.centers_mm[0]), abs=0.6)
+
+
+def test_a_mass_does_not_vanish(detector):
+    phantom = make_phantom(4, (45,), (160, 200, 280), (2.5, 1.2, 1.2))
+    mass = nearest(detector(phantom.scan), phantom.centers_mm[0])
+    assert mass.center_mm == pytest.approx(phantom.centers_mm[0], abs=3) and mass.diameter_mm == pytest.approx(
+        45, rel=0.15
+    )
+
+
+def test_the_lung_filter_and_whole_volume(detector, chest):
+    hu = np.pad(chest.scan.hu, ((0, 0), (0, 0), (0, 50)), constant_values=-850)
+    scan = replace(chest.scan, hu=hu, grid=chest.scan.grid.crop((0, 0, 0), hu.shape))
+    centre = scan.grid.to_world((27, 70, hu.shape[2] - 22))
+    region, share = ellipsoid_share(scan.grid, centre, np.full(3, 5.0))
+    hu[region] += (share * 900).astype(np.int16)
+    assert nearest(detector(scan, whole_volume=True), centre).center_mm == pytest.approx(centre, abs=1)
+    assert nearest(detector(scan, 0), centre).center_mm != pytest.approx(centre, abs=10)
+
+
+def test_cut_off_lungs_and_thick_slices_warn(detector):
+    scan = make_phantom(0, (), (130, 160, 220), (5, 1.5, 1.5)).scan
+    thick, cut = detector(replace(scan, hu=scan.hu[9:], grid=scan.grid.crop((9, 0, 0), scan.hu[9:].shape))).warnings
+    assert "5 mm apart" in thick and "cut off at the bottom of" in cut
+
+
+def test_thresholds(detector):
+    by_rate = [detector.threshold_for(false_positives=rate) for rate in (0.125, 1, 3, 8)]
+    assert by_rate == sorted(by_rate, reverse=True) and by_rate[1] == pytest.approx(detector.threshold_for())
+    for arguments in ((1.5, None), (None, 100), (0.5, 1)):
+        with pytest.raises(UsageError):
+            detector.threshold_for(*arguments)
+
+
+def test_a_model_trained_without_masks_or_types_claims_neither(crop):
+    model = load_model()
+    calibration = model.card.calibration.model_copy(update={"has_masks": False, "has_types": False})
+    torch.nn.init.normal_(model.network.mask_head.output.weight, std=100)
+    nodule = Detector(replace(model, card=model.card.model_copy(update={"calibration": calibration})), "cpu")(
+        crop.scan
+    )[0]
+    assert nodule.type is None and nodule.diameter_mm == pytest.approx(12, abs=2.5)
+
+
+@pytest.mark.parametrize("fits", [110 * 128 * 120, 0])
+def test_running_out_of_memory_shrinks_the_tiles(findings, chest, fits):
+    def allocate(module, inputs):
+        if inputs[0].numel() > fits:
+            raise torch.OutOfMemoryError
+
+    detector = Detector.load(device="cpu")
+    detector.detection.refiner.network.backbone.register_forward_pre_hook(allocate)
+    if fits:
+        assert [nodule.center_mm for nodule in detector(chest.scan)] == [
+            pytest.approx(n.center_mm, abs=0.01) for n in findings
+        ]
+        assert max(detector.detection.screeners[0].tile) < 192
+    else:
+        with pytest.raises(NoduleNetError, match="smallest tile"):
+            detector(chest.scan)
+
+
+def test_a_gpu_finds_the_same(device, findings, chest):
+    for ours, theirs in zip(Detector.load(device=device)(chest.scan)[:2], findings[:2], strict=True):
+        assert ours.center_mm == pytest.approx(theirs.center_mm, abs=0.2)
+        assert ours.probability == pytest.approx(theirs.probability, abs=0.02)

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+from scipy.ndimage import map_coordinates
+
+from nodulenet.config import AugmentConfig
+from nodulenet.io.datasets import Record, read_dataset
+from nodulenet.model.heads import centres_of
+from nodulenet.training.appearance import vary_appearance
+from nodulenet.training.data import prepare_data
+from nodulenet.training.patches import cut_patch, place
+from nodulenet.training.sampling import PatchSampler
+from nodulenet.training.targets import cell_targets
+
+
+def cases(config):
+    return prepare_data(config, read_dataset(config.data)).train
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_labels_move_with_the_image(smoke, seed):
+    case, rng = cases(smoke())[0], np.random.default_rng(seed)
+    nodule, augment = case.nodules[1], AugmentConfig(thick_slices=0.5, noise_hu=20)
+    placement = place(case, case.grid.to_voxels(nodule.center_mm), 1.0, 24, augment, rng)
+    patch = cut_patch(case, placement, 1)
+    offsets = np.moveaxis(np.indices((24,) * 3), 0, -1) + 0.5
+    sources = placement.centre + (offsets - 12) @ placement.matrix.T - 0.5 - [part.start for part in placement.source]
+    expected = map_coordinates(
+        case.read("hu")[placement.source] * 1.0, np.moveaxis(sources, -1, 0), order=1, mode="nearest"
+    )
+    np.testing.assert_allclose(patch.hu, expected, atol=0.1)
+
+    vary_appearance(patch, augment, rng)
+    mask = patch.mask.numpy()
+    assert np.average(offsets.reshape(-1, 3), 0, mask.ravel()) == pytest.approx(
+        centres_of(patch.boxes[0]).numpy(), abs=0.7
+    )
+    assert mask.sum() * placement.zoom**3 == pytest.approx(np.pi / 6 * nodule.diameter_mm**3, rel=0.2)
+    assert np.average(patch.hu, weights=mask) > -350
+
+
+def test_a_sample_is_a_pure_function_of_seed_step_and_rank(smoke):
+    config = smoke()
+    first, again = (PatchSampler(cases(config), config) for _ in range(2))
+    again[2]
+    assert torch.equal(first[5].hu, again[5].hu)
+    for other in (
+        first[6],
+        PatchSampler(first.cases, config, rank=1)[5],
+        PatchSampler(first.cases, smoke("seed=1"))[5],
+    ):
+        assert not torch.equal(first[5].hu, other.hu)
+
+
+def test_positive_cells_are_at_the_nodule_and_never_negative(smoke):
+    config = smoke("train.nodule_share=1")
+    batch = PatchSampler(cases(config), config)[0]
+    targets = cell_targets(batch, 4)
+    patch, cell = targets.positive.nonzero(as_tuple=True)
+    assert set(patch.tolist()) == set(range(8)) and not targets.negative[patch, cell].any()
+    assert ((targets.cells[cell] + 0.5) * 4 - centres_of(targets.nearest[patch, cell])).norm(dim=1).max() <= 4
+    assert targets.negative.float().mean() > 0.7
+
+
+def test_the_cache_is_keyed_by_settings_and_survives_a_kill(smoke, tmp_path, monkeypatch):
+    loads, load = [], Record.load
+    monkeypatch.setattr(Record, "load", lambda record: loads.append(record.id) or load(record))
+    config = smoke(f"data.cache={tmp_path}")
+    (cases(config)[0].folder / "case.json").unlink()
+    assert cases(config)[0].read("hu").max() > 0 and len(loads) == 4 + 1
+    assert cases(smoke(f"data.cache={tmp_path}", "model.spacing_mm=2"))[0].grid.spacing == pytest.approx([2, 2, 2])
