@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from pathlib import Path
@@ -56,20 +57,26 @@ def _marker(folder: Path) -> dict[str, Any]:
     return marker if isinstance(marker, dict) and marker.get("version") == MARKER_VERSION else {}
 
 
-def _identity(case: Case) -> list[str]:
-    return [str(case.path.resolve()), case.study_digest()]
+def _may_use(folder: Path, case: Case) -> bool:
+    """Whether a result folder is free, or is this input's: at the same path, or the same study moved."""
+    owner = _marker(folder).get("input")
+    if owner is None:
+        return not any((folder / name).exists() for name in RESULT_FILES)
+    path, patient, study = case.identity()
+    if owner[0] == path:
+        return owner[1] == patient or case.problem is not None
+    return bool(study) and owner[1:] == [patient, study] and not Path(owner[0]).exists()
 
 
 def _named(cases: list[Case], output: Path) -> list[Case]:
     """Ids that are safe as folder names, and that no other input has, in this run or an earlier one."""
-    unique = {tuple(_identity(case)): case for case in cases}
+    unique = {case.identity(): case for case in cases}
     taken = {"predictions.csv", "status.csv"}
     names = {}
     for identity, case in sorted(unique.items()):
         stem = _UNSAFE.sub("_", case.id).encode()[:200].decode(errors="ignore") or "scan"
         for name in (stem if number == 1 else f"{stem}-{number}" for number in count(1)):
-            owner = _marker(output / name).get("input", identity)
-            if name.casefold() not in taken and (owner[0] == identity[0] or not Path(owner[0]).exists()):
+            if name.casefold() not in taken and _may_use(output / name, case):
                 break
         taken.add(name.casefold())
         names[identity] = name
@@ -81,7 +88,7 @@ class _Job:
 
     def __init__(self, case: Case, output: Path, options: Options, model: str) -> None:
         self.case, self.folder, self.options = case, output / case.id, options
-        self.settings = json.dumps([__version__, model, asdict(options), None if case.problem else case.stamp()])
+        self.settings = json.dumps([__version__, model, asdict(options), case.stamp()])
 
     def earlier(self) -> Outcome | None:
         marker = _marker(self.folder)
@@ -90,10 +97,10 @@ class _Job:
         return None
 
     def _mark(self, **content: Any) -> None:
-        write_json(self.folder / RESULT_MARKER, {"version": MARKER_VERSION, "input": _identity(self.case), **content})
+        write_json(self.folder / RESULT_MARKER, {"version": MARKER_VERSION, "input": self.case.identity(), **content})
 
     def _clear(self) -> None:
-        """An older result must not pass for this one's. Files that no marker vouches for are not ours to delete."""
+        """An older result must not pass for this one's."""
         if _marker(self.folder):
             self._mark()
             for path in [*(self.folder / name for name in RESULT_FILES), *self.folder.glob(".partial-*")]:
@@ -116,8 +123,9 @@ class _Job:
         return Outcome(self.case.id, str(self.case.path), **outcome)
 
     def fail(self, error: Exception) -> Outcome:
-        if self.case.path.exists():  # A mistyped path must not cost the results of the scan that it meant.
-            self._clear()
+        if self.case.problem is None:  # A mistyped path or series must not cost the results of the right one.
+            with suppress(OSError):
+                self._clear()
         return self._failure(error)
 
     def _failure(self, error: Exception) -> Outcome:

@@ -45,7 +45,7 @@ def read_case(case: Case) -> Scan:
         else:
             volume = open_volume(case.path)
             scan = Scan(volume.read(), volume.grid, warnings=volume.warnings)
-        return _checked(replace(scan, id=case.id, source=str(case.path)))
+        return _checked(replace(scan, id=case.id, source=str(case.path), warnings=case.warnings + scan.warnings))
 
 
 def read_scan(source: Any, series: str | None = None) -> Scan:

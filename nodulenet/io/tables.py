@@ -117,7 +117,9 @@ def _rows(path: Path, text: str, columns: tuple[str, ...]) -> list[Row]:
         is_header = [_plain(cell) for cell in cells] == names if _plain(cells[0]) == names[0] else False
         if line <= header_line or is_header or (cells[0].startswith("#") and not any(cells[1:])):
             continue
-        rows.append(Row(path, line, dict(zip(names, cells))))
+        rows.append(Row(path, line - sum(cell.count("\n") for cell in cells), dict(zip(names, cells))))
+        if any("\n" in cell and cell.count(delimiter) >= len(columns) - 1 for cell in cells):
+            raise rows[-1].error("a quote opens here, and takes in the rows after it. Close it, or remove it.")
         if any(cells[len(names) :]):
             raise rows[-1].error(
                 f"{len(cells)} values under {len(names)} columns. Quote any value that holds '{delimiter}'."

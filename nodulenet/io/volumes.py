@@ -1,6 +1,7 @@
 """NIfTI, MetaImage and NRRD files."""
 
 import gzip
+import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,18 +38,20 @@ def open_volume(path: Path) -> VolumeFile:
     return volume
 
 
+def _header_fields(path: Path) -> dict[str, str]:
+    """The text header of a MetaImage or NRRD file, with keys in lower case and without spaces."""
+    with open(path, "rb") as file:
+        lines = file.read(1 << 18).decode(errors="surrogateescape").splitlines()
+    separator = "=" if volume_suffix(path) in (".mhd", ".mha") else ":"
+    pairs = [line.partition(separator) for line in reversed(lines)]
+    return {key.lower().replace(" ", ""): value.strip() for key, _, value in pairs}
+
+
 def data_file(path: Path) -> Path | None:
     """The file that holds the voxels of a detached header (.mhd, .nhdr), where that is one file."""
-    if volume_suffix(path) not in (".mhd", ".nhdr"):
-        return None
-    with open(path, "rb") as file:
-        lines = file.read(1 << 16).decode(errors="surrogateescape").splitlines()
-    for line in lines:
-        for key, separator in (("elementdatafile", "="), ("data file", ":"), ("datafile", ":")):
-            if line.lower().startswith(key):
-                name = line.partition(separator)[2].strip()
-                return None if name.upper().startswith(("LOCAL", "LIST")) or "%" in name else path.parent / name
-    return None
+    fields = _header_fields(path) if volume_suffix(path) in (".mhd", ".nhdr") else {}
+    name = fields.get("elementdatafile") or fields.get("datafile")
+    return None if not name or name.split()[0].upper() in ("LOCAL", "LIST") or "%" in name else path.parent / name
 
 
 def _nifti_grid(header: Any, affine: np.ndarray) -> Grid:
@@ -124,6 +127,8 @@ def itk_grid(image: Any) -> Grid:
 def _open_with_itk(path: Path) -> VolumeFile:
     import SimpleITK as sitk
 
+    if re.search("[\ud800-\udfff]", str(path)):  # SimpleITK would abort the process.
+        raise ScanError("its path is not valid UTF-8, which this format's reader needs. Rename it.")
     raw = data_file(path)
     if raw is not None and not raw.is_file():
         raise ScanError(f"its voxels are in '{raw.name}', which is missing. Put that file beside it.")
@@ -135,6 +140,8 @@ def _open_with_itk(path: Path) -> VolumeFile:
     except RuntimeError as error:
         raise ScanError(f"its header cannot be read ({_itk_cause(error)}). Copy or export it again.") from error
     grid = itk_grid(reader)
+    if not {"elementspacing", "elementsize", "spacedirections", "spacings"} & set(_header_fields(path)):
+        raise ScanError("its header gives no spacing, so every size would be a guess. Export it with its geometry.")
 
     def read() -> np.ndarray:
         try:

@@ -1,6 +1,7 @@
 """A DICOM segmentation and a TID 1500 measurement report, coded as the Imaging Data Commons codes LIDC."""
 
 import copy
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,9 @@ _COMMENT = Code("121106", "DCM", "Comment")
 # These must be present, though they may be empty; anonymisers often remove them.
 _REQUIRED = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber")
 _REQUIRED_OF_STUDY = ("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName")
+# Or they write what is not allowed there, such as a date of zeros.
+_DATE = r"[12]\d{3}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+_FORMS = {"PatientSex": "[MFO]", "PatientBirthDate": _DATE, "StudyDate": _DATE, "StudyTime": r"(\d\d){1,3}(\.\d+)?"}
 
 
 def _sources(scan: Scan) -> list[Dataset]:
@@ -34,6 +38,9 @@ def _sources(scan: Scan) -> list[Dataset]:
     for source in sources:
         for keyword in _REQUIRED + _REQUIRED_OF_STUDY:
             source.setdefault(keyword, "")
+        for keyword, form in _FORMS.items():
+            if not re.fullmatch(form, str(source.get(keyword))):
+                setattr(source, keyword, "")
         if "PerFrameFunctionalGroupsSequence" not in source and not source.get("SliceThickness"):
             source.SliceThickness = f"{scan.grid.spacing[0]:.6g}"
     return sources

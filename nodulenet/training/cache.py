@@ -13,6 +13,7 @@ import torch
 
 from nodulenet.errors import DataError, NoduleNetError
 from nodulenet.files import replacing, write_json, write_text
+from nodulenet.io.cases import Case
 from nodulenet.io.datasets import Record
 from nodulenet.io.marks import Annotation
 from nodulenet.pipeline.lungs import LungFinder
@@ -127,6 +128,8 @@ def prepare_cases(
     """The cases by id, and the problems of those that cannot be used. Decoding and resampling release the GIL."""
 
     def prepare(record: Record) -> CachedCase | str:
+        if isinstance(record.image, Case) and record.image.problem:
+            return f"{record.image.path}: {record.image.problem}"
         try:
             folder = cache / _key(record, spacing_mm, cache)
             if not (folder / "case.json").exists():
@@ -135,6 +138,8 @@ def prepare_cases(
         except NoduleNetError as error:
             return str(error)
         except OSError as error:
+            if error.filename and not Path(error.filename).is_relative_to(cache):
+                return f"{error.filename}: it cannot be read ({error.strerror})."
             raise DataError(
                 f"{cache}: the cache cannot be written ({error}). Free space, or set data.cache."
             ) from error

@@ -1,6 +1,7 @@
 """From the config to checked training and validation cases."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -72,6 +73,11 @@ def prepare_data(config: Config, dataset: Dataset, advance: Callable[[], None] =
         train + validation, config.model.spacing_mm, config.data.cache or default_cache(), advance
     )
     problems = dataset.problems + problems
+    if twice := [name for name, count in Counter(record.id for record in dataset.records).items() if count > 1]:
+        problems.append(f"These ids stand for more than one case: {listing(twice)}.")
+    unfolded = [record.id for record in train + validation if record.fold is None]
+    if 0 < len(unfolded) < len(train + validation):
+        problems.append(f"Other cases have a fold, and these have none: {listing(unfolded)}.")
     if both := sorted(set(map(_patient, train)) & set(map(_patient, validation + test))):
         problems.append(f"These patients are on both sides of the split: {listing(both)}.")
     if not train or not validation:

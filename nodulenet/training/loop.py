@@ -77,6 +77,8 @@ class Trainer:
 
     def run(self) -> None:
         train, state = self.config.train, self.state
+        if state.step == 0:  # From here on there is always a checkpoint, so a missing one is never a fresh start.
+            self._checkpoint("last")
         with progress_bar(self.ranks.is_first) as bar:
             task = bar.add_task("Training", total=self.total_steps, completed=state.step)
             while state.step < self.total_steps:

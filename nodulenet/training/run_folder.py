@@ -22,7 +22,8 @@ _FREE_KEYS = (
     *("data.", "device", "credit", "model.recompute_segment", "model.layer_norm", "train.workers", "train.tap"),
     *("train.log_every", "train.checkpoint_every", "train.max_bad_steps", "train.init_from"),
 )
-_OWN_FILES = ("config.yaml", "model.safetensors", "log.jsonl", "validation.csv", "checkpoints", "tensorboard")
+# Deleted in this order, so that a kill in between leaves a folder that can still be resumed.
+_OWN_FILES = ("model.safetensors", "validation.csv", "checkpoints", "tensorboard", "log.jsonl", "config.yaml")
 
 
 def _value(config: Config, key: str) -> Any:
@@ -41,6 +42,11 @@ class RunFolder:
         """Refuses to overwrite a run unasked, or to go on with other settings."""
         if not (resume or overwrite) and any((self.path / name).exists() for name in _OWN_FILES):
             raise UsageError(f"{self.path}: it holds a run. Add --resume to go on, --overwrite, or give another -o.")
+        if resume and self.model.exists() and not self._checkpoint("last").exists():
+            raise UsageError(
+                f"{self.path}: it has a model but no checkpoints/last.pt to resume from. Put best.pt in its place, "
+                "or start a new run with train.init_from."
+            )
         if resume and self._checkpoint("last").exists():
             before = load_config(self.path / "config.yaml")
             fixed = [key for key in config_keys() if not key.startswith(_FREE_KEYS)]

@@ -121,6 +121,16 @@ def test_failures(cli, tmp_path, monkeypatch, arguments, status, message):
     assert not (tmp_path / "out/predictions.csv").exists()
 
 
+def test_series_and_patients_that_share_a_path_stay_apart(cli, tmp_path, crop):
+    disc, out = tmp_path / "disc", tmp_path / "out"
+    save(slices_of(crop.scan) + slices_of(crop.scan), disc)
+    cli("predict", disc / "000.dcm", disc / "030.dcm", "-o", out, "--write", "json")
+    assert sorted(statuses(out)) == ["disc", "disc-2"]
+    cli("predict", save(slices_of(crop.scan, PatientID="next") * 2, disc), "-o", out, "--write", "json")
+    assert list(statuses(out)) == ["disc-3"]
+    assert cli("predict", disc, "-o", out, "--series", "1.2")[0] == 1 and len(list(out.glob("*/nodules.json"))) == 3
+
+
 def test_debug_adds_the_traceback(cli, tmp_path):
     assert "Traceback" in cli("predict", tmp_path / "missing", "-o", tmp_path, "--debug")[2]
 

@@ -106,6 +106,14 @@ def test_the_check_names_every_problem_at_once(tmp_path, prepare):
         assert problem in str(caught.value)
 
 
+def test_repeated_ids_and_a_blank_fold_are_errors(tmp_path, prepare):
+    folder(tmp_path)
+    write_scan(tmp_path / "images/001.nrrd", PHANTOM.scan)
+    (tmp_path / "cases.csv").write_text("seriesuid,fold\n001,0\n002,1\n003,")
+    with pytest.raises(DataError, match=r"(?s)more than one case: 001.*have none: 003"):
+        prepare()
+
+
 def test_ids_that_lost_their_zeros_are_an_error(tmp_path, prepare):
     luna16(tmp_path)
     write_table(tmp_path, ["1", "002"])

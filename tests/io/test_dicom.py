@@ -263,3 +263,33 @@ def test_a_zips_size_is_checked_before_unpacking(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_UNPACKED_BYTES", 1000)
     with pytest.raises(ScanError, match="unpacks to"):
         read_scan(tmp_path / "big.zip")
+
+
+def test_empty_slices_at_the_end_warn(tmp_path):
+    os.truncate(save(series(), tmp_path) / "019.dcm", 0)
+    assert "slices may be missing: 019.dcm" in read_scan(tmp_path).warnings[0]
+
+
+def test_acquisitions_that_overlap_a_little_are_joined_without_mixing(tmp_path):
+    slices = series(AcquisitionNumber=1)
+    tags = {"AcquisitionNumber": 2, "SeriesInstanceUID": slices[0].SeriesInstanceUID}
+    later = ct_slices(np.full((6, 40, 34), -800), ORIGIN + 17.5 * AXIAL_STEPS[0], AXIAL_STEPS, **tags)
+    for one in later[:2]:
+        one.RescaleIntercept = 0
+    assert_has_ball(read_scan(save(slices + later, tmp_path)), 0.2)
+
+
+def test_a_slice_without_the_others_intercept_is_refused(tmp_path):
+    slices = series()
+    del slices[4].RescaleIntercept
+    with pytest.raises(ScanError, match=r"004\.dcm' has no RescaleIntercept"):
+        read_scan(save(slices, tmp_path))
+
+
+def test_what_cannot_be_read_in_a_folder_does_not_vanish(tmp_path):
+    save(series(), tmp_path / "good")
+    (tmp_path / "old.tar.gz").touch()
+    (tmp_path / "link.nii").symlink_to("nowhere")
+    with zipfile.ZipFile(tmp_path / "packed.zip", "w") as archive:
+        archive.writestr("ct.nii.gz", b"")
+    assert sorted(case.id for case in find_cases(tmp_path)) == ["good", "link", "old.tar.gz", "packed"]

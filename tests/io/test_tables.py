@@ -36,6 +36,7 @@ def test_reads_as_the_clean_file(tmp_path, variant):
         ("4.5", "-1", "line 2: .*positive"),
         ("1e1", "nan", "line 3: 'coordX'"),
         (",10\n", "\n", "line 3: 'diameter_mm' is empty"),
+        ("4.5", '"4.5', "line 2: a quote opens"),
         ("coordY", "y", "line 1: no column named coordY"),
         ("_mm", "_mm,COORDX", "two columns"),
         ("seriesuid", "PK\x03\x04", "workbook"),

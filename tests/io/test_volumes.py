@@ -134,3 +134,11 @@ def test_refused_from_the_header_alone(tmp_path, size, spacing, data, message):
     (tmp_path / "ct.mhd").write_text(header)
     with pytest.raises(ScanError, match=message):
         read_scan(tmp_path / "ct.mhd")
+
+
+def test_a_header_without_spacing_and_a_name_that_itk_cannot_take(tmp_path):
+    header = b"NDims = 3\nDimSize = 34 40 20\nElementType = MET_SHORT\nElementDataFile = LOCAL\n"
+    for name, message in (("ct.mha", "no spacing"), (os.fsdecode(b"M\xfcller.mha"), "Rename it")):
+        (tmp_path / name).write_bytes(header + HU.tobytes())
+        with pytest.raises(ScanError, match=message):
+            read_scan(tmp_path / name)

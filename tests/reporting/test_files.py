@@ -73,6 +73,7 @@ def tilted(scan):
 
 SOURCES = {
     "classic": slices_of,
+    "anonymised": lambda scan: slices_of(scan, PatientSex="U", PatientBirthDate="00000000", PatientName=""),
     "feet first": lambda scan: ct_slices(scan.hu, scan.grid.origin, scan.grid.steps * [[-1], [1], [-1]]),
     "tilted": tilted,
     "enhanced": lambda scan: enhanced(slices_of(scan)),

@@ -51,6 +51,8 @@ def test_the_smoke_run_learns_from_any_folder(cli, tmp_path, monkeypatch):
     assert status == 2 and "it holds a run" in error
     status, _, error = cli("train", "--config", CONFIGS / "smoke.yaml", "--resume", "train.steps=61")
     assert status == 2 and "train.steps=60" in error
+    (run / "checkpoints/last.pt").unlink()
+    assert cli("train", "--config", CONFIGS / "smoke.yaml", "--resume")[0] == 2 and (run / "model.safetensors").exists()
 
 
 def test_resuming_after_a_full_disk_gives_the_unbroken_run(smoke, tmp_path, monkeypatch):

@@ -1,13 +1,12 @@
 """A LUNA16-style folder: `images/` or `subset0..9/`, optional `masks/`, and tables."""
 
 import re
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 from nodulenet.config import DataConfig
 from nodulenet.errors import DataError, listing
-from nodulenet.io.cases import Case, case_id, find_cases
+from nodulenet.io.cases import Case, case_id, find_cases, is_scan_file
 from nodulenet.io.datasets.records import Dataset, Record
 from nodulenet.io.dicom.files import walk
 from nodulenet.io.marks import read_annotations
@@ -30,7 +29,7 @@ def _images(root: Path) -> list[tuple[Case, int | None]]:
     if not (root / "images").is_dir():
         raise DataError(f"{root}: there is no images/ folder, and no subset0/. Put the scans in one.")
     entries = [path for path in sorted((root / "images").iterdir()) if not path.name.startswith(".")]
-    scans = [path for path in entries if path.is_dir() or volume_suffix(path) or path.suffix.lower() == ".zip"]
+    scans = [path for path in entries if path.is_dir() or is_scan_file(path)]
     return [(case, None) for path in scans for case in find_cases(path)]
 
 
@@ -49,13 +48,13 @@ def with_case_list(dataset: Dataset, root: Path, config: DataConfig) -> Dataset:
     if path is None:
         return dataset
     rows = read_table(path, ("seriesuid",))
-    records = {record.id: record for record in dataset.records}
-    listed = [_with_row(records[row.text("seriesuid")], row) for row in rows if row.text("seriesuid") in records]
+    records: dict[str, list[Record]] = {}
+    for record in dataset.records:
+        records.setdefault(record.id, []).append(record)
+    listed = [_with_row(record, row) for row in rows for record in records.get(row.text("seriesuid"), ())]
     problems, notes = list(dataset.problems), list(dataset.notes)
     if missing := [row.text("seriesuid") for row in rows if row.text("seriesuid") not in records]:
         problems.append(f"{path.name} lists ids without an image: {listing(missing)}.")
-    if twice := [name for name, count in Counter(record.id for record in listed).items() if count > 1]:
-        problems.append(f"{path.name} lists ids twice: {listing(twice)}.")
     if len(listed) < len(records):
         notes.append(f"{len(records) - len(listed)} images are not in {path.name}, and are left out.")
     return Dataset(listed, problems, notes)
@@ -74,22 +73,21 @@ def read_folder(root: Path, config: DataConfig) -> Dataset:
             mask=masks.get(case.id),
             nodules=None if nodules is None else tuple(nodules.get(case.id, ())),
             ignored=tuple(ignored.get(case.id, ())),
+            patient=case.patient or None,
             fold=fold,
         )
         for case, fold in _images(root)
     ]
-    counts = Counter(record.id for record in records)
+    ids = {record.id for record in records}
     problems, notes = [], []
-    if twice := [name for name, count in counts.items() if count > 1]:
-        problems.append(f"Several images have one id: {listing(twice)}.")
-    if nodules is None and (bare := [name for name in counts if name not in masks]):
+    if nodules is None and (bare := [name for name in sorted(ids) if name not in masks]):
         problems.append(f"With no annotations.csv every image needs a mask, and these have none: {listing(bare)}.")
-    if missing := sorted({*(nodules or ()), *masks} - set(counts)):
+    if missing := sorted({*(nodules or ()), *masks} - ids):
         # A few subsets of LUNA16 are a fair start. Elsewhere this means lost labels, as when ids lose their zeros.
         is_partial = any(record.fold is not None for record in records) or _table(config.cases, root, "cases.csv")
-        lost = [name for name in missing if name.lstrip("0") in {other.lstrip("0") for other in counts}]
+        lost = [name for name in missing if name.lstrip("0") in {other.lstrip("0") for other in ids}]
         message = f"These ids have labels but no image: {listing(lost or missing)}."
-        if is_partial and not lost and set(nodules or masks) & set(counts):
+        if is_partial and not lost and set(nodules or masks) & ids:
             notes.append(message)
         else:
             problems.append(f"{message} Mend the ids (leading zeros count), or list the cases to use in cases.csv.")

@@ -1,6 +1,7 @@
 """Data sets prepared for MONAI and nnDetection."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,13 @@ def _box_annotation(box: Any, frame: str) -> Annotation:
 def read_monai(root: Path, config: DataConfig) -> Dataset:
     if config.datalist is None:
         raise UsageError("data.format is monai, so data.datalist must name the JSON file.")
-    records = []
+    records, folders = [], []
     try:
         lists = json.loads(config.datalist.read_bytes())
         for split, items in (("train", lists["training"]), ("val", lists.get("validation", []))):
             for item in items:
                 path = root / item["image"]
+                folders.append(Path(item["image"]).parent.as_posix())
                 nodules = tuple(_box_annotation(box, config.box_frame) for box in item["box"])
                 split_if_any = split if lists.get("validation") else None
                 records.append(Record(case_id(path), find_cases(path)[0], nodules=nodules, split=split_if_any))
@@ -39,6 +41,8 @@ def read_monai(root: Path, config: DataConfig) -> Dataset:
             f"{config.datalist}: this is not a MONAI datalist ({type(error).__name__}: {error}). It needs a list "
             "`training` of items with `image` and `box` (centre and three sizes)."
         ) from error
+    if len({record.id for record in records}) < len(records):  # such as patient-1/ct.nii.gz and patient-2/ct.nii.gz
+        records = [replace(record, id=f"{folder}/{record.id}") for record, folder in zip(records, folders)]
     return with_case_list(Dataset(records), root, config)
 
 

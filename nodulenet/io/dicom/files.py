@@ -85,17 +85,23 @@ def is_zip(path: Path) -> bool:
 
 
 def walk(folder: Path) -> list[Path]:
-    """The files below a folder, less hidden ones. Links are followed, each folder once."""
+    """The files below a folder, less hidden ones. Links are followed, each folder once.
+
+    Broken links and unreadable folders are listed too, so that reading them fails where it is seen.
+    """
     found: list[Path] = []
+    unreadable: list[Path] = []
     seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(
+        folder, onerror=lambda error: unreadable.append(Path(error.filename, "*")), followlinks=True
+    ):
         if os.path.realpath(parent) in seen:
             folders.clear()
             continue
         seen.add(os.path.realpath(parent))
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
         found += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
-    return [path for path in found if path.is_file()]
+    return [path for path in found if os.path.isfile(path) or not os.path.exists(path)] + unreadable
 
 
 def zip_members(path: Path) -> list[Location]:
@@ -142,7 +148,8 @@ def read_headers(locations: list[Location]) -> tuple[list[DicomFile], dict[Locat
             header = parse(location, with_pixels=False)
         except ScanError as error:
             damaged[location] = str(error)
-            continue
-        if header is not None:
-            files.append(DicomFile(location, header))
+        except OSError as error:
+            damaged[location] = f"'{location}' cannot be read ({error.strerror}). Check its link and permissions."
+        else:
+            files += [] if header is None else [DicomFile(location, header)]
     return files, damaged

@@ -34,6 +34,7 @@ class Frame:
     shape: tuple[int, int]
     slope: float
     intercept: float
+    has_rescale: bool
     acquisition: tuple[str, ...]
     number: int | None
 
@@ -79,6 +80,7 @@ def _frame(file: DicomFile, index: int, count: int) -> Frame:
         shape=(int(header.Rows), int(header.Columns)),
         slope=float(numbers("PixelValueTransformationSequence", "RescaleSlope", 1, 1.0)[0]),
         intercept=float(numbers("PixelValueTransformationSequence", "RescaleIntercept", 1, 0.0)[0]),
+        has_rescale=_value(header, index, "PixelValueTransformationSequence", "RescaleIntercept") is not None,
         acquisition=tuple(str(_value(header, index, "FrameContentSequence", key)) for key in keys),
         number=int(number) if isinstance(number, int) else None,
     )

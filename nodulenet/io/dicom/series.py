@@ -42,8 +42,8 @@ class Series:
         return (
             len(heights) >= 8,
             not _PROJECTION.search(f"{kind} {body}"),
-            not elsewhere,
             abs(normal[2]) > 0.8,
+            not elsewhere,
             min(length, 200) // 50,
             np.linalg.norm(first.steps[1]) * first.shape[1] >= 260,  # not a field cut to the heart
             -round(max(step, 1.0), 1),

@@ -11,7 +11,6 @@ from nodulenet.io.dicom.frames import Frame
 from nodulenet.scan import Grid
 
 WIDEST_GAP_MM = 6.0
-SAME_PLACE_MM = 0.02
 ROUNDING_MM = 0.11  # Some archives write positions to one decimal.
 
 
@@ -52,17 +51,18 @@ def _one_acquisition(frames: list[Frame]) -> tuple[list[Frame], list[str]]:
     for frame in frames:
         by_acquisition[frame.acquisition].append(frame)
     spans = {key: (_heights(group).min(), _heights(group).max()) for key, group in by_acquisition.items()}
-    taken: list[tuple[str, ...]] = []
+    taken: list[tuple[float, float]] = []
+    kept: list[Frame] = []
     for key in sorted(spans, key=lambda key: (round(spans[key][0] - spans[key][1]), -len(by_acquisition[key]), key)):
-        low, high = spans[key]
-        shared = [min(high, spans[other][1]) - max(low, spans[other][0]) for other in taken]
-        if all(length <= (high - low) / 2 for length in shared):
-            taken.append(key)
-    kept = [frame for key in taken for frame in by_acquisition[key]]
+        group = by_acquisition[key]
+        new = [frame for frame, at in zip(group, _heights(group)) if not any(low <= at <= high for low, high in taken)]
+        if len(new) >= len(group) / 2:
+            kept += new
+            taken.append(spans[key])
     if len(kept) == len(frames):
         return frames, []
     return kept, [
-        f"The series holds {len(spans)} acquisitions that overlap; the longest was used "
+        f"The series holds {len(spans)} acquisitions that overlap; there, the longest was used "
         f"({len(kept)} of {len(frames)} slices)."
     ]
 
@@ -73,7 +73,7 @@ def _ordered(frames: list[Frame]) -> tuple[list[Frame], list[str]]:
     places: list[list[Frame]] = []
     last = -np.inf
     for index in np.argsort(heights):
-        if heights[index] - last > SAME_PLACE_MM:
+        if heights[index] - last > ROUNDING_MM:
             places.append([])
             last = heights[index]
         places[-1].append(frames[index])

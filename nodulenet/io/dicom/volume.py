@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from nodulenet.errors import ScanError
 from nodulenet.io.dicom.files import DicomFile, tolerant
 from nodulenet.io.dicom.frames import Frame, read_frames
 from nodulenet.io.dicom.series import choose_series
@@ -14,6 +15,11 @@ from nodulenet.scan import AIR_HU, DicomSource, Scan
 
 
 def _read_slices(frames: list[Frame]) -> np.ndarray:
+    bare = [frame for frame in frames if not frame.has_rescale]
+    if bare and any(frame.intercept for frame in frames):
+        raise ScanError(
+            f"'{bare[0].file.location}' has no RescaleIntercept, unlike other slices. Export the series again."
+        )
     whole = all(frame.slope.is_integer() and frame.intercept.is_integer() for frame in frames)
     slices = np.empty((len(frames), *frames[0].shape), np.int16 if whole else np.float32)
     by_file = defaultdict(list)
