@@ -9,7 +9,7 @@ import numpy as np
 from nodulenet.errors import DataError, listing
 from nodulenet.evaluation.froc import MAX_MARKS, RATES, Froc, match_scan
 from nodulenet.io.marks import read_annotations, read_predictions
-from nodulenet.io.tables import read_ids
+from nodulenet.io.tables import differing_in_zeros, read_ids
 
 SCHEMA_VERSION = 1
 SIZE_EDGES_MM = (0, 6, 10, 20, np.inf)
@@ -30,6 +30,10 @@ def score_tables(
     if foreign := sorted(set(marks) - set(listed)):
         raise DataError(
             f"{predictions}: it has predictions for scans that are not in {scans}: {listing(foreign)}. Mend either."
+        )
+    if lost := differing_in_zeros([*nodules, *ignored], set(listed) if scans else set(marks)):
+        raise DataError(
+            f"{annotations}: these ids differ from a scan's only in leading zeros: {listing(lost)}. Mend them."
         )
     if not any(name in nodules for name in listed):
         raise DataError(

@@ -5,6 +5,7 @@ import csv
 import io
 import math
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from nodulenet.errors import DataError
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _MISSING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "-")
+_SUMMARIES = ("total", "sum", "mean", "average")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -82,7 +84,7 @@ def _decode(path: Path) -> str:
 def _records(path: Path, text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     try:
-        records = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        records = [(reader.line_num, [cell.strip().strip("\0") for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise DataError(f"{path}, line {reader.line_num}: {error}. Look for a stray quote.") from error
     return [(line, cells) for line, cells in records if any(cells)]
@@ -120,6 +122,8 @@ def _rows(path: Path, text: str, columns: tuple[str, ...]) -> list[Row]:
         rows.append(Row(path, line - sum(cell.count("\n") for cell in cells), dict(zip(names, cells))))
         if any("\n" in cell and cell.count(delimiter) >= len(columns) - 1 for cell in cells):
             raise rows[-1].error("a quote opens here, and takes in the rows after it. Close it, or remove it.")
+        if cells[0].lower().rstrip(":") in _SUMMARIES:
+            raise rows[-1].error(f"'{cells[0]}' looks like a spreadsheet's summary, not a scan. Remove the row.")
         if any(cells[len(names) :]):
             raise rows[-1].error(
                 f"{len(cells)} values under {len(names)} columns. Quote any value that holds '{delimiter}'."
@@ -139,3 +143,9 @@ def read_ids(path: Path, where: tuple[str, str] | None = None) -> list[str]:
         text = "seriesuid,\n" + re.sub(r"[;\t]+$", "", text, flags=re.MULTILINE)
     rows = [row for row in _rows(path, text, ("seriesuid",)) if where is None or row.cells.get(where[0]) == where[1]]
     return list(dict.fromkeys(row.text("seriesuid") for row in rows))
+
+
+def differing_in_zeros(ids: Iterable[str], known: Collection[str]) -> list[str]:
+    """Unknown ids that would be known but for leading zeros, which spreadsheets drop."""
+    bare = {name.lstrip("0") for name in known}
+    return [name for name in ids if name not in known and name.lstrip("0") in bare]

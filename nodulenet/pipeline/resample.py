@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from nodulenet.ops import float_function
+
 
 def size_from(value: Tensor, at_least: int) -> int:
     """A size that depends on a tensor's value, in a form that TorchScript, `torch.export` and ONNX all take."""
@@ -23,17 +25,29 @@ def _centres(start: Tensor, step: Tensor, count: int) -> Tensor:
     return (torch.arange(count, dtype=torch.float32, device=start.device) + start + 0.5) * step
 
 
+def _part(volume: Tensor, axis: int, first: Tensor, last: Tensor) -> Tensor:
+    length = size_from((last - first).long() + 1, 1)
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if torch.compiler.is_compiling():  # A view would need bounds that a .pt2 file cannot store.
+            return volume.index_select(axis, torch.arange(length, device=volume.device) + first.long())
+    return volume.narrow(axis, int(first), length)
+
+
+@float_function
 def resample(volume: Tensor, start: Tensor, step: Tensor, size: list[int]) -> Tensor:
-    """Linear samples, as float32, of `size` new voxels from voxel `start` on; each is `step` old voxels long."""
+    """Linear samples, as float32, of `size` new voxels from voxel `start` on; each is `step` old voxels long.
+
+    Only the part that is sampled is touched. A dense matrix product is several times faster than gathering.
+    """
+    weights: list[Tensor] = []
     for axis in range(3):
-        last = volume.size(axis) - 1
-        position = (_centres(start[axis], step[axis], size[axis]) - 0.5).clamp(0, last)
-        low = position.floor()
-        shape = [size[axis] if other == axis else 1 for other in range(3)]
-        below = volume.index_select(axis, low.long()).float()
-        above = volume.index_select(axis, (low + 1).clamp(max=last).long()).float()
-        volume = below.lerp_(above, (position - low).view(shape))
-    return volume
+        position = (_centres(start[axis], step[axis], size[axis]) - 0.5).clamp(0, volume.size(axis) - 1)
+        first = position[0].floor()
+        volume = _part(volume, axis, first, position[-1].ceil())
+        cells = torch.arange(volume.size(axis), dtype=torch.float32, device=volume.device) + first
+        weights.append((1 - (position[:, None] - cells).abs()).clamp(min=0))
+    planes = weights[1] @ (volume.float() @ weights[2].t())
+    return (weights[0] @ planes.flatten(1)).view(size)
 
 
 def resample_nearest(volume: Tensor, step: Tensor, size: list[int]) -> Tensor:

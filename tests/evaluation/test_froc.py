@@ -76,6 +76,11 @@ def test_refuses_scans_outside_the_list(evaluate):
     assert status == 1 and "stray" in error
 
 
+def test_refuses_ids_that_lost_their_zeros(evaluate):
+    status, _, error = evaluate("a,0,0,0,1", "a\n00b")
+    assert status == 1 and "leading zeros: b" in error
+
+
 def test_refuses_a_scan_that_failed(evaluate):
     status, _, error = evaluate("a,0,0,0,1", "seriesuid,status\na,done\nb,failed")
     assert status == 1 and "could not be processed: b" in error

@@ -37,6 +37,7 @@ def test_reads_as_the_clean_file(tmp_path, variant):
         ("1e1", "nan", "line 3: 'coordX'"),
         (",10\n", "\n", "line 3: 'diameter_mm' is empty"),
         ("4.5", '"4.5', "line 2: a quote opens"),
+        ("ü.1", "Total", "line 3: 'Total' looks like"),
         ("coordY", "y", "line 1: no column named coordY"),
         ("_mm", "_mm,COORDX", "two columns"),
         ("seriesuid", "PK\x03\x04", "workbook"),

@@ -10,7 +10,7 @@ from nodulenet.io.cases import Case, case_id, find_cases, is_scan_file
 from nodulenet.io.datasets.records import Dataset, Record
 from nodulenet.io.dicom.files import walk
 from nodulenet.io.marks import read_annotations
-from nodulenet.io.tables import Row, read_table
+from nodulenet.io.tables import Row, differing_in_zeros, read_table
 from nodulenet.io.volumes import volume_suffix
 
 _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
@@ -85,7 +85,7 @@ def read_folder(root: Path, config: DataConfig) -> Dataset:
     if missing := sorted({*(nodules or ()), *masks} - ids):
         # A few subsets of LUNA16 are a fair start. Elsewhere this means lost labels, as when ids lose their zeros.
         is_partial = any(record.fold is not None for record in records) or _table(config.cases, root, "cases.csv")
-        lost = [name for name in missing if name.lstrip("0") in {other.lstrip("0") for other in ids}]
+        lost = differing_in_zeros(missing, ids)
         message = f"These ids have labels but no image: {listing(lost or missing)}."
         if is_partial and not lost and set(nodules or masks) & ids:
             notes.append(message)

@@ -39,14 +39,10 @@ class Frame:
     number: int | None
 
 
-def _value(header: pydicom.Dataset, index: int, group: str, keyword: str) -> Any:
-    """An attribute from the frame's own functional group, the shared one, or the top level."""
-    for sequence, item in (("PerFrameFunctionalGroupsSequence", index), ("SharedFunctionalGroupsSequence", 0)):
-        groups = header.get(sequence)
-        macro = groups[item].get(group) if groups and item < len(groups) else None
-        if macro and macro[0].get(keyword) is not None:
-            return macro[0].get(keyword)
-    return header.get(keyword)
+def _groups(header: pydicom.Dataset, index: int) -> list[pydicom.Dataset]:
+    """The frame's own functional groups, then the shared ones."""
+    own, shared = header.get("PerFrameFunctionalGroupsSequence"), header.get("SharedFunctionalGroupsSequence")
+    return [*(own or ())[index : index + 1], *(shared or ())[:1]]
 
 
 def _numbers(value: Any, count: int, name: str) -> np.ndarray:
@@ -57,17 +53,23 @@ def _numbers(value: Any, count: int, name: str) -> np.ndarray:
 
 
 def _frame(file: DicomFile, index: int, count: int) -> Frame:
-    header = file.header
+    header, groups = file.header, _groups(file.header, index)
+
+    def attribute(group: str, keyword: str) -> Any:
+        holders = [*(item for macros in groups for item in macros.get(group) or ()), header]
+        return next(
+            (value for holder in holders if keyword in holder and (value := holder.get(keyword)) is not None), None
+        )
 
     def numbers(group: str, keyword: str, length: int, default: float | None = None) -> np.ndarray:
-        value = _value(header, index, group, keyword)
+        value = attribute(group, keyword)
         return _numbers(default if value is None else value, length, keyword)
 
     if count > 1 and len(header.get("PerFrameFunctionalGroupsSequence") or ()) != count:
         raise ValueError("its frames have no positions")
     along_row, along_column = numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6).reshape(2, 3)
     directions = np.stack([along_column, along_row])
-    if not np.allclose(directions @ directions.T, np.eye(2), atol=0.02):
+    if np.abs(directions @ directions.T - np.eye(2)).max() > 0.02:
         raise ValueError("its ImageOrientationPatient is not two perpendicular unit vectors")
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     keys = ("AcquisitionNumber", "FrameAcquisitionNumber", "TemporalPositionIndex", "TemporalPositionIdentifier")
@@ -80,8 +82,8 @@ def _frame(file: DicomFile, index: int, count: int) -> Frame:
         shape=(int(header.Rows), int(header.Columns)),
         slope=float(numbers("PixelValueTransformationSequence", "RescaleSlope", 1, 1.0)[0]),
         intercept=float(numbers("PixelValueTransformationSequence", "RescaleIntercept", 1, 0.0)[0]),
-        has_rescale=_value(header, index, "PixelValueTransformationSequence", "RescaleIntercept") is not None,
-        acquisition=tuple(str(_value(header, index, "FrameContentSequence", key)) for key in keys),
+        has_rescale=attribute("PixelValueTransformationSequence", "RescaleIntercept") is not None,
+        acquisition=tuple(str(attribute("FrameContentSequence", key)) for key in keys),
         number=int(number) if isinstance(number, int) else None,
     )
 
