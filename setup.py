@@ -63,7 +63,16 @@ def compile_command(extension: Extension) -> list[str]:
     common += [f"-L{root / 'lib'}", "-ltorch_cpu"]
     if extension.name == CPU.name:
         compiler = os.environ.get("CXX", "c++").split()
-        return [*compiler, "-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-Wno-psabi", *common]
+        # The kernels have their own vectors; the compiler would only bloat their scalar tails.
+        return [
+            *compiler,
+            "-fno-tree-vectorize",
+            "-fPIC",
+            "-fvisibility=hidden",
+            "-fno-math-errno",
+            "-Wno-psabi",
+            *common,
+        ]
     if torch.version.cuda is None:
         raise BuildSkipped("it was built against a torch without CUDA")
     host = "-Xcompiler=-fPIC,-fvisibility=hidden"

@@ -1,5 +1,5 @@
-// LayerNorm on the CPU. Rows go in groups: all statistics first, then all outputs, so that the
-// square root of one short row does not stall the next.
+// LayerNorm on the CPU. Four rows go side by side, so that one row's chain of additions, or its
+// square root, does not leave the processor idle.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 
 namespace nodulenet::cpu {
 
-constexpr int64_t kRowGroup = 8;
+constexpr int kRowGroup = 4;
 constexpr int64_t kElementsPerTask = 16384;
 
 // Weight and bias gradients are summed in a fixed number of parts, whatever the number of threads.
@@ -24,30 +24,22 @@ void with_activation(Activation activation, const Body& body) {
   body(activation);
 }
 
-template <class V>
-inline V activate_lanes(Activation activation, V x) {
-  if constexpr (std::is_arithmetic_v<V>) {
-    return activate(activation, x);
-  } else {
-    if (activation == Activation::kNone) return x;
-    if (activation == Activation::kRelu) return x < V{} ? V{} : x;
-    for (size_t lane = 0; lane < sizeof x / sizeof x[0]; ++lane) x[lane] = activate(activation, +x[lane]);
-    return x;
-  }
+// Out of line, or every copy of the kernels would hold these slow functions again.
+template <class A>
+__attribute__((noinline)) void activate_each(Activation activation, A* x, const A* grad, size_t count) {
+  for (size_t i = 0; i < count; ++i) x[i] = grad ? activate_backward(activation, x[i], grad[i]) : activate(activation, x[i]);
 }
 
-template <class V>
-inline V activate_lanes_backward(Activation activation, V x, V grad) {
-  if constexpr (std::is_arithmetic_v<V>) {
-    return activate_backward(activation, x, grad);
-  } else {
-    if (activation == Activation::kNone) return grad;
-    if (activation == Activation::kRelu) return x <= V{} ? V{} : grad;
-    for (size_t lane = 0; lane < sizeof x / sizeof x[0]; ++lane) {
-      grad[lane] = activate_backward(activation, +x[lane], +grad[lane]);
-    }
-    return grad;
-  }
+// The activation of `x`; or, given the gradient at its output, that at its input.
+template <class A, class V>
+inline V through(Activation activation, V x, const V* grad = nullptr) {
+  if (activation == Activation::kNone) return grad ? *grad : x;
+  if (activation == Activation::kRelu) return x <= V{} ? V{} : grad ? *grad : x;
+  A lanes[2][sizeof(V) / sizeof(A)];
+  store(lanes[0], x);
+  store(lanes[1], grad ? *grad : x);
+  activate_each(activation, lanes[0], grad ? lanes[1] : nullptr, sizeof(V) / sizeof(A));
+  return load<V>(lanes[0]);
 }
 
 // Stands ones and zeros in for a missing weight and bias, to keep branches out of the loops.
@@ -63,99 +55,125 @@ struct Affine {
   }
 };
 
-template <class T, class Kind, class A = Wide<T>>
-inline void normalise_group(const Rows<T> rows, int64_t first, int64_t count, T* output, A eps, Kind activation) {
-  const int64_t width = rows.width;
-  const A share = A(1) / A(width);
-  // Values are taken relative to the row's first, which keeps the statistics exact at a large mean.
-  A pivot[kRowGroup], offset[kRowGroup], rstd[kRowGroup] = {};
-  for (int64_t r = 0; r < count; ++r) {
-    const T* x = rows.input + (first + r) * width;
-    Sum<A> sum;
-    pivot[r] = A(x[0]);
-    for_lanes<A>(width, [&](auto v, int64_t i) { sum.add(load<decltype(v)>(x + i) - pivot[r]); });
-    offset[r] = sum.total() * share;
+// Calls body(first row, number of rows as a constant) over [begin, end).
+template <class Body>
+inline void for_groups(int64_t begin, int64_t end, const Body& body) {
+  for (; begin + kRowGroup <= end; begin += kRowGroup) body(begin, std::integral_constant<int, kRowGroup>{});
+  for (; begin < end; ++begin) body(begin, std::integral_constant<int, 1>{});
+}
+
+template <int kRows, class Body>
+inline void for_rows(const Body& body) {
+#pragma GCC unroll 4
+  for (int r = 0; r < kRows; ++r) body(r);
+}
+
+// Values are taken relative to their row's first, which keeps the statistics exact at a large mean.
+template <class T, int kRows, class A = Wide<T>>
+struct Group {
+  const T* input;
+  const A *weight, *bias;
+  int64_t width;
+  A pivot[kRows], offset[kRows] = {}, rstd[kRows] = {};
+
+  Group(const Rows<T>& rows, int64_t first)
+      : input(rows.input + first * rows.width), weight(rows.weight), bias(rows.bias), width(rows.width) {
+    for_rows<kRows>([&](int r) { pivot[r] = A(input[r * width]); });
   }
-  for (int64_t r = 0; r < count; ++r) {
-    const T* x = rows.input + (first + r) * width;
-    Sum<A> squares;
-    for_lanes<A>(width, [&](auto v, int64_t i) {
-      v = load<decltype(v)>(x + i) - pivot[r] - offset[r];
-      squares.add(v * v);
-    });
-    rstd[r] = squares.total();
+
+  // Calls body(V{}, row, column) for every element.
+  template <class Body>
+  void for_elements(const Body& body) const {
+    for_lanes<A>(width, [&](auto v, int64_t i) { for_rows<kRows>([&](int r) { body(v, r, i); }); });
   }
-  for (A& value : rstd) value = A(1) / std::sqrt(value * share + eps);
-  for (int64_t r = 0; r < count; ++r) {
-    const int64_t at = (first + r) * width;
-    for_lanes<A>(width, [&](auto v, int64_t i) {
-      using V = decltype(v);
-      const V normal = (load<V>(rows.input + at + i) - pivot[r] - offset[r]) * rstd[r];
-      store(output + at + i, activate_lanes<V>(activation, normal * load<V>(rows.weight + i) + load<V>(rows.bias + i)));
-    });
-    if (rows.offset) rows.offset[first + r] = offset[r], rows.rstd[first + r] = rstd[r];
+
+  template <class V>
+  V centred(int r, int64_t i) const {
+    return load<V>(input + r * width + i) - pivot[r] - offset[r];
   }
+
+  template <class V>
+  V normalised(int r, int64_t i) const {
+    return (load<V>(input + r * width + i) - pivot[r]) * rstd[r] - offset[r] * rstd[r];
+  }
+
+  template <class V>
+  V affine(V normal, int64_t i) const {
+    return normal * load<V>(weight + i) + load<V>(bias + i);
+  }
+
+  template <class V, class Kind>
+  Element<V> element(const T* grad, int r, int64_t i, Kind activation) const {
+    const V normal = normalised<V>(r, i), incoming = load<V>(grad + r * width + i);
+    return {normal, through<A>(activation, affine(normal, i), &incoming)};
+  }
+};
+
+template <int kRows, class T, class Kind, class A = Wide<T>>
+inline void normalise_group(const Rows<T>& rows, int64_t first, T* output, A eps, Kind activation) {
+  Group<T, kRows> group(rows, first);
+  const A share = A(1) / A(group.width);
+  Sum<A> sums[kRows], squares[kRows];
+  group.for_elements([&](auto v, int r, int64_t i) { sums[r].add(group.template centred<decltype(v)>(r, i)); });
+  for_rows<kRows>([&](int r) { group.offset[r] = sums[r].total() * share; });
+  group.for_elements([&](auto v, int r, int64_t i) {
+    v = group.template centred<decltype(v)>(r, i);
+    squares[r].add(v * v);
+  });
+  for_rows<kRows>([&](int r) { group.rstd[r] = A(1) / std::sqrt(squares[r].total() * share + eps); });
+  output += first * group.width;
+  group.for_elements([&](auto v, int r, int64_t i) {
+    v = group.affine(group.template normalised<decltype(v)>(r, i), i);
+    store(output + r * group.width + i, through<A>(activation, v));
+  });
+  if (!rows.offset) return;
+  for_rows<kRows>([&](int r) { rows.offset[first + r] = group.offset[r], rows.rstd[first + r] = group.rstd[r]; });
 }
 
 template <class T>
 void layer_norm_forward(const Rows<T>& given, T* output, Wide<T> eps) {
   const Affine<T> affine(given);
   with_activation(given.activation, [&](auto activation) {
-    parallel(given.count, kElementsPerTask / given.width, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; row += kRowGroup) {
-        normalise_group(affine.rows, row, lesser(kRowGroup, end - row), output, eps, activation);
-      }
+    parallel(ceil_div(given.count, kRowGroup), kElementsPerTask / (kRowGroup * given.width), [&](int64_t begin, int64_t end) {
+      for_groups(begin * kRowGroup, lesser(end * kRowGroup, given.count), [&](int64_t first, auto count) {
+        normalise_group<decltype(count)::value>(affine.rows, first, output, eps, activation);
+      });
     });
   });
 }
 
-template <class V, class T, class Kind>
-inline Element<V> element_at(const Rows<T>& rows, const T* grad, int64_t row, int64_t i, Kind activation) {
-  const int64_t at = row * rows.width + i;
-  const V normal = (load<V>(rows.input + at) - Wide<T>(rows.input[at - i]) - rows.offset[row]) * rows.rstd[row];
-  const V before = normal * load<V>(rows.weight + i) + load<V>(rows.bias + i);
-  return {normal, activate_lanes_backward<V>(activation, before, load<V>(grad + at))};
-}
-
-template <class T, class Kind, class A = Wide<T>>
-inline void input_gradient(const Rows<T> rows, const T* grad, int64_t first, int64_t count, T* result, Kind activation) {
-  A level[kRowGroup], slope[kRowGroup];
-  const A share = A(1) / A(rows.width);
-  for (int64_t r = 0; r < count; ++r) {
-    Sum<A> plain, weighted;
-    for_lanes<A>(rows.width, [&](auto v, int64_t i) {
-      const auto element = element_at<decltype(v)>(rows, grad, first + r, i, activation);
-      v = element.grad * load<decltype(v)>(rows.weight + i);
-      plain.add(v);
-      weighted.add(v * element.normal);
-    });
-    level[r] = plain.total() * share;
-    slope[r] = weighted.total() * share;
-  }
-  for (int64_t r = 0; r < count; ++r) {
-    const A rstd = rows.rstd[first + r];
-    for_lanes<A>(rows.width, [&](auto v, int64_t i) {
-      const auto element = element_at<decltype(v)>(rows, grad, first + r, i, activation);
-      v = element.grad * load<decltype(v)>(rows.weight + i) - level[r] - element.normal * slope[r];
-      store(result + (first + r) * rows.width + i, v * rstd);
-    });
-  }
+template <class T, int kRows, class Kind, class A = Wide<T>>
+inline void input_gradient(const Group<T, kRows>& group, const T* grad, T* result, Kind activation) {
+  Sum<A> plain[kRows], weighted[kRows];
+  group.for_elements([&](auto v, int r, int64_t i) {
+    const auto element = group.template element<decltype(v)>(grad, r, i, activation);
+    v = element.grad * load<decltype(v)>(group.weight + i);
+    plain[r].add(v);
+    weighted[r].add(v * element.normal);
+  });
+  const A share = A(1) / A(group.width);
+  A level[kRows], slope[kRows];
+  for_rows<kRows>([&](int r) { level[r] = plain[r].total() * share, slope[r] = weighted[r].total() * share; });
+  group.for_elements([&](auto v, int r, int64_t i) {
+    const auto element = group.template element<decltype(v)>(grad, r, i, activation);
+    v = element.grad * load<decltype(v)>(group.weight + i) - level[r] - element.normal * slope[r];
+    store(result + r * group.width + i, v * group.rstd[r]);
+  });
 }
 
 // Adds to `sums`: the weight's gradient, then the bias's.
-template <class T, class Kind, class A = Wide<T>>
-inline void parameter_gradient(const Rows<T> rows, const T* grad, int64_t first, int64_t count, A* sums,
-                               Kind activation) {
-  for_lanes<A>(rows.width, [&](auto v, int64_t i) {
+template <class T, int kRows, class Kind, class A = Wide<T>>
+inline void parameter_gradient(const Group<T, kRows>& group, const T* grad, A* sums, Kind activation) {
+  for_lanes<A>(group.width, [&](auto v, int64_t i) {
     using V = decltype(v);
     V weight{}, bias{};
-    for (int64_t row = first; row < first + count; ++row) {
-      const auto element = element_at<V>(rows, grad, row, i, activation);
+    for_rows<kRows>([&](int r) {
+      const auto element = group.template element<V>(grad, r, i, activation);
       weight += element.grad * element.normal;
       bias += element.grad;
-    }
+    });
     store(sums + i, load<V>(sums + i) + weight);
-    store(sums + rows.width + i, load<V>(sums + rows.width + i) + bias);
+    store(sums + group.width + i, load<V>(sums + group.width + i) + bias);
   });
 }
 
@@ -169,12 +187,12 @@ void layer_norm_backward(const Rows<T>& given, const T* grad, T* grad_input, A* 
       std::vector<A> sums(2 * width);  // apart from `partial`, whose cache lines the threads share
       for (int64_t part = begin; part < end; ++part) {
         std::fill(sums.begin(), sums.end(), A(0));
-        const int64_t last = given.count * (part + 1) / parts;
-        for (int64_t row = given.count * part / parts; row < last; row += kRowGroup) {
-          const int64_t count = lesser(kRowGroup, last - row);
-          if (grad_input) input_gradient(affine.rows, grad, row, count, grad_input, activation);
-          if (grad_weight) parameter_gradient(affine.rows, grad, row, count, sums.data(), activation);
-        }
+        for_groups(given.count * part / parts, given.count * (part + 1) / parts, [&](int64_t first, auto count) {
+          Group<T, decltype(count)::value> group(affine.rows, first);
+          for (int r = 0; r < count; ++r) group.offset[r] = given.offset[first + r], group.rstd[r] = given.rstd[first + r];
+          if (grad_input) input_gradient(group, grad + first * width, grad_input + first * width, activation);
+          if (grad_weight) parameter_gradient(group, grad + first * width, sums.data(), activation);
+        });
         if (grad_weight) std::copy(sums.begin(), sums.end(), partial + 2 * width * part);
       }
     });
