@@ -3,11 +3,12 @@
 import copy
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.exc import TorchDynamoException
 from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 
 from nodulenet.diagnostics.comparison import GRADIENT, Report, Results, Row, Section, compare
@@ -60,6 +61,11 @@ class _Way:
         return results
 
 
+def _cause(error: Exception) -> str:
+    words = " ".join(str(error).split())
+    return f"{type(error).__name__}: {words if len(words) < 400 else words[:200] + ' ... ' + words[-200:]}"
+
+
 def _ways(backend: str, module: nn.Module, device: torch.device) -> tuple[str, _Way, _Way]:
     """A title, the reference, and what is compared with it."""
     cpu = torch.device("cpu")
@@ -74,7 +80,10 @@ def _ways(backend: str, module: nn.Module, device: torch.device) -> tuple[str, _
     if backend == "fallback":
         return "fallback ops against compiled ops", eager, _Way(other, other, cpu)
     if backend == "torchscript":
-        scripted = torch.jit.script(other)
+        try:
+            scripted = torch.jit.script(other)
+        except Exception as error:
+            raise _Unavailable(f"the module does not script: {_cause(error)}") from error
         return "TorchScript against eager", eager, _Way(scripted, scripted, cpu)
     if backend == "compile":
         torch.compiler.reset()
@@ -164,9 +173,8 @@ def verify(
                 section = _section(backend, module, arguments, chosen, tolerance)
         except _Unavailable as reason:
             section = Section(backend, backend, not_run=str(reason))
-        except Exception as error:  # Any compiler may refuse any module; the report says so and goes on.
-            cause = " ".join(str(error).split())[:300]
-            section = Section(backend, backend, not_run=f"{type(error).__name__}: {cause}")
-            section = replace(section, failed=backend not in ("torchscript", "compile"))
+        except Exception as error:  # The report says so, and goes on.
+            is_refusal = isinstance(error, TorchDynamoException)  # such as having no C++ compiler
+            section = Section(backend, backend, not_run=_cause(error), failed=not is_refusal)
         sections.append(section)
     return Report(sections)

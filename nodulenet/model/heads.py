@@ -62,7 +62,7 @@ class ScreeningHead(nn.Module):
             self.output.get_parameter("bias").zero_()[0] = -5
 
     def forward(self, features: Tensor) -> Tensor:
-        return to_float32(self.output(torch.relu_(self.hidden(features))))
+        return to_float32(self.output(torch.relu(self.hidden(features))))
 
     @float_function
     def decode(self, cells: Tensor, codes: Tensor) -> Tensor:
