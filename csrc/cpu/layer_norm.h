@@ -69,7 +69,7 @@ inline void for_rows(const Body& body) {
 }
 
 // Values are taken relative to their row's first, which keeps the statistics exact at a large mean.
-template <class T, int kRows, class A = Wide<T>>
+template <class T, int kRows, int kBytes, class A = Wide<T>>
 struct Group {
   const T* input;
   const A *weight, *bias;
@@ -84,7 +84,7 @@ struct Group {
   // Calls body(V{}, row, column) for every element.
   template <class Body>
   void for_elements(const Body& body) const {
-    for_lanes<A>(width, [&](auto v, int64_t i) { for_rows<kRows>([&](int r) { body(v, r, i); }); });
+    for_lanes<A, kBytes>(width, [&](auto v, int64_t i) { for_rows<kRows>([&](int r) { body(v, r, i); }); });
   }
 
   template <class V>
@@ -109,11 +109,11 @@ struct Group {
   }
 };
 
-template <int kRows, class T, class Kind, class A = Wide<T>>
+template <int kRows, int kBytes, class T, class Kind, class A = Wide<T>>
 inline void normalise_group(const Rows<T>& rows, int64_t first, T* output, A eps, Kind activation) {
-  Group<T, kRows> group(rows, first);
+  Group<T, kRows, kBytes> group(rows, first);
   const A share = A(1) / A(group.width);
-  Sum<A> sums[kRows], squares[kRows];
+  Sum<A, kBytes> sums[kRows], squares[kRows];
   group.for_elements([&](auto v, int r, int64_t i) { sums[r].add(group.template centred<decltype(v)>(r, i)); });
   for_rows<kRows>([&](int r) { group.offset[r] = sums[r].total() * share; });
   group.for_elements([&](auto v, int r, int64_t i) {
@@ -134,17 +134,18 @@ template <class T>
 void layer_norm_forward(const Rows<T>& given, T* output, Wide<T> eps) {
   const Affine<T> affine(given);
   with_activation(given.activation, [&](auto activation) {
-    parallel(ceil_div(given.count, kRowGroup), kElementsPerTask / (kRowGroup * given.width), [&](int64_t begin, int64_t end) {
+    const int64_t groups = ceil_div(given.count, kRowGroup), grain = kElementsPerTask / (kRowGroup * given.width);
+    parallel_rows<T>(groups, grain, given.width, [&](auto bytes, int64_t begin, int64_t end) {
       for_groups(begin * kRowGroup, lesser(end * kRowGroup, given.count), [&](int64_t first, auto count) {
-        normalise_group<decltype(count)::value>(affine.rows, first, output, eps, activation);
+        normalise_group<decltype(count)::value, decltype(bytes)::value>(affine.rows, first, output, eps, activation);
       });
     });
   });
 }
 
-template <class T, int kRows, class Kind, class A = Wide<T>>
-inline void input_gradient(const Group<T, kRows>& group, const T* grad, T* result, Kind activation) {
-  Sum<A> plain[kRows], weighted[kRows];
+template <class T, int kRows, int kBytes, class Kind, class A = Wide<T>>
+inline void input_gradient(const Group<T, kRows, kBytes>& group, const T* grad, T* result, Kind activation) {
+  Sum<A, kBytes> plain[kRows], weighted[kRows];
   group.for_elements([&](auto v, int r, int64_t i) {
     const auto element = group.template element<decltype(v)>(grad, r, i, activation);
     v = element.grad * load<decltype(v)>(group.weight + i);
@@ -162,9 +163,9 @@ inline void input_gradient(const Group<T, kRows>& group, const T* grad, T* resul
 }
 
 // Adds to `sums`: the weight's gradient, then the bias's.
-template <class T, int kRows, class Kind, class A = Wide<T>>
-inline void parameter_gradient(const Group<T, kRows>& group, const T* grad, A* sums, Kind activation) {
-  for_lanes<A>(group.width, [&](auto v, int64_t i) {
+template <class T, int kRows, int kBytes, class Kind, class A = Wide<T>>
+inline void parameter_gradient(const Group<T, kRows, kBytes>& group, const T* grad, A* sums, Kind activation) {
+  for_lanes<A, kBytes>(group.width, [&](auto v, int64_t i) {
     using V = decltype(v);
     V weight{}, bias{};
     for_rows<kRows>([&](int r) {
@@ -183,12 +184,12 @@ void layer_norm_backward(const Rows<T>& given, const T* grad, T* grad_input, A* 
   const Affine<T> affine(given);
   const int64_t width = given.width, parts = layer_norm_parts(given.count);
   with_activation(given.activation, [&](auto activation) {
-    parallel(parts, kElementsPerTask / (64 * width), [&](int64_t begin, int64_t end) {
+    parallel_rows<T>(parts, kElementsPerTask / (64 * width), width, [&](auto bytes, int64_t begin, int64_t end) {
       std::vector<A> sums(2 * width);  // apart from `partial`, whose cache lines the threads share
       for (int64_t part = begin; part < end; ++part) {
         std::fill(sums.begin(), sums.end(), A(0));
         for_groups(given.count * part / parts, given.count * (part + 1) / parts, [&](int64_t first, auto count) {
-          Group<T, decltype(count)::value> group(affine.rows, first);
+          Group<T, decltype(count)::value, decltype(bytes)::value> group(affine.rows, first);
           for (int r = 0; r < count; ++r) group.offset[r] = given.offset[first + r], group.rstd[r] = given.rstd[first + r];
           if (grad_input) input_gradient(group, grad + first * width, grad_input + first * width, activation);
           if (grad_weight) parameter_gradient(group, grad + first * width, sums.data(), activation);

@@ -1,4 +1,4 @@
-// Portable vectors (the GCC and Clang extension), and threads that pick AVX2 at run time.
+// Portable vectors (the GCC and Clang extension), and threads that pick the instruction set at run time.
 #pragma once
 
 #include <torch/csrc/stable/ops.h>
@@ -16,11 +16,11 @@ struct VectorOf {
   typedef T type __attribute__((vector_size(sizeof(T) * kCount)));
 };
 
-template <class A>
-constexpr int kLanes = 32 / sizeof(A);
+template <class A, int kBytes = 32>
+constexpr int kLanes = kBytes / sizeof(A);
 
-template <class A>
-using Vector = typename VectorOf<A, kLanes<A>>::type;
+template <class A, int kBytes = 32>
+using Vector = typename VectorOf<A, kLanes<A, kBytes>>::type;
 
 // `V` is Wide<T> or a vector of it, so that one body serves a loop and its tail.
 template <class V, class T>
@@ -31,11 +31,11 @@ inline V load(const T* source) {
   } else if constexpr (std::is_arithmetic_v<T>) {
     std::memcpy(&value, source, sizeof value);
   } else if constexpr (std::is_same_v<T, c10::BFloat16>) {
-    VectorOf<uint16_t, 8>::type bits;
+    Vector<uint16_t, sizeof(V) / 2> bits;
     std::memcpy(&bits, source, sizeof bits);
-    value = (V)(__builtin_convertvector(bits, VectorOf<uint32_t, 8>::type) << 16);
+    value = (V)(__builtin_convertvector(bits, Vector<uint32_t, sizeof(V)>) << 16);
   } else {
-    for (int lane = 0; lane < kLanes<float>; ++lane) value[lane] = float(source[lane]);
+    for (int lane = 0; lane < kLanes<float, sizeof(V)>; ++lane) value[lane] = float(source[lane]);
   }
   return value;
 }
@@ -47,56 +47,70 @@ inline void store(T* target, V value) {
   } else if constexpr (std::is_arithmetic_v<T>) {
     std::memcpy(target, &value, sizeof value);
   } else if constexpr (std::is_same_v<T, c10::BFloat16>) {
-    const auto bits = (VectorOf<uint32_t, 8>::type)value;
+    const auto bits = (Vector<uint32_t, sizeof(V)>)value;
     const auto nearest_even = value == value ? (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 : bits * 0 + 0x7FC0;
-    const auto narrow = __builtin_convertvector(nearest_even, VectorOf<uint16_t, 8>::type);
+    const auto narrow = __builtin_convertvector(nearest_even, Vector<uint16_t, sizeof(V) / 2>);
     std::memcpy(static_cast<void*>(target), &narrow, sizeof narrow);
   } else {
-    for (int lane = 0; lane < kLanes<float>; ++lane) target[lane] = T(value[lane]);
+    for (int lane = 0; lane < kLanes<float, sizeof(V)>; ++lane) target[lane] = T(value[lane]);
   }
 }
 
 // Calls body(V{}, i) over [0, count): V is a vector while a whole one fits, then a scalar.
-template <class A, class Body>
+template <class A, int kBytes = 32, class Body>
 inline void for_lanes(int64_t count, const Body& body) {
   int64_t i = 0;
-  for (; i + kLanes<A> <= count; i += kLanes<A>) body(Vector<A>{}, i);
+  for (; i + kLanes<A, kBytes> <= count; i += kLanes<A, kBytes>) body(Vector<A, kBytes>{}, i);
+  if constexpr (kBytes == 64) return;  // chosen only where nothing is left over
+#pragma GCC unroll 1
   for (; i < count; ++i) body(A{}, i);
 }
 
 // A running sum that takes vectors and scalars.
-template <class A>
+template <class A, int kBytes>
 struct Sum {
-  Vector<A> lanes{};
-  A tail{};
+  Vector<A, kBytes> lanes{};
 
-  void add(Vector<A> value) { lanes += value; }
-  void add(A value) { tail += value; }
+  void add(Vector<A, kBytes> value) { lanes += value; }
+  void add(A value) { lanes += Vector<A, kBytes>{value}; }
 
   A total() const {
-    typename VectorOf<A, kLanes<A> / 2>::type half[2];
-    std::memcpy(half, &lanes, sizeof lanes);
-    const auto folded = half[0] + half[1];
-    if constexpr (kLanes<A> == 8) return tail + ((folded[0] + folded[2]) + (folded[1] + folded[3]));
-    return tail + (folded[0] + folded[1]);
+    if constexpr (kBytes > 16) {
+      Vector<A, kBytes / 2> half[2];
+      std::memcpy(half, &lanes, sizeof lanes);
+      return Sum<A, kBytes / 2>{half[0] + half[1]}.total();
+    } else if constexpr (kLanes<A, kBytes> == 4) {
+      const auto pairs = lanes + Vector<A, kBytes>{lanes[2], lanes[3], lanes[2], lanes[3]};
+      return pairs[0] + pairs[1];
+    } else {
+      return lanes[0] + lanes[1];
+    }
   }
 };
 
 #if defined(__x86_64__)
-// Honours the variable that turns PyTorch's own AVX kernels off.
-inline bool use_avx2() {
-  static const bool chosen = [] {
-    const char* capability = std::getenv("ATEN_CPU_CAPABILITY");
-    if (capability && std::strcmp(capability, "default") == 0) return false;
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+enum class Instructions { kPortable, kAvx2, kAvx512 };
+
+// Honours the variable that limits PyTorch's own kernels.
+inline Instructions instructions() {
+  static const Instructions chosen = [] {
+    const char* limit = std::getenv("ATEN_CPU_CAPABILITY");
+    const auto is = [&](const char* name) { return limit && std::strcmp(limit, name) == 0; };
+    if (is("default") || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Instructions::kPortable;
+    return is("avx2") || !__builtin_cpu_supports("avx512f") ? Instructions::kAvx2 : Instructions::kAvx512;
   }();
   return chosen;
 }
 
-// `flatten` inlines the whole body here, so all of it is compiled a second time, for AVX2.
+// `flatten` inlines the whole body here, so all of it is compiled again, for that instruction set.
 template <class Body>
 __attribute__((target("avx2,fma"), flatten)) void run_avx2(const Body& body, int64_t begin, int64_t end) {
   body(begin, end);
+}
+
+template <class Body>
+__attribute__((target("avx512f,fma"), flatten)) void run_avx512(const Body& body, int64_t begin, int64_t end) {
+  body(std::integral_constant<int, 64>{}, begin, end);
 }
 #endif
 
@@ -104,10 +118,24 @@ template <class Body>
 void parallel(int64_t count, int64_t grain, const Body& body) {
   torch::stable::parallel_for(0, count, greater<int64_t>(grain, 1), [&](int64_t begin, int64_t end) {
 #if defined(__x86_64__)
-    if (use_avx2()) return run_avx2(body, begin, end);
+    if (instructions() != Instructions::kPortable) return run_avx2(body, begin, end);
 #endif
     body(begin, end);
   });
+}
+
+// Calls body(a vector's bytes as a constant, begin, end), with AVX-512 where its vectors fill a row of `width` exactly.
+template <class T, class Body>
+void parallel_rows(int64_t count, int64_t grain, [[maybe_unused]] int64_t width, const Body& body) {
+#if defined(__x86_64__)
+  if constexpr (std::is_same_v<T, float> || std::is_same_v<T, c10::BFloat16>) {
+    if (instructions() == Instructions::kAvx512 && width % kLanes<float, 64> == 0) {
+      const auto task = [&](int64_t begin, int64_t end) { run_avx512(body, begin, end); };
+      return torch::stable::parallel_for(0, count, greater<int64_t>(grain, 1), task);
+    }
+  }
+#endif
+  parallel(count, grain, [&](int64_t begin, int64_t end) { body(std::integral_constant<int, 32>{}, begin, end); });
 }
 
 }  // namespace nodulenet::cpu

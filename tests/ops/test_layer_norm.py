@@ -29,9 +29,10 @@ def parameters(width, like):
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("activation", [None, "relu", "silu", "gelu"])
-def test_matches_torch_in_float64(device, dtype, activation):
-    x = torch.randn(3, 5, 37, device=device).to(dtype)
-    check(x, *parameters(37, x), activation)
+@pytest.mark.parametrize("width", [37, 48], ids=["with a tail", "whole vectors"])
+def test_matches_torch_in_float64(device, dtype, activation, width):
+    x = torch.randn(3, 5, width, device=device).to(dtype)
+    check(x, *parameters(width, x), activation)
 
 
 @pytest.mark.parametrize("shape", [(5, 1), (9, 8), (150, 16), (3, 1024), (3, 1500), (0, 4), (7,)], ids=str)
