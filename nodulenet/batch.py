@@ -1,8 +1,9 @@
 """Many scans: unique names, a status for each, reruns that skip what is done, and sharing among ranks."""
 
 import json
+import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -11,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from nodulenet import __version__
-from nodulenet.errors import NoduleNetError, UsageError
-from nodulenet.files import StrPath, write_json
+from nodulenet.errors import NoduleNetError, listing
+from nodulenet.files import StrPath, make_output_folder, write_json
 from nodulenet.findings import Findings
 from nodulenet.inference.detector import Detector
 from nodulenet.io.cases import RESULT_FILES, RESULT_MARKER, Case, find_cases
@@ -21,7 +22,7 @@ from nodulenet.ranks import joined
 from nodulenet.reporting import DEFAULT_OUTPUTS
 from nodulenet.reporting.csv_table import write_predictions, write_table
 from nodulenet.reporting.json_result import nodule_record
-from nodulenet.reporting.outputs import check_outputs, write_results
+from nodulenet.reporting.outputs import checked_outputs, write_results
 from nodulenet.scan import Scan
 
 MARKER_VERSION = 1
@@ -32,7 +33,7 @@ _UNSAFE = re.compile(r"[\x00-\x1f\x7f/\\\ud800-\udfff]|^[. ]|[. ]$")
 @dataclass(frozen=True)
 class Options:
     threshold: float | None = None
-    write: tuple[str, ...] = DEFAULT_OUTPUTS
+    write: Collection[str] = DEFAULT_OUTPUTS
     whole_volume: bool = False
     series: str | None = None
     identify: bool = False
@@ -88,11 +89,20 @@ class _Job:
 
     def __init__(self, case: Case, output: Path, options: Options, model: str) -> None:
         self.case, self.folder, self.options = case, output / case.id, options
-        self.settings = json.dumps([__version__, model, asdict(options), case.stamp()])
+        self.write = set(options.write) - {"csv"}  # The batch has one table for all its scans.
+        self.settings = json.dumps([__version__, model, asdict(replace(options, write=())), case.stamp()])
+
+    def _files(self) -> list[str]:
+        return [name for name in RESULT_FILES if (self.folder / name).exists()]
+
+    def _current_marker(self) -> dict[str, Any]:
+        """The marker, if its files are all there and are what these settings would give."""
+        marker = _marker(self.folder)
+        return marker if marker.get("settings") == self.settings and set(marker["files"]) <= set(self._files()) else {}
 
     def earlier(self) -> Outcome | None:
-        marker = _marker(self.folder)
-        if marker.get("settings") == self.settings and all((self.folder / name).exists() for name in marker["files"]):
+        marker = self._current_marker()
+        if marker and self.write <= set(marker["write"]):
             return Outcome(self.case.id, str(self.case.path), **marker["outcome"], reused=True)
         return None
 
@@ -108,18 +118,22 @@ class _Job:
 
     def finish(self, scan: Scan, findings: Findings) -> Outcome:
         try:
-            self._clear()
-            self._mark()
-            findings = write_results(self.folder, scan, findings, self.options.write, self.options.identify)
+            before, current = self._files(), self._current_marker()
+            if not current:
+                self._clear()
+                self._mark()
+            findings = write_results(self.folder, scan, findings, self.write, self.options.identify)
             outcome: dict[str, Any] = {
                 "status": DONE if len(findings) else NO_NODULE,
                 "messages": [*findings.warnings, *findings.notes],
                 "nodules": [nodule_record(nodule) for nodule in findings],
             }
-            files = [name for name in RESULT_FILES if (self.folder / name).exists()]
-            self._mark(settings=self.settings, files=files, outcome=outcome)
+            written = sorted({*self.write, *current.get("write", ())})
+            self._mark(settings=self.settings, write=written, files=self._files(), outcome=outcome)
         except Exception as error:
             return self._failure(error)
+        if removed := [name for name in before if name not in self._files()]:
+            outcome["messages"].append(f"Removed an earlier result's {listing(removed)}, which no longer matched.")
         return Outcome(self.case.id, str(self.case.path), **outcome)
 
     def fail(self, error: Exception) -> Outcome:
@@ -164,7 +178,7 @@ def _run(jobs: list[_Job], detector: Detector, progress: Callable[[str, int, int
 
 
 def predict_batch(
-    inputs: Sequence[StrPath],
+    inputs: StrPath | Sequence[StrPath],
     output: StrPath,
     detector: Detector,
     options: Options = Options(),
@@ -172,17 +186,15 @@ def predict_batch(
     on_failure: Callable[[Outcome], object] = lambda outcome: None,
 ) -> list[Outcome]:
     """Writes every scan's files, `predictions.csv` and `status.csv`. Under torchrun, every rank calls this."""
-    output = Path(output)
-    check_outputs(options.write)
-    options = replace(options, threshold=detector.threshold_for(options.threshold), write=tuple(sorted(options.write)))
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"{output}: it cannot be the output folder ({error.strerror}). Give another -o.") from error
+    paths, output = [inputs] if isinstance(inputs, str | os.PathLike) else inputs, Path(output)
+    options = replace(
+        options, threshold=detector.threshold_for(options.threshold), write=checked_outputs(options.write)
+    )
+    make_output_folder(output)
 
     def find() -> list[Case]:
         found: list[Case] = []
-        for path in inputs:  # Headers save the first scan a second reading; kept for all, they would fill memory.
+        for path in paths:  # Headers save the first scan a second reading; kept for all, they would fill memory.
             found += [replace(case, headers=()) if found else case for case in find_cases(Path(path), options.series)]
         return _named(found, output)
 
@@ -207,5 +219,6 @@ def _write_tables(output: Path, outcomes: list[Outcome], options: Options) -> No
     ]
     write_table(output / "status.csv", ("seriesuid", "status", "nodules", "input", "messages"), rows)
     # With every scan failed, a table of no rows would read as "no nodule", and would replace an earlier run's.
-    if "csv" in options.write and any(outcome.status != FAILED for outcome in outcomes):
+    is_wanted = "csv" in options.write or (output / "predictions.csv").exists()  # An old one would contradict these.
+    if is_wanted and any(outcome.status != FAILED for outcome in outcomes):
         write_predictions(output / "predictions.csv", {outcome.id: outcome.nodules for outcome in outcomes})

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from nodulenet.errors import UsageError
+
 StrPath = str | os.PathLike[str]
 
 
@@ -37,3 +39,10 @@ def write_text(path: StrPath, text: str) -> None:
 
 def write_json(path: StrPath, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def make_output_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"{path}: it cannot be the output folder ({error.strerror}). Give another -o.") from error

@@ -14,7 +14,6 @@ from numpy.typing import ArrayLike
 from nodulenet.errors import ScanError
 
 AIR_HU = -1024
-AXIAL_AXES = ((0.0, 0.0, 1.0), (0.0, 1.0, 0.0), (1.0, 0.0, 0.0))
 
 
 @dataclass(frozen=True)
@@ -130,16 +129,20 @@ class Scan:
         *,
         spacing_zyx: ArrayLike,
         origin_lps: ArrayLike = (0, 0, 0),
-        axes_lps: ArrayLike = AXIAL_AXES,
+        direction: ArrayLike = (1, 0, 0, 0, 1, 0, 0, 0, 1),
         id: str = "scan",
     ) -> "Scan":
-        """`origin_lps` is the first voxel's centre; row i of `axes_lps` is the direction of array axis i."""
+        """`origin_lps` is the first voxel's centre, and `direction` is SimpleITK's matrix, flat or 3x3.
+
+        Its columns are the LPS directions of the array's last, middle and first axis, so the identity is axial.
+        """
         hu, spacing = np.asarray(hu), np.asarray(spacing_zyx, float)
-        origin, axes = np.asarray(origin_lps, float), np.asarray(axes_lps, float)
-        if hu.ndim != 3 or spacing.shape != (3,) or origin.shape != (3,) or axes.shape != (3, 3):
-            raise ScanError(f"{id}: give a 3D array, three spacings, three origin coordinates and 3x3 axes.")
+        origin, matrix = np.asarray(origin_lps, float), np.asarray(direction, float)
+        if hu.ndim != 3 or spacing.shape != (3,) or origin.shape != (3,) or matrix.size != 9:
+            raise ScanError(f"{id}: give a 3D array, three spacings, three origin coordinates and a 3x3 direction.")
+        axes = matrix.reshape(3, 3).T[::-1]
         if np.any(spacing <= 0) or not np.allclose(np.linalg.norm(axes, axis=1), 1, atol=1e-3):
-            raise ScanError(f"{id}: spacings must be positive, and the rows of axes_lps unit vectors.")
+            raise ScanError(f"{id}: spacings must be positive, and the columns of the direction unit vectors.")
         return cls(hu, Grid(hu.shape, origin, axes * spacing[:, None]), id)
 
     def marked_checked(self) -> "Scan":

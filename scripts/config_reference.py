@@ -2,6 +2,7 @@
 
 import json
 from itertools import groupby
+from typing import Literal, get_args, get_origin
 
 from nodulenet.io.config_file import config_keys
 
@@ -21,4 +22,6 @@ if __name__ == "__main__":
     for section, keys in groupby(config_keys().items(), lambda item: item[0].rpartition(".")[0]):
         print(f"\n## {section or 'Top level'}\n\n| key | default | meaning |\n| --- | --- | --- |")
         for name, field in keys:
-            print(f"| `{name}` | `{json.dumps(field.default)}` | {field.description} |")
+            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            allowed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if len(choices) > 1 else ""
+            print(f"| `{name}` | `{json.dumps(field.default)}` | {field.description}{allowed} |")

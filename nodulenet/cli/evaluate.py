@@ -4,6 +4,8 @@ import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from nodulenet.files import make_output_folder
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
@@ -32,5 +34,6 @@ def run(args: Namespace) -> None:
     if args.output:
         from nodulenet.reporting.froc_files import write_evaluation
 
+        make_output_folder(args.output)
         write_evaluation(args.output, froc, summary)
     print(json.dumps(summary)) if args.json else show_evaluation(summary)

@@ -66,6 +66,5 @@ def run(args: Namespace) -> int:
 
     detector = Detector.load(args.model, args.device)
     threshold = detector.threshold_for(args.threshold, args.false_positives)
-    write = tuple(name.strip().lower() for name in args.write.split(","))
-    options = Options(threshold, write, args.whole_volume, args.series, args.identify)
+    options = Options(threshold, args.write, args.whole_volume, args.series, args.identify)
     return predict_and_show(args.scans, args.output, detector, options, args.debug)

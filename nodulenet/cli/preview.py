@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from nodulenet.cli.train import add_config_arguments
+from nodulenet.errors import UsageError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,6 +22,8 @@ def run(args: Namespace) -> None:
     from nodulenet.training.runs import checked_data
 
     config = load_config(args.config, args.overrides)
-    path = args.output if args.output.suffix.lower() == ".png" else args.output / "preview.png"
+    path = args.output / "preview.png" if args.output.is_dir() or not args.output.suffix else args.output
+    if path.suffix.lower() != ".png":
+        raise UsageError(f"{path}: the preview is a PNG. Give a .png file or a folder.")
     draw_preview(path, config, checked_data(config, read_dataset(config.data)))
     say(f"The patches are in {path}")

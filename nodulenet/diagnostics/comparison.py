@@ -63,7 +63,8 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        return not any(section.mismatches or section.failed for section in self.sections)
+        has_compared = any(section.rows for section in self.sections)
+        return has_compared and not any(section.mismatches or section.failed for section in self.sections)
 
     def __getitem__(self, name: str) -> Section:
         return {section.name: section for section in self.sections}[name]

@@ -8,8 +8,9 @@ import numpy as np
 
 from nodulenet.errors import DataError, listing
 from nodulenet.evaluation.froc import MAX_MARKS, RATES, Froc, match_scan
+from nodulenet.files import StrPath
 from nodulenet.io.marks import read_annotations, read_predictions
-from nodulenet.io.tables import differing_in_zeros, read_ids
+from nodulenet.io.tables import nearly_known, read_ids
 
 SCHEMA_VERSION = 1
 SIZE_EDGES_MM = (0, 6, 10, 20, np.inf)
@@ -17,13 +18,13 @@ _MANY_MISSING = 0.2
 
 
 def score_tables(
-    predictions: Path, annotations: Path, excluded: Path | None = None, scans: Path | None = None
+    predictions: StrPath, annotations: StrPath, excluded: StrPath | None = None, scans: StrPath | None = None
 ) -> tuple[Froc, list[str]]:
     """The curve, and warnings about the tables."""
-    marks, nodules = read_predictions(predictions), read_annotations(annotations)
-    ignored = read_annotations(excluded, excluded=True) if excluded else {}
-    listed = read_ids(scans) if scans else sorted({*marks, *nodules})
-    if scans and (failed := read_ids(scans, where=("status", "failed"))):
+    marks, nodules = read_predictions(Path(predictions)), read_annotations(Path(annotations))
+    ignored = read_annotations(Path(excluded), excluded=True) if excluded else {}
+    listed = read_ids(Path(scans)) if scans else sorted({*marks, *nodules})
+    if scans and (failed := read_ids(Path(scans), where=("status", "failed"))):
         raise DataError(
             f"{scans}: these scans could not be processed: {listing(failed)}. Mend them, or remove their rows."
         )
@@ -31,9 +32,10 @@ def score_tables(
         raise DataError(
             f"{predictions}: it has predictions for scans that are not in {scans}: {listing(foreign)}. Mend either."
         )
-    if lost := differing_in_zeros([*nodules, *ignored], set(listed) if scans else set(marks)):
+    if lost := nearly_known([*nodules, *ignored], set(listed) if scans else set(marks)):
         raise DataError(
-            f"{annotations}: these ids differ from a scan's only in leading zeros: {listing(lost)}. Mend them."
+            f"{annotations}: these ids differ from a scan's only in leading zeros, letter case or a suffix: "
+            f"{listing(lost)}. Mend them."
         )
     if not any(name in nodules for name in listed):
         raise DataError(

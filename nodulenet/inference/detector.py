@@ -12,7 +12,7 @@ from nodulenet.errors import NoduleNetError, UsageError
 from nodulenet.files import StrPath
 from nodulenet.findings import NODULE_TYPES, Findings
 from nodulenet.inference.lungs import Lungs
-from nodulenet.inference.measuring import measure_nodule
+from nodulenet.inference.measuring import border_warnings, measure_nodule
 from nodulenet.io.model_file import StoredModel, load_model
 from nodulenet.io.scans import read_scan
 from nodulenet.pipeline.devices import choose_device
@@ -92,14 +92,15 @@ class Detector:
         lungs = Lungs(cells.cpu().numpy(), self.detection.lungs.cell_mm, axial)
         kinds = [NODULE_TYPES[row.argmax()] if self.model.card.calibration.has_types else None for row in types]
         rows = enumerate(zip(scores.tolist(), kinds, boxes, masks), 1)
-        is_crowded = len(scores) >= self.model.card.inference.max_candidates / 2
+        nodules = tuple(measure_nodule(scan, lungs, label, *row) for label, row in rows)
+        crowded = (_CROWDED,) if len(scores) >= self.model.card.inference.max_candidates / 2 else ()
         return Findings(
             scan.id,
-            tuple(measure_nodule(scan, lungs, label, *row) for label, row in rows),
+            nodules,
             scan.grid,
             threshold,
             self.model.sha256,
-            scan.warnings + lungs.warnings() + ((_CROWDED,) if is_crowded else ()),
+            scan.warnings + lungs.warnings() + border_warnings(nodules, scan.grid.shape) + crowded,
             scan.notes + (() if lungs.found or whole_volume else (_NO_LUNGS,)),
         )
 

@@ -17,13 +17,6 @@ def _point(values: np.ndarray) -> Point:
     return x, y, z
 
 
-def _within_volume(box: np.ndarray, shares: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Past the scan's border the network saw a repeated edge; nothing there is measured."""
-    edges = [np.linspace(box[axis], box[3 + axis], shares.shape[axis] + 1) for axis in range(3)]
-    z, y, x = (np.diff(edge.clip(0, size)) / np.diff(edge) for edge, size in zip(edges, shape))
-    return shares * (z[:, None, None] * y[:, None] * x).astype(np.float32)
-
-
 def _voxel_mask(
     box: np.ndarray, shares: np.ndarray, count: int, shape: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -41,6 +34,14 @@ def _voxel_mask(
     return mask, low.astype(int) + chosen.min(0)
 
 
+def border_warnings(nodules: tuple[Nodule, ...], shape: tuple[int, ...]) -> tuple[str, ...]:
+    return tuple(
+        f"Nodule {nodule.label} reaches the edge of the scan, so it may be larger than measured."
+        for nodule in nodules
+        if any(part.start == 0 or part.stop == size for part, size in zip(nodule.mask_region, shape))
+    )
+
+
 def measure_nodule(
     scan: Scan, lungs: Lungs, label: int, probability: float, kind: str | None, box: np.ndarray, shares: np.ndarray
 ) -> Nodule:
@@ -48,9 +49,8 @@ def measure_nodule(
     axial = scan.axial()
     box = box.astype(float)
     cell = (box[3:] - box[:3]) / shares.shape
-    inside = _within_volume(box, shares, axial.grid.shape)
-    shape = measure_shape(inside, cell * axial.grid.spacing)
-    weights = inside.astype(float) ** 2 + 1e-12
+    shape = measure_shape(shares, cell * axial.grid.spacing)
+    weights = shares.astype(float) ** 2 + 1e-12
     centroid = (np.indices(shares.shape) * weights).sum((1, 2, 3)) / weights.sum() + 0.5
     centre = axial.grid.to_world(box[:3] + centroid * cell)
 

@@ -115,7 +115,8 @@ def load_config(path: StrPath, overrides: Sequence[str] = ()) -> Config:
     try:
         return Config.model_validate(values)
     except pydantic.ValidationError as error:
-        raise UsageError(f"{path}: " + " ".join(dict.fromkeys(map(_explain, error.errors())))) from error
+        source = f"{path}, with its overrides" if overrides else path
+        raise UsageError(f"{source}: " + " ".join(dict.fromkeys(map(_explain, error.errors())))) from error
 
 
 def save_config(path: StrPath, config: Config) -> None:

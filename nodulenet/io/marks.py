@@ -18,6 +18,10 @@ class Annotation:
     label: int | None = None  # its value in an instance mask
     type: str | None = None
 
+    @property
+    def place(self) -> str:
+        return "({:.1f}, {:.1f}, {:.1f}) mm".format(*self.center_mm)
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -38,10 +42,12 @@ def _type(row: Row) -> str | None:
     if row.has("texture"):
         return type_of_texture(row.number("texture"))
     named = row.text("type").lower() if row.has("type") else None
-    return named if named in NODULE_TYPES else None
+    if named is not None and named not in NODULE_TYPES:
+        raise row.error(f"'type' is '{named}'. Write {', '.join(NODULE_TYPES)} or nothing, or rename the column.")
+    return named
 
 
-def read_annotations(path: Path, excluded: bool = False) -> dict[str, list[Annotation]]:
+def read_annotations(path: Path, excluded: bool = False, with_types: bool = False) -> dict[str, list[Annotation]]:
     """By case id. Only findings to ignore may have an unknown diameter, written as -1."""
     cases = defaultdict(list)
     for row in read_table(path, (*POSITION_COLUMNS, "diameter_mm")):
@@ -49,7 +55,8 @@ def read_annotations(path: Path, excluded: bool = False) -> dict[str, list[Annot
         if diameter <= 0 and not excluded:
             raise row.error(f"'diameter_mm' is {diameter:g}. A nodule needs a positive diameter.")
         label = row.integer("label") if row.has("label") else None
-        annotation = Annotation(_centre(row), diameter if diameter > 0 else UNKNOWN_DIAMETER_MM, label, _type(row))
+        kind = _type(row) if with_types else None
+        annotation = Annotation(_centre(row), diameter if diameter > 0 else UNKNOWN_DIAMETER_MM, label, kind)
         cases[row.text("seriesuid")].append(annotation)
     return dict(cases)
 

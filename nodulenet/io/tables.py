@@ -145,7 +145,11 @@ def read_ids(path: Path, where: tuple[str, str] | None = None) -> list[str]:
     return list(dict.fromkeys(row.text("seriesuid") for row in rows))
 
 
-def differing_in_zeros(ids: Iterable[str], known: Collection[str]) -> list[str]:
-    """Unknown ids that would be known but for leading zeros, which spreadsheets drop."""
-    bare = {name.lstrip("0") for name in known}
-    return [name for name in ids if name not in known and name.lstrip("0") in bare]
+def nearly_known(ids: Iterable[str], known: Collection[str]) -> list[str]:
+    """Unknown ids that would be known but for letter case, a file's suffix, or the zeros that spreadsheets drop."""
+
+    def bare(name: str) -> str:
+        return re.sub(r"\.(nii|nii\.gz|mhd|mha|nrrd|nhdr|zip)$", "", name.casefold()).lstrip("0")
+
+    bare_known = set(map(bare, known))
+    return [name for name in ids if name not in known and bare(name) in bare_known]

@@ -11,9 +11,19 @@ from nodulenet.model.network import NoduleNet
 from nodulenet.ops import NMS
 from nodulenet.pipeline.lungs import LungFinder
 from nodulenet.pipeline.refinement import Refiner
+from nodulenet.pipeline.resample import extent_of
 from nodulenet.pipeline.screening import Screener
 
 SMALLEST_MASS_MM = 25.0
+
+
+def _within_volume(masks: Tensor, boxes: Tensor, extent: Tensor) -> Tensor:
+    """Past the volume's border the network saw a repeated edge; nothing there may count towards a size."""
+    cell = sizes_of(boxes)[:, :, None] / masks.size(1)
+    starts = boxes[:, :3, None] + torch.arange(masks.size(1), device=masks.device) * cell
+    inside = (torch.minimum(starts + cell, extent[:, None]) - starts.clamp(min=0)) / cell
+    z, y, x = inside.clamp(0, 1).unbind(1)
+    return masks * z[:, :, None, None] * y[:, None, :, None] * x[:, None, None, :]
 
 
 class Detection(nn.Module):
@@ -59,7 +69,9 @@ class Detection(nn.Module):
         logits = self.screening_weight * candidates[:, 0] + (1 - self.screening_weight) * second
         kept = self.nms(tight, logits)
         scores = torch.sigmoid(self.slope * logits + self.intercept)
-        return (boxes / spacing.repeat(2))[kept], scores[kept], masks[kept], types[kept]
+        boxes = boxes / spacing.repeat(2)
+        masks = _within_volume(masks, boxes, extent_of(hu))
+        return boxes[kept], scores[kept], masks[kept], types[kept]
 
     def shrink_tiles(self) -> bool:
         """Shortens the tiles' longest side; false if they are as small as their overlap allows."""

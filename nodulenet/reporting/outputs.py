@@ -9,26 +9,31 @@ from nodulenet.errors import NoduleNetError, UsageError
 from nodulenet.files import StrPath, write_json, write_text
 from nodulenet.findings import Findings
 from nodulenet.reporting import DEFAULT_OUTPUTS, OUTPUTS
-from nodulenet.reporting.json_result import result_document
+from nodulenet.reporting.csv_table import write_predictions
+from nodulenet.reporting.json_result import nodule_record, result_document
 from nodulenet.reporting.slicer import markups_document
 from nodulenet.scan import Scan
 
 
-def check_outputs(write: Collection[str]) -> None:
-    if unknown := [name for name in write if name not in OUTPUTS]:
+def checked_outputs(write: Collection[str]) -> tuple[str, ...]:
+    """The names in order, from a collection or from one text with commas."""
+    names = sorted({name.strip().lower() for name in (write.split(",") if isinstance(write, str) else write)})
+    if unknown := [name for name in names if name not in OUTPUTS]:
         raise UsageError(f"Cannot write '{unknown[0]}'. Choose from {','.join(OUTPUTS)}.")
-    if "dicom" in write and find_spec("highdicom") is None:
+    if "dicom" in names and find_spec("highdicom") is None:
         raise UsageError("Writing DICOM needs highdicom: pip install highdicom")
+    return tuple(names)
 
 
 def write_results(
     folder: StrPath, scan: Scan, findings: Findings, write: Collection[str] = DEFAULT_OUTPUTS, identify: bool = False
 ) -> Findings:
     """Returns the findings, with a note of anything that could not be written for this kind of scan."""
-    check_outputs(write)
-    folder = Path(folder)
+    folder, write = Path(folder), checked_outputs(write)
     if "dicom" in write and scan.dicom is None:
         findings = replace(findings, notes=(*findings.notes, "The input is not DICOM, so no SEG or SR was written."))
+    if "csv" in write:
+        write_predictions(folder / "predictions.csv", {scan.id: [nodule_record(nodule) for nodule in findings]})
     if "json" in write:
         write_json(folder / "nodules.json", result_document(scan, findings))
     if "slicer" in write:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nodulenet.config import Config, DataConfig
-from nodulenet.errors import DataError, listing
+from nodulenet.errors import DataError, UsageError, listing
 from nodulenet.io.datasets import Dataset, Record
 from nodulenet.training.cache import CachedCase, default_cache, prepare_cases
 
@@ -61,8 +61,20 @@ def _split(records: list[Record], config: DataConfig) -> tuple[list[Record], lis
     else:
         folds = folds_of(records, config)
         chosen = min(folds.values(), default=0) if config.fold is None else config.fold
+        if folds and chosen not in folds.values():
+            raise UsageError(f"data.fold is {chosen}, and the data's folds are {sorted(set(folds.values()))}.")
         held_out = {name for name, fold in folds.items() if fold == chosen}
     return [r for r in records if r.id not in held_out], [r for r in records if r.id in held_out]
+
+
+def _off_their_masks(records: list[Record], cases: dict[str, CachedCase]) -> tuple[list[str], bool]:
+    """A message if listed nodules lie on nothing in their mask, and whether most do, as in another frame."""
+    masked = [cases[record.id] for record in records if record.mask and record.id in cases]
+    off = [case.id for case in masked for nodule in case.nodules if nodule.label is None]
+    message = (
+        f"These cases list a nodule that is not in their mask: {listing(sorted(set(off)))}. Positions must be LPS."
+    )
+    return [message] if off else [], 2 * len(off) > sum(len(case.nodules) for case in masked)
 
 
 def prepare_data(config: Config, dataset: Dataset, advance: Callable[[], None] = lambda: None) -> TrainingData:
@@ -72,7 +84,7 @@ def prepare_data(config: Config, dataset: Dataset, advance: Callable[[], None] =
     cases, problems = prepare_cases(
         train + validation, config.model.spacing_mm, config.data.cache or default_cache(), advance
     )
-    problems = dataset.problems + problems
+    problems, notes = dataset.problems + problems, list(dataset.notes)
     if twice := [name for name, count in Counter(record.id for record in dataset.records).items() if count > 1]:
         problems.append(f"These ids stand for more than one case: {listing(twice)}.")
     unfolded = [record.id for record in train + validation if record.fold is None]
@@ -84,7 +96,10 @@ def prepare_data(config: Config, dataset: Dataset, advance: Callable[[], None] =
         problems.append(f"The split leaves {len(train)} cases to train on and {len(validation)} to validate on.")
     elif not problems and not any(cases[record.id].nodules for record in train):
         problems.append("No training case has a nodule.")
+    off_mask, is_usual = _off_their_masks(train + validation, cases)
+    (problems if is_usual else notes).extend(off_mask)
     if problems:
         shown = problems[:30] + ([f"And {len(problems) - 30} more."] if len(problems) > 30 else [])
-        raise DataError(f"{config.data.root}: the data cannot be used as it is.\n" + "\n".join(f"- {p}" for p in shown))
-    return TrainingData([cases[r.id] for r in train], [cases[r.id] for r in validation], dataset.notes)
+        source = config.data.root or "phantoms"
+        raise DataError(f"{source}: the data cannot be used as it is.\n" + "\n".join(f"- {p}" for p in shown))
+    return TrainingData([cases[r.id] for r in train], [cases[r.id] for r in validation], notes)

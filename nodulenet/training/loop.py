@@ -1,5 +1,6 @@
 """The training loop. All its state is in the checkpoint, so a resumed run is the unbroken one."""
 
+import json
 import math
 import time
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from nodulenet.config import Config
-from nodulenet.errors import ModelError, NoduleNetError, UsageError
+from nodulenet.errors import NoduleNetError, UsageError, listing
 from nodulenet.evaluation.froc import RATES, Froc, match_scan
 from nodulenet.io.model_file import ModelCard, load_model, save_model
 from nodulenet.model.network import NoduleNet
@@ -39,11 +40,18 @@ class State:
     pool: Tensor = field(default_factory=EMPTY_POOL.clone)
 
 
-def _first_weights(network: NoduleNet, source: Any) -> None:
+def _first_weights(network: NoduleNet, config: Config) -> None:
+    source = config.train.init_from
+    stored = load_model(None if source == "bundled" else source)
     try:
-        network.load_state_dict(load_model(None if source == "bundled" else source).network.state_dict())
+        network.load_state_dict(stored.network.state_dict())
     except RuntimeError as error:
-        raise ModelError(f"train.init_from={source} has another architecture. Use its `model` settings.") from error
+        theirs = [
+            f"model.{key}={json.dumps(value)}"
+            for key, value in stored.card.model
+            if value != getattr(config.model, key)
+        ]
+        raise UsageError(f"train.init_from={source} has another architecture: {listing(theirs)}. Use that.") from error
 
 
 class Trainer:
@@ -64,7 +72,7 @@ class Trainer:
     def restore(self, checkpoint: dict[str, Any] | None) -> None:
         if checkpoint is None:
             if self.config.train.init_from:
-                _first_weights(self.optimisation.network, self.config.train.init_from)
+                _first_weights(self.optimisation.network, self.config)
                 self.optimisation.average.load_state_dict(self.optimisation.network.state_dict())
             return
         if checkpoint["state"]["data_digest"] != self.state.data_digest:

@@ -44,6 +44,9 @@ def _run(config: Config, dataset: Dataset, folder: RunFolder, resume: bool, rank
         data = checked_data(config, dataset, shown=False)
     trainer = Trainer(config, network, data, folder, ranks)
     trainer.restore(ranks.on_first(lambda: folder.load_checkpoint("last") if resume else None))
+    if resume and ranks.is_first:
+        step = trainer.state.step
+        say(f"Resuming after step {step}." if step else f"{folder.path} holds no step to resume from; starting anew.")
     try:
         ranks.on_first(lambda: folder.begin(config, trainer.state.step))
         try:

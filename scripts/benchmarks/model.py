@@ -5,7 +5,6 @@ Sensitivity comes from every validation case, crops too, and false positives fro
 
 import argparse
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,8 +21,10 @@ from nodulenet.io.datasets import read_dataset
 from nodulenet.io.datasets.records import LabelledScan
 from nodulenet.io.marks import Annotation, Prediction
 from nodulenet.scan import Grid
+from nodulenet.training.data import folds_of
 
 RNG = np.random.default_rng(0)
+Trial = tuple[Detector, LabelledScan]  # a case, and a model that was not trained on it
 
 
 def marks(findings: Findings) -> list[Prediction]:
@@ -38,27 +39,39 @@ def is_whole(case: LabelledScan) -> bool:
     return (case.scan.grid.spacing * case.scan.grid.shape).min() > 120
 
 
-def show_curve(name: str, cases: list[LabelledScan], results: list[Findings]) -> None:
+def show_curve(name: str, trials: list[Trial], results: list[Findings]) -> None:
     outcomes = [
-        match_scan(marks(found), case.nodules, case.ignored, is_whole(case)) for case, found in zip(cases, results)
+        match_scan(marks(found), case.nodules, case.ignored, is_whole(case))
+        for (_, case), found in zip(trials, results)
     ]
     summary = summarise(Froc(outcomes))
-    figures = {key: np.round(summary[key], 3).tolist() for key in ("cpm", "cpm_interval", "sensitivities")}
-    print(name, figures, flush=True)
+    print(name, {key: np.round(summary[key], 3).tolist() for key in ("cpm", "cpm_interval", "sensitivities")})
+    chests = [(detector.threshold_for(), o) for (detector, _), o in zip(trials, outcomes) if o.is_whole]
+    scores = np.concatenate([outcome.nodule_scores for _, outcome in chests]).round(2).tolist()
+    found = sum((outcome.nodule_scores >= threshold).sum() for threshold, outcome in chests)
+    false = [int((outcome.false_scores >= threshold).sum()) for threshold, outcome in chests]
+    print(f"  whole chests, default threshold: {found} found of {scores}; false positives {false}", flush=True)
 
 
-def show_measurements(cases: list[LabelledScan], results: list[Findings], threshold: float) -> None:
+def show_measurements(trials: list[Trial], results: list[Findings]) -> None:
     rows, by_type = [], defaultdict(list)
-    for case, found in zip(cases, results):
+    for (detector, case), found in zip(trials, results):
         for truth in case.nodules:
-            if (nodule := match(found, truth)) and nodule.probability >= threshold:
+            if (nodule := match(found, truth)) and nodule.probability >= detector.threshold_for(false_positives=2):
                 inside = case.labels == truth.label
                 dice = 2 * inside[nodule.mask_region][nodule.mask].sum() / (inside.sum() + nodule.mask.sum())
                 rows.append((dice, abs(nodule.diameter_mm - truth.diameter_mm), nodule.diameter_mm - truth.diameter_mm))
                 by_type[truth.type].append(nodule.type == truth.type)
     for name, values in zip(("Dice", "diameter error", "diameter bias"), np.array(rows).T):
         print(f"{name}: {values.mean():.3f} +- {1.96 * values.std() / len(values) ** 0.5:.3f} (n = {len(values)})")
-    print("type:", {kind: f"{sum(right)}/{len(right)}" for kind, right in by_type.items()})
+    recalls, counts = np.array([(np.mean(right), len(right)) for right in by_type.values()]).T
+    margin = 1.96 * np.sqrt((recalls * (1 - recalls) / counts).sum()) / len(recalls)
+    print(f"type, balanced accuracy: {recalls.mean():.3f} +- {margin:.3f}")
+    print("  right:", {kind: f"{sum(right)}/{len(right)}" for kind, right in by_type.items()})
+
+
+def noisy(scan: Scan) -> Scan:
+    return replace(scan, hu=scan.hu + 50 * RNG.standard_normal(scan.hu.shape, np.float32))
 
 
 def thick_slices(scan: Scan) -> Scan:
@@ -76,15 +89,13 @@ def shifted(scan: Scan) -> Scan:
     return replace(scan, hu=hu, grid=scan.grid.crop((1, 3, 5), hu.shape))
 
 
-def mirrored(detect: Callable[[Scan], Findings], scan: Scan) -> Findings:
+def in_the_mirror(detector: Detector, scan: Scan) -> Findings:
     """Detects in the mirror image, and mirrors the findings back."""
-    found, twice = (
-        detect(replace(scan, hu=scan.hu[:, :, ::-1])),
-        2 * scan.grid.to_world(np.divide(scan.grid.shape, 2))[0],
-    )
-    return replace(
-        found, nodules=tuple(replace(n, center_mm=(twice - n.center_mm[0], *n.center_mm[1:])) for n in found)
-    )
+    scan = scan.axial()
+    found = detector(replace(scan, hu=scan.hu[:, :, ::-1]), 0)
+    twice = 2 * scan.grid.to_world(np.divide(scan.grid.shape, 2))[0]
+    nodules = (replace(nodule, center_mm=(twice - nodule.center_mm[0], *nodule.center_mm[1:])) for nodule in found)
+    return replace(found, nodules=tuple(nodules))
 
 
 def cropped(scan: Scan, centre: tuple[float, ...]) -> Scan:
@@ -93,27 +104,23 @@ def cropped(scan: Scan, centre: tuple[float, ...]) -> Scan:
     return replace(scan, hu=hu, grid=scan.grid.crop(low, hu.shape))
 
 
-def show_robustness(detector: Detector, chests: list[LabelledScan]) -> None:
-    def detect(scan: Scan) -> Findings:
-        return detector(scan, 0)
-
+def show_robustness(trials: list[Trial]) -> None:
     ways = {
-        "as it is": detect,
-        "noise of 50 HU": lambda scan: detect(
-            replace(scan, hu=scan.hu + 50 * RNG.standard_normal(scan.hu.shape, np.float32))
-        ),
-        "5 mm slices": lambda scan: detect(thick_slices(scan)),
-        "mirrored": lambda scan: mirrored(detect, scan),
-        "shifted": lambda scan: detect(shifted(scan)),
-        "no lung filter": lambda scan: detector(scan, 0, whole_volume=True),
+        "noise of 50 HU": lambda detector, scan: detector(noisy(scan), 0),
+        "5 mm slices": lambda detector, scan: detector(thick_slices(scan), 0),
+        "mirrored": in_the_mirror,
+        "shifted": lambda detector, scan: detector(shifted(scan), 0),
+        "no lung filter": lambda detector, scan: detector(scan, 0, whole_volume=True),
     }
     for name, way in ways.items():
-        outcomes = [match_scan(marks(way(case.scan)), case.nodules, case.ignored) for case in chests]
-        scores = np.concatenate([outcome.nodule_scores for outcome in outcomes]).round(2)
-        false = {c.scan.id: int((o.false_scores >= detector.threshold_for()).sum()) for c, o in zip(chests, outcomes)}
-        print(f"{name}: nodules score {scores.tolist()}; false positives {false}", flush=True)
-    in_crops = [match(detect(cropped(case.scan, truth.center_mm)), truth) for case in chests for truth in case.nodules]
-    print("in 40 mm crops: nodules score", [nodule and round(nodule.probability, 2) for nodule in in_crops])
+        show_curve(name, trials, [way(detector, case.scan) for detector, case in trials])
+    in_crops = [
+        match(detector(cropped(case.scan, truth.center_mm), 0), truth)
+        for detector, case in trials
+        if is_whole(case)
+        for truth in case.nodules
+    ]
+    print("the chests' nodules in 40 mm crops:", [nodule and round(nodule.probability, 2) for nodule in in_crops])
 
 
 def with_mass(scan: Scan, diameter: float) -> tuple[Scan, Annotation]:
@@ -134,29 +141,41 @@ def with_mass(scan: Scan, diameter: float) -> tuple[Scan, Annotation]:
     return replace(scan, hu=hu), Annotation(tuple(centre), sphere_diameter(share.sum() * scan.grid.voxel_volume))
 
 
-def show_masses(detector: Detector, chests: list[LabelledScan]) -> None:
+def show_masses(chests: list[Trial]) -> None:
     for diameter in (35, 45, 60, 75):
         results = []
-        for scan, truth in (with_mass(case.scan, diameter) for case in chests):
+        for detector, case in chests:
+            scan, truth = with_mass(case.scan, diameter)
             nodule = match(detector(scan), truth)
             seen = f"{nodule.diameter_mm:.0f} mm at {nodule.probability:.2f}" if nodule else "missed"
             results.append(f"{truth.diameter_mm:.0f} mm: {seen}")
         print("masses of", "; ".join(results), flush=True)
 
 
+def held_out(data: Path, model: Path | None) -> list[Trial]:
+    records = read_dataset(DataConfig(root=data)).records
+    if model is None or model.is_file():
+        detector = Detector.load(model)
+        return [(detector, record.load()) for record in records if record.split == "val"]
+    detectors = {int(path.name[5:]): Detector.load(path / "model.safetensors") for path in model.glob("fold-*")}
+    folds = folds_of(records, DataConfig(folds=len(detectors)))
+    return [(detectors[folds[record.id]], record.load()) for record in records if record.id in folds]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a LUNA16-style folder with masks and a `val` split")
-    parser.add_argument("--model", type=Path)
+    parser.add_argument("--model", type=Path, help="a model file, or the folder of a finished cross-validation")
+    parser.add_argument("--robustness", action="store_true", help="also try disturbed scans, crops and masses")
     args = parser.parse_args()
     keep_freed_memory()
-    detector = Detector.load(args.model)
-    cases = [record.load() for record in read_dataset(DataConfig(root=args.data)).records if record.split == "val"]
-    results = [detector(case.scan, 0) for case in cases]
-    show_curve("both stages", cases, results)
-    show_measurements(cases, results, detector.threshold_for(false_positives=2))
-    chests = list(filter(is_whole, cases))
-    show_robustness(detector, chests)
-    show_masses(detector, chests)
-    detector.detection.screening_weight = 1.0
-    show_curve("screening alone", cases, [detector(case.scan, 0) for case in cases])
+    trials = held_out(args.data, args.model)
+    results = [detector(case.scan, 0) for detector, case in trials]
+    show_curve("both stages", trials, results)
+    show_measurements(trials, results)
+    if args.robustness:
+        show_robustness(trials)
+        show_masses([(detector, case) for detector, case in trials if is_whole(case)])
+    for detector, _ in trials:
+        detector.detection.screening_weight = 1.0
+    show_curve("screening alone", trials, [detector(case.scan, 0) for detector, case in trials])

@@ -10,6 +10,7 @@ from support.dicom import save, slices_of
 from support.processes import torchrun
 from support.scans import write_scan
 
+from nodulenet.batch import Options, predict_batch
 from nodulenet.inference.detector import Detector
 
 
@@ -91,6 +92,20 @@ def test_a_rerun_does_only_what_is_left(cli, scans, detected, crop):
     detected.clear()
     cli(*command, "--threshold", "0.9")
     assert len(detected) == 4
+
+
+def test_earlier_files_stay_while_they_match_and_their_removal_is_told(cli, scans, tmp_path, detected):
+    out = tmp_path / "out"
+    for write in ("csv,mask", "json", "mask,json"):
+        cli("predict", scans / "a", "-o", out, "--write", write)
+    assert len(detected) == 2 and {path.name for path in out.glob("ct/[!.]*")} == {"mask.nii.gz", "nodules.json"}
+    printed = cli("predict", scans / "a", "-o", out, "--write", "json", "--threshold", "1")[1]
+    assert "Removed an earlier result's mask.nii.gz" in printed and table(out / "predictions.csv") == []
+
+
+def test_the_library_takes_one_path_and_one_text(scans, tmp_path, detector):
+    (outcome,) = predict_batch(str(scans / "a"), tmp_path / "out", detector, Options(write="json"))
+    assert outcome.status == "done" and (tmp_path / "out/ct/nodules.json").exists()
 
 
 def test_a_later_run_keeps_another_inputs_results_but_not_a_stale_one(cli, scans, tmp_path):

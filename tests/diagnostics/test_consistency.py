@@ -56,7 +56,11 @@ def test_missing_and_non_finite_gradients_are_mismatches(factor, problem):
 
 def test_a_back_end_that_cannot_run_says_why():
     report = verify(network(1.0), torch.randn(6, 4), backends=["recompute", "cuda"], device="cpu")
-    assert report.ok and all(section.not_run for section in report.sections) and "no chain" in str(report)
+    assert (
+        not report.ok
+        and all(section.not_run and not section.failed for section in report.sections)
+        and "no chain" in str(report)
+    )
 
 
 def test_a_config(cli):

@@ -78,7 +78,7 @@ def test_refuses_scans_outside_the_list(evaluate):
 
 def test_refuses_ids_that_lost_their_zeros(evaluate):
     status, _, error = evaluate("a,0,0,0,1", "a\n00b")
-    assert status == 1 and "leading zeros: b" in error
+    assert status == 1 and "leading zeros, letter case or a suffix: b" in error
 
 
 def test_refuses_a_scan_that_failed(evaluate):

@@ -7,8 +7,9 @@ import torch
 from scipy.spatial.transform import Rotation
 from support.scans import itk_image
 
-from nodulenet import Detector
+from nodulenet import Detector, Scan
 from nodulenet.errors import NoduleNetError, UsageError
+from nodulenet.inference.detector import volume_tensors
 from nodulenet.io.model_file import load_model
 from nodulenet.phantom import ellipsoid_share, make_phantom
 from nodulenet.scan import Grid
@@ -77,6 +78,25 @@ def test_an_oblique_grid(detector, crop):
     turn, grid = Rotation.from_euler("xyz", (20, 10, -30), degrees=True), crop.scan.grid
     found = detector(replace(crop.scan, grid=Grid(grid.shape, turn.apply(grid.origin), turn.apply(grid.steps))))
     assert found[0].center_mm == pytest.approx(turn.apply(crop.centers_mm[0]), abs=0.6)
+
+
+def test_an_array_with_simpleitks_geometry(detector, crop):
+    image = sitk.DICOMOrient(itk_image(crop.scan.hu, crop.scan.grid.origin, crop.scan.grid.steps), "AIR")
+    geometry = {"origin_lps": image.GetOrigin(), "direction": image.GetDirection()}
+    scan = Scan.from_array(sitk.GetArrayFromImage(image), spacing_zyx=image.GetSpacing()[::-1], **geometry)
+    assert detector(scan)[0].center_mm == pytest.approx(crop.centers_mm[0], abs=0.6)
+
+
+def test_a_nodule_cut_by_the_border_is_measured_inside_it_and_warns(detector, crop):
+    hu = crop.scan.hu[:, : round(crop.scan.grid.to_voxels(crop.centers_mm[0] + (0, 3.5, 0))[1])]
+    cut = replace(crop.scan, hu=hu, grid=crop.scan.grid.crop((0, 0, 0), hu.shape))
+    found, whole = detector(cut, 0), detector(crop.scan)
+    assert 0.75 < found[0].volume_mm3 / whole[0].volume_mm3 < 1
+    assert "Nodule 1 reaches the edge" in found.warnings[0] and whole.warnings == ()
+    # An export has only these tensors to take the size from.
+    boxes, _, masks, _ = detector.detection(*volume_tensors(cut))
+    voxels = float(masks[0].mean() * (boxes[0, 3:] - boxes[0, :3]).prod())
+    assert voxels * cut.grid.voxel_volume == pytest.approx(found[0].volume_mm3, abs=1)
 
 
 def test_a_mass_does_not_vanish(detector):

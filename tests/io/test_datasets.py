@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 from support.scans import write_scan
 
 from nodulenet import read_scan
-from nodulenet.errors import DataError
+from nodulenet.errors import DataError, UsageError
 from nodulenet.io.datasets import read_dataset
 from nodulenet.io.datasets.lidc_xml import read_consensus, series_of
 from nodulenet.io.marks import read_annotations
@@ -114,11 +115,44 @@ def test_repeated_ids_and_a_blank_fold_are_errors(tmp_path, prepare):
         prepare()
 
 
-def test_ids_that_lost_their_zeros_are_an_error(tmp_path, prepare):
+@pytest.mark.parametrize("slip", ["1", "001.MHD"])
+def test_ids_that_nearly_match_are_an_error(tmp_path, prepare, slip):
     luna16(tmp_path)
-    write_table(tmp_path, ["1", "002"])
-    with pytest.raises(DataError, match="labels but no image: 1"):
+    write_table(tmp_path, [slip, "002"])
+    with pytest.raises(DataError, match=f"labels but no image: {slip}"):
         prepare()
+
+
+def test_a_table_that_contradicts_the_masks(tmp_path, prepare):
+    folder(tmp_path, PHANTOM.labels)
+    table = tmp_path / "annotations.csv"
+    right = table.read_text()
+    table.write_text(right + "\n002,{},{},{},6".format(*PHANTOM.scan.grid.to_world((1, 1, 1))))
+    assert prepare().notes == ["These cases list a nodule that is not in their mask: 002. Positions must be LPS."]
+    write_table(
+        tmp_path, shift=np.array([0, 0, 12]) * -np.sign(PHANTOM.centers_mm - PHANTOM.scan.grid.to_world((12, 0, 0)))
+    )
+    with pytest.raises(DataError, match="not in their mask: 001, 002, 003"):
+        prepare()
+    table.write_text(re.sub(r",11(\.0)?\n", ",1.1\n", right))
+    with pytest.raises(DataError, match=r"1\.1 mm in the table and 1[01](\.\d)? mm in the mask"):
+        prepare()
+
+
+def test_an_unknown_type_is_an_error(tmp_path, prepare):
+    folder(tmp_path)
+    (tmp_path / "annotations.csv").write_text("seriesuid,coordX,coordY,coordZ,diameter_mm,type\n001,0,0,0,5,GGO")
+    with pytest.raises(DataError, match=r"line 2.*'type' is 'ggo'"):
+        prepare()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"), [("data.root=.", "data.format=auto"), ("data.fold=7", "data.fold is 7")]
+)
+def test_settings_that_do_not_fit_the_data(smoke, override, message):
+    config = smoke(override)
+    with pytest.raises(UsageError, match=message):
+        prepare_data(config, read_dataset(config.data))
 
 
 def test_lidc_xml_gives_luna16s_nodules(shared):
@@ -126,7 +160,7 @@ def test_lidc_xml_gives_luna16s_nodules(shared):
     names = {
         line.split(",")[4]: line.split(",")[0] for line in (root / "cases.csv").read_text().split() if "scan" in line
     }
-    published = read_annotations(root / "annotations.csv")
+    published = read_annotations(root / "annotations.csv", with_types=True)
     readings = {names[uid]: path for path in (root / "xml").iterdir() if (uid := series_of(path))}
     assert len(readings) == 4
     for name, path in readings.items():

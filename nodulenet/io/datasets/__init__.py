@@ -29,6 +29,8 @@ def _detect_format(config: DataConfig) -> str:
 
 def read_dataset(config: DataConfig) -> Dataset:
     if config.format == "phantoms":
+        if config.root is not None:
+            raise UsageError("The config generates phantoms, so data.root would be ignored. Add data.format=auto.")
         return phantom_dataset(config.phantoms)
     if config.root is None:
         raise UsageError("The config names no data. Add data.root=FOLDER to the command.")

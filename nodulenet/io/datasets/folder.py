@@ -10,7 +10,7 @@ from nodulenet.io.cases import Case, case_id, find_cases, is_scan_file
 from nodulenet.io.datasets.records import Dataset, Record
 from nodulenet.io.dicom.files import walk
 from nodulenet.io.marks import read_annotations
-from nodulenet.io.tables import Row, differing_in_zeros, read_table
+from nodulenet.io.tables import Row, nearly_known, read_table
 from nodulenet.io.volumes import volume_suffix
 
 _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
@@ -63,7 +63,7 @@ def with_case_list(dataset: Dataset, root: Path, config: DataConfig) -> Dataset:
 def read_folder(root: Path, config: DataConfig) -> Dataset:
     nodule_table = _table(config.annotations, root, "annotations.csv")
     excluded_table = _table(config.excluded, root, "annotations_excluded.csv")
-    nodules = read_annotations(nodule_table) if nodule_table else None
+    nodules = read_annotations(nodule_table, with_types=True) if nodule_table else None
     ignored = read_annotations(excluded_table, excluded=True) if excluded_table else {}
     masks = {case_id(path): path for path in walk(root / "masks") if volume_suffix(path)}
     records = [
@@ -85,10 +85,13 @@ def read_folder(root: Path, config: DataConfig) -> Dataset:
     if missing := sorted({*(nodules or ()), *masks} - ids):
         # A few subsets of LUNA16 are a fair start. Elsewhere this means lost labels, as when ids lose their zeros.
         is_partial = any(record.fold is not None for record in records) or _table(config.cases, root, "cases.csv")
-        lost = differing_in_zeros(missing, ids)
+        lost = nearly_known(missing, ids)
         message = f"These ids have labels but no image: {listing(lost or missing)}."
         if is_partial and not lost and set(nodules or masks) & ids:
             notes.append(message)
         else:
-            problems.append(f"{message} Mend the ids (leading zeros count), or list the cases to use in cases.csv.")
+            problems.append(
+                f"{message} Mend the ids (leading zeros and letter case count, and there is no suffix), "
+                "or list the cases to use in cases.csv."
+            )
     return with_case_list(Dataset(records, problems, notes), root, config)

@@ -10,6 +10,8 @@ from nodulenet.findings import sphere_diameter
 from nodulenet.io.marks import Annotation
 from nodulenet.scan import Grid
 
+_SIZE_FACTOR = 5  # more than any two ways of measuring differ by, and less than centimetres do
+
 
 def describe_instances(labels: np.ndarray, grid: Grid) -> dict[int, Annotation]:
     found = {}
@@ -49,5 +51,12 @@ def match_instances(
         named = not is_binary and nodule.label in instances
         own = {label: found for label, found in instances.items() if named and label == nodule.label}
         matched.append(replace(nodule, label=_nearest(nodule, own) or _nearest(nodule, instances)))
+    for nodule in matched:
+        drawn = instances[nodule.label].diameter_mm if nodule.label else nodule.diameter_mm
+        if not 1 / _SIZE_FACTOR < nodule.diameter_mm / drawn < _SIZE_FACTOR:
+            raise DataError(
+                f"{case}: the nodule at {nodule.place} is {nodule.diameter_mm:.3g} mm in the table and "
+                f"{drawn:.3g} mm in the mask. Diameters must be in millimetres."
+            )
     used = {nodule.label for nodule in matched}
     return labels, tuple(matched), tuple(found for label, found in instances.items() if label not in used)

@@ -52,7 +52,7 @@ class Record:
         for nodule in nodules:
             if not scan.grid.contains(nodule.center_mm):
                 raise DataError(
-                    f"{self.id}: the nodule at {nodule.center_mm} mm is outside the scan. "
+                    f"{self.id}: the nodule at {nodule.place} is outside the scan. "
                     "Positions must be LPS; for a MONAI datalist, check data.box_frame."
                 )
         if self.mask is None:
