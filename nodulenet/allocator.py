@@ -1,15 +1,18 @@
-"""Telling glibc to keep freed memory. Fresh pages for every feature map take as long as the convolutions do."""
+"""Tuning how memory is managed. This affects the whole process, so commands do it and the library does not."""
 
 import ctypes
+import gc
 import mmap
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _HEAP_BYTES = 1 << 30
 
 
 def keep_freed_memory() -> None:
-    """Affects the whole process, so commands call it and the library does not."""
+    """Tells glibc to. Fresh pages for every feature map take as long as the convolutions do."""
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     if libc is None or not hasattr(libc, "mallopt"):
         return
@@ -22,3 +25,14 @@ def keep_freed_memory() -> None:
     if heap:
         libc.madvise(heap, ctypes.c_size_t(_HEAP_BYTES), mmap.MADV_HUGEPAGE)
         libc.free(heap)
+
+
+@contextmanager
+def long_lived() -> Iterator[None]:
+    """Spares the garbage collector what is made inside: importing torch makes many objects and little garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

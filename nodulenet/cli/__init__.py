@@ -1,7 +1,6 @@
 """The `nodulenet` command. Each subcommand parses and calls; it imports torch only once it runs."""
 
 import argparse
-import gc
 import os
 import sys
 import traceback
@@ -59,7 +58,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run(argv: Sequence[str] | None = None) -> None:
     """The process's entry point, which may tune the process as a library must not."""
     keep_freed_memory()
-    gc.set_threshold(100_000)  # Importing torch makes many objects and little garbage.
     status = main(argv)
     try:
         sys.stdout.flush()

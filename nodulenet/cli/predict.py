@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nodulenet.allocator import long_lived
 from nodulenet.reporting import DEFAULT_OUTPUTS, OUTPUTS
 
 if TYPE_CHECKING:
@@ -61,8 +62,9 @@ def predict_and_show(scans: list[str], output: Path, detector: "Detector", optio
 
 
 def run(args: Namespace) -> int:
-    from nodulenet.batch import Options
-    from nodulenet.inference.detector import Detector
+    with long_lived():
+        from nodulenet.batch import Options
+        from nodulenet.inference.detector import Detector
 
     detector = Detector.load(args.model, args.device)
     threshold = detector.threshold_for(args.threshold, args.false_positives)

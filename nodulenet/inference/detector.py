@@ -86,7 +86,7 @@ class Detector:
             progress("screening")
             candidates = self._screen(hu, spacing, torch.zeros_like(cells) if whole_volume else cells)
             progress("judging candidates")
-            outputs = self.detection.refine(hu, spacing, candidates)
+            outputs = self.detection.refine(hu, spacing, candidates, threshold)
         progress("measuring")
         boxes, scores, masks, types = (tensor[outputs[1] >= threshold].cpu().numpy() for tensor in outputs)
         lungs = Lungs(cells.cpu().numpy(), self.detection.lungs.cell_mm, axial)

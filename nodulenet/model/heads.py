@@ -76,6 +76,35 @@ class ScreeningHead(nn.Module):
         return torch.cat([offsets, (sizes_of(boxes) / (2 * self.stride)).log()], 1)
 
 
+class TypeClassifier(nn.Module):
+    """Reads the type from a nodule's size, and from how much of its core and of its whole is above each density.
+
+    Sub-solid nodules are too few to learn features from, so one linear layer is all that is learnt.
+    """
+
+    levels: Tensor
+    regions: Tensor
+
+    def __init__(self, window_hu: tuple[float, float]) -> None:
+        super().__init__()
+        middle, half = sum(window_hu) / 2, (window_hu[1] - window_hu[0]) / 2
+        self.pool = ROIAlign3D(8, 1.0, 1)
+        self.softness = 60 / half
+        self.register_buffer("levels", (torch.linspace(-750, 0, 6) - middle) / half)
+        reach = torch.linspace(-7 / 8, 7 / 8, 8)
+        regions = (torch.cartesian_prod(reach, reach, reach).norm(dim=1) < torch.tensor([[0.5], [0.9]])).float()
+        self.register_buffer("regions", regions / regions.sum(1, keepdim=True))
+        self.output = nn.Linear(len(self.regions) * len(self.levels) + 1, len(NODULE_TYPES))
+
+    @float_function
+    def forward(self, image: Tensor, rois: Tensor) -> Tensor:
+        denser = torch.sigmoid((self.pool(image, rois).flatten(1)[:, :, None] - self.levels) / self.softness)
+        shares = (self.regions @ denser).flatten(1)
+        size = (sizes_of(rois[:, 1:]).clamp(min=1) / 8).log().mean(1, keepdim=True)
+        # Spread over a few units, like any layer's input, or the weights would take the whole run to grow.
+        return to_float32(self.output(torch.cat([4 * shares - 2, 3 * size], 1)))
+
+
 class RoIHead(nn.Module):
     """Judges a candidate from the early map alone, so that its errors differ from screening's."""
 
@@ -95,21 +124,16 @@ class RoIHead(nn.Module):
         )
         self.dropout = nn.Dropout(config.dropout)
         self.output = nn.Linear(2 * middle * (config.roi_size // 4) ** 3, 1)
-        # The type is a matter of the nodule's own density, so it is read from its box alone.
-        self.pool_tight = ROIAlign3D(4, 1 / EARLY_STRIDE, 1)
-        self.type_hidden = Pointwise(early_width, fine)
-        self.type_output = nn.Sequential(nn.Linear(2 * fine, middle), nn.ReLU(), nn.Linear(middle, len(NODULE_TYPES)))
+        self.types = TypeClassifier(config.window_hu)
 
-    def forward(self, early: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, early: Tensor, image: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
         """A nodule logit `[K]` and type logits `[K, 3]`, for RoIs tight on the candidates."""
         # Whole cells around an ordinary nodule are pooled without blurring.
         centres = (centres_of(rois[:, 1:]) / self.stride).round() * self.stride
         sides = (sizes_of(rois[:, 1:]).amax(1, keepdim=True) * 1.4).clamp(min=self.side)
         pooled = self.pool(early, torch.cat([rois[:, :1], box_around(centres, sides)], 1))
         features = self.trunk(pooled).permute(0, 2, 3, 4, 1).flatten(1)
-        inside = torch.relu(self.type_hidden(self.pool_tight(early, rois)))
-        summary = torch.cat([inside.mean([2, 3, 4]), inside[:, :, 1:3, 1:3, 1:3].mean([2, 3, 4])], 1)
-        return to_float32(self.output(self.dropout(features)))[:, 0], to_float32(self.type_output(summary))
+        return to_float32(self.output(self.dropout(features)))[:, 0], self.types(image, rois)
 
 
 def with_margin(boxes: Tensor) -> Tensor:

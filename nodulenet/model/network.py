@@ -47,7 +47,7 @@ class NoduleNet(nn.Module):
         """Every head's logits for given candidates: the screening map, then nodule, type and mask for each RoI."""
         image = self.normalise(hu)
         early, features = self.backbone(image)
-        logits, types = self.roi_head(early, rois)
+        logits, types = self.roi_head(early, image, rois)
         masks = self.mask_head(early, image, torch.cat([rois[:, :1], with_margin(rois[:, 1:])], 1))
         return self.screening(features), logits, types, masks
 

@@ -1,6 +1,7 @@
 """The whole detector as one module."""
 
 import copy
+import math
 
 import torch
 from torch import Tensor, nn
@@ -41,9 +42,8 @@ class Detection(nn.Module):
         self.screeners = nn.ModuleList([Screener(network, config, model.spacing_mm, 0.0)])
         if config.mass_zoom:
             self.screeners.append(Screener(network, config, model.spacing_mm * config.mass_zoom, SMALLEST_MASS_MM))
-        self.refiner = Refiner(network, model, config.views)
+        self.refiner = Refiner(network, model, config)
         self.nms = NMS(config.nms_iou)
-        self.screening_weight = config.screening_weight
         self.slope, self.intercept = calibration.slope, calibration.intercept
         self.has_masks = calibration.has_masks
         self.eval()
@@ -61,12 +61,17 @@ class Detection(nn.Module):
             candidates.append(screener(hu, spacing, searched))
         return torch.cat(candidates)
 
-    def refine(self, hu: Tensor, spacing: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def refine(
+        self, hu: Tensor, spacing: Tensor, candidates: Tensor, threshold: float = 0.0
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Candidates that score under `threshold` may come without a mask."""
         tight = candidates[:, 1:]
-        second, boxes, masks, types = self.refiner(hu, spacing, tight)
+        lowest: float | None = None
+        if threshold > 1e-6:  # With a margin, so that rounding cannot cost a reported nodule its mask.
+            lowest = (math.log(threshold / (1.001 - threshold)) - 0.01 - self.intercept) / self.slope
+        logits, boxes, masks, types = self.refiner(hu, spacing, candidates, lowest)
         if not self.has_masks:
             masks = self._ellipsoids(sizes_of(tight) / sizes_of(boxes), masks.size(1))
-        logits = self.screening_weight * candidates[:, 0] + (1 - self.screening_weight) * second
         kept = self.nms(tight, logits)
         scores = torch.sigmoid(self.slope * logits + self.intercept)
         boxes = boxes / spacing.repeat(2)

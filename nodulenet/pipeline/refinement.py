@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from nodulenet.config import ModelConfig
+from nodulenet.config import InferenceConfig, ModelConfig
 from nodulenet.findings import NODULE_TYPES
 from nodulenet.model.backbone import EARLY_STRIDE
 from nodulenet.model.heads import box_around, centres_of, sizes_of, with_margin
@@ -28,38 +28,47 @@ def largest_unzoomed(config: ModelConfig) -> float:
 class Refiner(nn.Module):
     signs: Tensor
 
-    def __init__(self, network: NoduleNet, config: ModelConfig, views: int) -> None:
+    def __init__(self, network: NoduleNet, config: ModelConfig, inference: InferenceConfig) -> None:
         super().__init__()
         self.network = network
         self.voxel_mm = config.spacing_mm
         self.largest = largest_unzoomed(config)
         self.window = config.roi_size * EARLY_STRIDE + 8
         self.window += -self.window % network.backbone.alignment
-        self.views = views
-        self.mirrored = [[axis in mirror for axis in range(3)] for mirror in _MIRRORS[:views]]
+        self.screening_weight = inference.screening_weight
+        self.views = inference.views
+        self.mirrored = [[axis in mirror for axis in range(3)] for mirror in _MIRRORS[: self.views]]
         self.register_buffer("signs", 1 - 2 * torch.tensor(self.mirrored).float())
         self.mask_size = config.mask_size
         self.types = len(NODULE_TYPES)
 
-    def forward(self, hu: Tensor, spacing: Tensor, boxes_mm: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For each candidate: its logit, the box of its mask, the mask's probabilities, and those of its types."""
+    def forward(
+        self, hu: Tensor, spacing: Tensor, candidates: Tensor, lowest: float | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For each candidate: both stages' logit, its mask's box, and the probabilities of its mask and its types.
+
+        A mask is a third of the work, so one may be left blank if its logit is under `lowest`.
+        """
         side = self.mask_size
-        blank = spacing.new_zeros(boxes_mm.size(0), 7 + self.types + side * side * side)
-        rows = self._over_candidates(hu, spacing, boxes_mm, blank)
+        blank = spacing.new_zeros(candidates.size(0), 7 + self.types + side * side * side)
+        rows = self._over_candidates(hu, spacing, candidates, lowest, blank)
         logits, boxes, types, masks = rows.split([1, 6, self.types, side * side * side], 1)
         return logits[:, 0], boxes, masks.unflatten(1, [side, side, side]), types
 
-    def _over_candidates(self, hu: Tensor, spacing: Tensor, boxes: Tensor, rows: Tensor) -> Tensor:
+    def _over_candidates(
+        self, hu: Tensor, spacing: Tensor, candidates: Tensor, lowest: float | None, rows: Tensor
+    ) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
             if torch.compiler.is_compiling():
-                count = torch.ones_like(boxes[:, 0], dtype=torch.long).sum()
-                return repeat_in_graph(count, partial(self._with_row, hu, spacing, boxes), rows)
-        for index in range(boxes.size(0)):
-            rows[index] = self._refine(hu, spacing, boxes[index : index + 1])
+                count = torch.ones_like(candidates[:, 0], dtype=torch.long).sum()
+                return repeat_in_graph(count, partial(self._with_row, hu, spacing, candidates), rows)
+        for index in range(candidates.size(0)):
+            rows[index] = self._refine(hu, spacing, candidates[index : index + 1], lowest)
         return rows
 
-    def _with_row(self, hu: Tensor, spacing: Tensor, boxes: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-        return rows.index_put([index[None]], self._refine(hu, spacing, boxes.index_select(0, index[None]))[None])
+    def _with_row(self, hu: Tensor, spacing: Tensor, candidates: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        row = self._refine(hu, spacing, candidates.index_select(0, index[None]), None)
+        return rows.index_put([index[None]], row[None])
 
     def _mirror(self, volumes: Tensor) -> Tensor:
         """Mirrors each of `[views, D, H, W]` in its own way. Twice is the identity."""
@@ -71,7 +80,8 @@ class Refiner(nn.Module):
             views.append(view)
         return torch.stack(views)
 
-    def _refine(self, hu: Tensor, spacing: Tensor, box_mm: Tensor) -> Tensor:
+    def _refine(self, hu: Tensor, spacing: Tensor, candidate: Tensor, lowest: float | None) -> Tensor:
+        box_mm = candidate[:, 1:]
         voxel_mm = (sizes_of(box_mm).max() / self.largest).clamp(min=self.voxel_mm)
         box = box_mm / voxel_mm
         # On the tiles' own lattice, so that a volume already at this spacing is not interpolated at all.
@@ -82,7 +92,11 @@ class Refiner(nn.Module):
 
         boxes = box_around(self.window // 2 + self.signs * (centres_of(box) - middle), sizes_of(box))
         batch = torch.arange(self.views, dtype=torch.float32, device=hu.device)[:, None]
-        logits, types = self.network.roi_head(early, torch.cat([batch, boxes], 1))
-        masks = self._mirror(self.network.mask_head(early, image, torch.cat([batch, with_margin(boxes)], 1)).sigmoid())
-        mask_box = with_margin(box)[0] * voxel_mm
-        return torch.cat([logits.mean(0, keepdim=True), mask_box, types.softmax(1).mean(0), masks.mean(0).flatten()])
+        logits, types = self.network.roi_head(early, image, torch.cat([batch, boxes], 1))
+        logit = self.screening_weight * candidate[:, 0] + (1 - self.screening_weight) * logits.mean()
+        if lowest is not None and bool(logit < lowest):
+            mask = logit.new_zeros(self.mask_size * self.mask_size * self.mask_size)
+        else:
+            masks = self.network.mask_head(early, image, torch.cat([batch, with_margin(boxes)], 1))
+            mask = self._mirror(masks.sigmoid()).mean(0).flatten()
+        return torch.cat([logit, with_margin(box)[0] * voxel_mm, types.softmax(1).mean(0), mask])

@@ -64,7 +64,7 @@ class Objective(nn.Module):
         targets = cell_targets(batch, self.network.screening.stride)
         return {
             **self._screening_losses(output.flatten(2).transpose(1, 2), targets),
-            **self._roi_losses(early, output.detach(), targets, batch, progress >= self.settings.roi_start),
+            **self._roi_losses(early, image, output.detach(), targets, batch, progress >= self.settings.roi_start),
             "mask": self._mask_loss(early, image, batch, progress >= self.settings.mask_start),
         }
 
@@ -93,12 +93,12 @@ class Objective(nn.Module):
         return _rois(index // len(targets.cells), boxes[index])
 
     def _roi_losses(
-        self, early: Tensor, output: Tensor, targets: CellTargets, batch: Batch, on: bool
+        self, early: Tensor, image: Tensor, output: Tensor, targets: CellTargets, batch: Batch, on: bool
     ) -> dict[str, Tensor]:
         patch, nodule = (self._is_usable(batch.boxes) & on).nonzero(as_tuple=True)
         negatives = self._hardest_negatives(output, targets, self.settings.negative_rois * on)
         rois = torch.cat([_rois(patch, jittered(batch.boxes[patch, nodule])), negatives])
-        logits, types = self.network.roi_head(early, rois)
+        logits, types = self.network.roi_head(early, image, rois)
         truth = (torch.arange(len(rois), device=rois.device) < len(patch)).float()
         kinds = batch.types[patch, nodule]
         type_loss = F.cross_entropy(

@@ -177,5 +177,5 @@ if __name__ == "__main__":
         show_robustness(trials)
         show_masses([(detector, case) for detector, case in trials if is_whole(case)])
     for detector, _ in trials:
-        detector.detection.screening_weight = 1.0
+        detector.detection.refiner.screening_weight = 1.0
     show_curve("screening alone", trials, [detector(case.scan, 0) for detector, case in trials])

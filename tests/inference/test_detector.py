@@ -123,6 +123,10 @@ def test_cut_off_lungs_and_thick_slices_warn(detector):
     assert "5 mm apart" in thick and "cut off at the bottom of" in cut
 
 
+def test_a_nodule_exactly_at_the_threshold_has_its_mask(detector, findings, chest):
+    assert detector(chest.scan, findings[1].probability).nodules == findings.nodules[:2]
+
+
 def test_thresholds(detector):
     by_rate = [detector.threshold_for(false_positives=rate) for rate in (0.125, 1, 3, 8)]
     assert by_rate == sorted(by_rate, reverse=True) and by_rate[1] == pytest.approx(detector.threshold_for())

@@ -3,6 +3,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from nodulenet.config import ModelConfig
+from nodulenet.findings import NODULE_TYPES
 from nodulenet.io.model_file import BUNDLED, load_model
 from nodulenet.model.network import NoduleNet
 from nodulenet.model.norms import ChannelNorm
@@ -55,3 +56,15 @@ def test_the_halo_covers_the_receptive_field(widths, depths, decoder):
     backbone(image)[1][..., (step + halo) // 4 - 1 : (2 * step + halo) // 4 + 1].sum().backward()
     seen = image.grad.flatten(0, 3).any(0).nonzero()
     assert step <= seen.min() < 2 * step and seen.max() < 2 * halo + 2 * step
+
+
+@pytest.mark.parametrize(
+    ("rim_hu", "core_hu", "kind"), [(20, 20, "solid"), (-560, -100, "part-solid"), (-660, -660, "non-solid")]
+)
+def test_the_type_follows_the_density(rim_hu, core_hu, kind):
+    centre, network = torch.tensor([11.0, 15, 21]), load_model().network
+    voxels = torch.cartesian_prod(*map(torch.arange, (24, 32, 40))).view(1, 24, 32, 40, 3) + 0.5
+    radius = (voxels - centre).norm(dim=4)
+    hu = torch.where(radius < 3, core_hu, torch.where(radius < 7, rim_hu, -850)).float()
+    types = network(hu, torch.tensor([[0, *(centre - 7), *(centre + 7)]]))[2]
+    assert NODULE_TYPES[types.argmax()] == kind
