@@ -6,7 +6,6 @@ The peer needs `pip install monai torchvision`. Linux only.
 import argparse
 import math
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -52,12 +51,23 @@ def process(*arguments: object) -> tuple[float, float]:
     return seconds, int(result.stdout.split()[-1]) / 1e6
 
 
-def predict(inputs: list[Path], write: str = "csv,json,mask", runs: int = 5) -> tuple[float, float]:
-    results = []
-    for _ in range(runs):
-        with tempfile.TemporaryDirectory() as output:
-            results.append(process("-m", "nodulenet", "predict", *inputs, "-o", output, "--write", write))
-    return statistics.median(seconds for seconds, _ in results), max(memory for _, memory in results)
+def predict(inputs: list[Path], write: str = "csv,json,mask") -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as output:
+        return process("-m", "nodulenet", "predict", *inputs, "-o", output, "--write", write)
+
+
+def show_processes(series: Path) -> tuple[float, float]:
+    """Returns the median seconds of a scan and of importing torch. All take turns, since a machine's speed drifts."""
+    runs = {
+        "DICOM to CSV, JSON and mask": lambda: predict([series]),
+        "with the HTML report": lambda: predict([series], "csv,json,mask,html"),
+        "--help": lambda: process("-m", "nodulenet", "--help"),
+        f"importing torch {torch.__version__}": lambda: process("-c", "import os, torch; os._exit(0)"),
+    }
+    seconds, memory = np.array([[run() for run in runs.values()] for _ in range(9)]).T
+    for name, times, peaks in zip(runs, seconds, memory):
+        print(f"{name}: {np.median(times):.2f} s ({times.min():.2f} to {times.max():.2f}), {peaks.max():.2f} GB")
+    return np.median(seconds[0]), np.median(seconds[-1])
 
 
 def show_stages(series: Path, folder: Path) -> float:
@@ -91,17 +101,17 @@ def peer_seconds() -> float:
     return seconds * math.prod(EXTENT_MM / PEER_SPACING) / math.prod(PEER_PATCH)
 
 
-def show_scaling(scan: Scan, series: Path, folder: Path, single: tuple[float, float], count: int) -> None:
+def show_scaling(scan: Scan, series: Path, folder: Path, single: float, count: int) -> None:
     longer = Scan.from_array(np.tile(scan.hu, (10, 1, 1)), spacing_zyx=scan.grid.spacing)
-    seconds, memory = predict([save(slices_of(longer), folder / "long")], runs=1)
-    print(f"ten times as long: {seconds / single[0]:.1f} times the time, {memory:.2f} GB")
+    seconds, memory = predict([save(slices_of(longer), folder / "long")])
+    print(f"ten times as long: {seconds / single:.1f} times the time, {memory:.2f} GB")
     print(f"  its volume alone is {longer.hu.nbytes / 1e9:.2f} GB")
     for index in range(count):
         (folder / f"copy{index}").mkdir()
         for path in series.iterdir():
             os.link(path, folder / f"copy{index}" / path.name)
     for size in (10, count):
-        seconds, memory = predict([folder / f"copy{index}" for index in range(size)], runs=1)
+        seconds, memory = predict([folder / f"copy{index}" for index in range(size)])
         print(f"{size} scans in one process: {seconds / size:.2f} s each, {memory:.2f} GB")
 
 
@@ -114,17 +124,10 @@ if __name__ == "__main__":
     chest = on_the_benchmark_grid(read_scan(args.scan) if args.scan else make_phantom(extent_mm=(330, 280, 400)).scan)
     with tempfile.TemporaryDirectory() as name:
         series = save(slices_of(chest), Path(name, "series"))
-        single = predict([series])
-        print(
-            f"predict, DICOM to CSV, JSON and mask: {single[0]:.2f} s, {single[1]:.2f} GB (torch {torch.__version__})"
-        )
-        print(f"with the HTML report: {predict([series], 'csv,json,mask,html', 3)[0]:.2f} s")
-        print(f"--help: {min(process('-m', 'nodulenet', '--help')[0] for _ in range(3)):.2f} s")
-        importing = min(process("-c", "import os, torch; os._exit(0)")[0] for _ in range(3))
-        print(f"  importing torch: {importing:.2f} s")
+        single, importing = show_processes(series)
         print(f"floor: {importing + show_stages(series, Path(name)):.2f} s")
         if find_spec("monai") and find_spec("torchvision"):
             peer = peer_seconds()
-            print(f"MONAI's network: {peer:.0f} s, {peer / single[0]:.0f} times ours")
+            print(f"MONAI's network: {peer:.0f} s, {peer / single:.0f} times ours")
         if args.scaling:
             show_scaling(chest, series, Path(name), single, args.scaling)
