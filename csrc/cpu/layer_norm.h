@@ -62,6 +62,12 @@ inline void for_groups(int64_t begin, int64_t end, const Body& body) {
   for (; begin < end; ++begin) body(begin, std::integral_constant<int, 1>{});
 }
 
+// The backward passes touch memory in bursts, which the processor's own prefetching follows badly.
+template <class T>
+inline void prefetch_ahead(const T* place) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(place) + 4096));
+}
+
 template <int kRows, class Body>
 inline void for_rows(const Body& body) {
 #pragma GCC unroll 4
@@ -150,6 +156,7 @@ inline void input_gradient(const Group<T, kRows, kBytes>& group, const T* grad, 
     const auto element = group.template element<decltype(v)>(grad, r, i, activation);
     v = element.grad * load<decltype(v)>(group.weight + i);
     plain[r].add(v);
+    prefetch_ahead(result + r * group.width + i);
     weighted[r].add(v * element.normal);
   });
   const A share = A(1) / A(group.width);
@@ -158,6 +165,8 @@ inline void input_gradient(const Group<T, kRows, kBytes>& group, const T* grad, 
   group.for_elements([&](auto v, int r, int64_t i) {
     const auto element = group.template element<decltype(v)>(grad, r, i, activation);
     v = element.grad * load<decltype(v)>(group.weight + i) - level[r] - element.normal * slope[r];
+    prefetch_ahead(grad + r * group.width + i);
+    prefetch_ahead(group.input + r * group.width + i);
     store(result + r * group.width + i, v * group.rstd[r]);
   });
 }
