@@ -12,7 +12,7 @@ _HEAP_BYTES = 1 << 30
 
 
 def keep_freed_memory() -> None:
-    """Tells glibc to. Fresh pages for every feature map take as long as the convolutions do."""
+    """Tells glibc to keep it. Fresh pages for every feature map take as long as the convolutions do."""
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     if libc is None or not hasattr(libc, "mallopt"):
         return

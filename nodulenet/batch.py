@@ -128,11 +128,11 @@ class _Job:
                 "messages": [*findings.warnings, *findings.notes],
                 "nodules": [nodule_record(nodule) for nodule in findings],
             }
-            written = sorted({*self.write, *current.get("write", ())})
-            self._mark(settings=self.settings, write=written, files=self._files(), outcome=outcome)
+            written, files = sorted({*self.write, *current.get("write", ())}), self._files()
+            self._mark(settings=self.settings, write=written, files=files, outcome=outcome)
         except Exception as error:
             return self._failure(error)
-        if removed := [name for name in before if name not in self._files()]:
+        if removed := [name for name in before if name not in files]:
             outcome["messages"].append(f"Removed an earlier result's {listing(removed)}, which no longer matched.")
         return Outcome(self.case.id, str(self.case.path), **outcome)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nodulenet.errors import DataError
+from nodulenet.io.volumes import volume_suffix
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _MISSING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "-")
@@ -149,7 +150,8 @@ def nearly_known(ids: Iterable[str], known: Collection[str]) -> list[str]:
     """Unknown ids that would be known but for letter case, a file's suffix, or the zeros that spreadsheets drop."""
 
     def bare(name: str) -> str:
-        return re.sub(r"\.(nii|nii\.gz|mhd|mha|nrrd|nhdr|zip)$", "", name.casefold()).lstrip("0")
+        name = name.casefold()
+        return name.removesuffix(volume_suffix(Path(name)) or ".zip").lstrip("0")
 
     bare_known = set(map(bare, known))
     return [name for name in ids if name not in known and bare(name) in bare_known]

@@ -52,7 +52,9 @@ def match_instances(
         own = {label: found for label, found in instances.items() if named and label == nodule.label}
         matched.append(replace(nodule, label=_nearest(nodule, own) or _nearest(nodule, instances)))
     for nodule in matched:
-        drawn = instances[nodule.label].diameter_mm if nodule.label else nodule.diameter_mm
+        if nodule.label is None:
+            continue
+        drawn = instances[nodule.label].diameter_mm
         if not 1 / _SIZE_FACTOR < nodule.diameter_mm / drawn < _SIZE_FACTOR:
             raise DataError(
                 f"{case}: the nodule at {nodule.place} is {nodule.diameter_mm:.3g} mm in the table and "
