@@ -6,7 +6,7 @@ READY := $(VENV)/.nodulenet-installed
 # One thread for each of two test processes is faster than two threads for one.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 
-.PHONY: install demo test test-all lint
+.PHONY: install demo test test-all test-oldest lint
 
 install: $(READY)
 
@@ -25,6 +25,19 @@ test: $(READY)
 
 test-all: $(READY)
 	$(PYTEST) $(ONLY)
+
+# uv can resolve every dependency to its lowest version. Give it a Python 3.10 as OLDEST_PYTHON if it finds none.
+OLDEST_PYTHON ?= 3.10
+test-oldest: $(READY)
+	$(BIN)/python -m pip install --quiet uv
+	rm -rf build/oldest && mkdir -p build/oldest
+	git ls-files --cached --others --exclude-standard | tar -cf - -T - | tar -xf - -C build/oldest
+	$(BIN)/uv venv --quiet --python $(OLDEST_PYTHON) build/oldest/.venv
+	cd build/oldest && export VIRTUAL_ENV=$$PWD/.venv && uv="$(abspath $(BIN))/uv pip install --quiet" \
+		&& $$uv --resolution lowest-direct -r pyproject.toml --extra dicom --extra onnx --extra tensorboard \
+		&& $$uv "setuptools>=77" pytest pytest-xdist dcmqi playwright && $$uv --no-build-isolation --no-deps --editable . \
+		&& NODULENET_TEST_DATA=$${NODULENET_TEST_DATA:-$(abspath ../shared/data)} OMP_NUM_THREADS=1 \
+		.venv/bin/python -m pytest -n 2 -m "not slow or lowest_versions"
 
 lint: $(READY)
 	$(BIN)/ruff check .

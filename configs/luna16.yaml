@@ -9,10 +9,11 @@ model:
   mask_width: 32
 inference:
   max_candidates: 300
-  tile: [512, 512, 512]  # This network sees 250 voxels far, so a chest is best taken whole.
+  tile: [384, 384, 384]
 augment:
   shift: 0.35
   paste: 0
+  generate: 0
 train:
   epochs: 200
   batch_size: 16

@@ -9,19 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nodulenet.errors import NoduleNetError
-    from nodulenet.findings import Findings, Nodule
+    from nodulenet.findings import Findings
     from nodulenet.inference.detector import Detector
     from nodulenet.io.scans import read_scan
+    from nodulenet.nodule import Nodule
     from nodulenet.scan import Scan
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+NOTICE = "Research software, not a medical device. Not for clinical decisions."
 __all__ = ["Detector", "Findings", "Nodule", "NoduleNetError", "Scan", "read_scan"]
 
 # Imported on first use, so that `nodulenet --help` needs no torch and `nodulenet.ops` nothing else.
 _HOMES = {
     "Detector": "inference.detector",
     "Findings": "findings",
-    "Nodule": "findings",
+    "Nodule": "nodule",
     "NoduleNetError": "errors",
     "Scan": "scan",
     "read_scan": "io.scans",

@@ -19,6 +19,8 @@ def keep_freed_memory() -> None:
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     libc.mallopt(_M_ARENA_MAX, 1)
+    if not hasattr(mmap, "MADV_HUGEPAGE"):  # Some builds of Python lack it.
+        return
     # The heap grows now, untouched and so at no cost, to ask that it be filled with huge pages later.
     libc.valloc.restype = ctypes.c_void_p
     heap = ctypes.c_void_p(libc.valloc(ctypes.c_size_t(_HEAP_BYTES)))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic import model_validator as validator
 
-CONFIG_VERSION = 1
+CONFIG_VERSION = 2
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -25,7 +25,11 @@ class DataConfig(Settings):
     root: Path | None = _key(None, "The data set's folder.")
     annotations: Path | None = _key(None, "The nodule table, if it is not `annotations.csv` in the root.")
     excluded: Path | None = _key(None, "Findings to ignore, if not `annotations_excluded.csv` in the root.")
+    rejected: Path | None = _key(None, "Known false marks, if not `annotations_rejected.csv` in the root.")
     cases: Path | None = _key(None, "The case list, if not `cases.csv`: `seriesuid`, `patient`, `split`, `fold`.")
+    partly_labelled: bool = _key(False, "The lungs may hold unlisted nodules. A column of the case list overrides it.")
+    columns: dict[str, str] = _key({}, "The tables' own names for columns, such as `{seriesuid: LNDbID, coordX: x}`.")
+    ball_masks: bool = _key(False, "Learn from nnDetection labels that are perfect balls, which are usually stand-ins.")
     datalist: Path | None = _key(None, "A MONAI datalist; its images are relative to the root.")
     box_frame: Literal["lps", "ras"] = _key("lps", "The frame of a MONAI datalist's boxes.")
     min_readers: PositiveInt = _key(3, "LIDC readers who must outline a nodule; the other marks are ignored.")
@@ -46,6 +50,11 @@ class ModelConfig(Settings):
     roi_widths: tuple[PositiveInt, PositiveInt, PositiveInt] = _key((32, 64, 96), "Channels of the second stage.")
     mask_size: int = _key(16, "Cells a side of each box's mask.", ge=4, multiple_of=2)
     mask_width: PositiveInt = _key(16, "Channels of the mask head at full resolution.")
+    outputs: tuple[str, ...] = _key(
+        ("calcified", "spiculated"), "Columns of the nodule table to learn, besides `type`."
+    )
+    output_width: NonNegativeInt = _key(32, "Channels that outputs learn from the outline; 0 uses density alone.")
+    knows_grain: bool = _key(True, "Tell the heads how far an image is zoomed out, and how thick its slices are.")
     dropout: float = _key(0.2, "Dropout before the second stage's outputs.", ge=0, lt=1)
     layer_norm: Literal["fused", "torch", "apex"] = _key("fused", "Whose LayerNorm the heads use.")
     recompute_segment: NonNegativeInt = _key(0, "Keep only every s-th block's input and replay the rest; 0 is off.")
@@ -65,8 +74,20 @@ class InferenceConfig(Settings):
     screening_weight: Share = _key(0.3, "Screening's share of the final logit; the second stage has the rest.")
     nms_iou: Share = _key(0.1, "Of two boxes that overlap by more, the worse is dropped.")
     views: Literal[1, 2, 4, 8] = _key(4, "Mirrored views of a candidate that the heads average over.")
-    mass_zoom: NonNegativeFloat = _key(3.0, "Screen again, this much coarser, for masses; 0 is off.")
+    window: PositiveInt | None = _key(
+        None, "Voxels a side of a candidate's window; by default all that the heads can see, up to `train.patch_size`."
+    )
+    mass_zoom: NonNegativeFloat = _key(2.3, "Screen again, this much coarser, for masses; 0 is off.")
+    mass_scales: PositiveInt = _key(2, "How many times to do so, each `mass_zoom` coarser than the last.")
+    smallest_mass_mm: PositiveFloat = _key(16.0, "The smallest candidate of the first such pass.")
+    settle: NonNegativeInt = _key(2, "Times that a finding's window is centred again on its mask.")
+    merge_parts: bool = _key(True, "Drop findings that lie inside a larger one.")
     tile: tuple[PositiveInt, PositiveInt, PositiveInt] = _key((192, 320, 384), "The largest tile, in voxels: z, y, x.")
+
+    @property
+    def zooms(self) -> list[float]:
+        """Each screening pass's voxel size, over the model's own."""
+        return [self.mass_zoom**scale for scale in range(1 + self.mass_scales * bool(self.mass_zoom))]
 
 
 class AugmentConfig(Settings):
@@ -77,9 +98,11 @@ class AugmentConfig(Settings):
     flip: bool = _key(True, "Mirror along each axis at random.")
     noise_hu: NonNegativeFloat = _key(70.0, "The largest standard deviation of added noise.")
     blur: Share = _key(0.35, "Share of patches blurred or sharpened in plane, as by another kernel.")
-    thick_slices: Share = _key(0.2, "Share of patches averaged into slices of 2 to 5 voxels.")
+    thick_slices: Share = _key(0.3, "Share of patches averaged into slices of 2 to 5 mm.")
+    aeration: Share = _key(0.15, "Share of patches whose lung is made emptier or denser, as by emphysema or a breath.")
     intensity_hu: NonNegativeFloat = _key(40.0, "The largest shift of air's and of tissue's value.")
     paste: Share = _key(0.12, "Share of nodules moved into another lung, half of them enlarged to masses.")
+    generate: Share = _key(0.35, "Share of nodules that are generated: of every type and shape, from 4 to 125 mm.")
 
 
 class TrainConfig(Settings):
@@ -88,10 +111,10 @@ class TrainConfig(Settings):
     batch_size: PositiveInt = _key(32, "Patches in a forward pass, on each rank.")
     accumulate: PositiveInt = _key(1, "Forward passes in a step.")
     patch_size: int = _key(32, "Voxels a side of a patch.", ge=16, multiple_of=8)
-    nodule_share: Share = _key(0.45, "Share of patches centred on a nodule.")
+    nodule_share: Share = _key(0.5, "Share of patches centred on a nodule.")
     mined_share: Share = _key(0.75, "Share of the other patches centred on a mined false positive.")
     negative_rois: NonNegativeInt = _key(20, "The hardest false candidates of a batch that the second stage sees.")
-    mask_rois: NonNegativeInt = _key(8, "The most nodules of a batch that the mask head sees.")
+    mask_rois: NonNegativeInt = _key(14, "The most nodules of a batch that the mask head sees.")
     optimizer: Literal["adamw", "sgd"] = _key("adamw", "`sgd` has momentum 0.9.")
     learning_rate: PositiveFloat = _key(2e-3, "The peak, reached after the warm-up; then a cosine to zero.")
     warmup: Share = _key(0.03, "Share of the run spent warming up.")
@@ -115,7 +138,7 @@ class TrainConfig(Settings):
 
 
 class Config(Settings):
-    version: Literal[1] = _key(CONFIG_VERSION, "The version of this format.")
+    version: Literal[1, 2] = _key(CONFIG_VERSION, "The version of this format.")
     seed: NonNegativeInt = _key(0, "Decides the first weights and every sample.")
     device: str = _key("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.")
     credit: str = _key("", "Whose data the model was trained on; stored in the model file.")

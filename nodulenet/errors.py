@@ -1,10 +1,17 @@
 """Expected failures. Each message names the file, the cause and what to do."""
 
+import re
+
 
 class NoduleNetError(Exception):
     """The base of every expected failure; commands print it and exit with `exit_status`."""
 
     exit_status = 1
+
+    def __init__(self, message: str = "", flags: str = "") -> None:
+        """`flags` name what on the command line would help. A command shows them; a message never does."""
+        super().__init__(message)
+        self.flags = flags
 
 
 class UsageError(NoduleNetError):
@@ -28,3 +35,13 @@ class ModelError(NoduleNetError):
 def listing(names: list[str]) -> str:
     """Names for a message: the first ten, and how many more."""
     return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+
+
+def quoted(text: object) -> str:
+    """Text from a user's files, for a warning or a note. These marks keep it apart from our own words."""
+    return "«" + re.sub("[«»]", '"', str(text)) + "»"
+
+
+def own_words(message: str) -> str:
+    """A message without what it quotes, which may name a patient."""
+    return re.sub("«[^»]*»", "«…»", message)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,12 +38,34 @@ def write_text(path: StrPath, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
+def _plain(value: Any) -> Any:
+    """Edited findings may hold numpy's numbers."""
+    return value.tolist()
+
+
 def write_json(path: StrPath, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+    write_text(path, json.dumps(content, indent=2, allow_nan=False, default=_plain) + "\n")
 
 
 def make_output_folder(path: Path) -> None:
+    """Also tries it, so that a read-only folder is noticed before any work is done."""
     try:
         path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
-        raise UsageError(f"{path}: it cannot be the output folder ({error.strerror}). Give another -o.") from error
+        raise UsageError(f"{path}: it cannot be the output folder ({error.strerror}). Give another.", "-o") from error
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other commands from writing to an output folder. The system lifts the lock when its process dies."""
+    from filelock import FileLock, Timeout
+
+    make_output_folder(folder)
+    try:
+        with FileLock(folder / ".nodulenet.lock", timeout=0.2):
+            yield
+    except Timeout as error:
+        raise UsageError(
+            f"{folder}: another command is writing to it. Wait for that, or give another.", "-o"
+        ) from error

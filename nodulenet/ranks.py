@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from nodulenet.errors import UsageError
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -53,16 +55,23 @@ class Ranks:
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[Ranks]:
-    """Joins the job's process group: NCCL on GPUs, gloo on CPUs."""
+def joined(device: torch.device, trains: bool = True) -> Iterator[Ranks]:
+    """Joins the job's process group. Only gradients on GPUs need NCCL, which allows one rank on each."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield Ranks(device)
         return
     is_ours = not dist.is_initialized()
+    needs_nccl = trains and device.type == "cuda"
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if needs_nccl and local_ranks > torch.cuda.device_count():
+        raise UsageError(
+            f"Training needs a GPU for each rank, and there are {local_ranks} ranks for {torch.cuda.device_count()}. "
+            "Start fewer ranks, or train on the CPU."
+        )
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if is_ours:  # Ranks wait for each other through hours of preprocessing or prediction.
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=2))
+        dist.init_process_group("nccl" if needs_nccl else "gloo", timeout=timedelta(days=2))
     try:
         yield Ranks(device, dist.get_rank(), dist.get_world_size())
     finally:

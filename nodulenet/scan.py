@@ -4,7 +4,11 @@ The world is LPS millimetres, ordered x, y, z. Voxel coordinates are z, y, x and
 spans `[i, i + 1)`, so its centre is at `i + 0.5`.
 """
 
+import hashlib
+import re
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from itertools import permutations
 from typing import Any
 
@@ -14,6 +18,14 @@ from numpy.typing import ArrayLike
 from nodulenet.errors import ScanError
 
 AIR_HU = -1024
+RAS_TO_LPS = np.array([-1.0, -1.0, 1.0])
+_STUDY_KEYWORDS = {
+    "study_uid": "StudyInstanceUID",
+    "frame_of_reference_uid": "FrameOfReferenceUID",
+    "maker": "Manufacturer",
+    "kernel": "ConvolutionKernel",
+}
+_PATIENT_KEYWORDS = {"patient_id": "PatientID", "patient_name": "PatientName"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,13 @@ class Grid:
         rank = len(image.GetSize())
         columns = np.reshape(image.GetDirection(), (rank, rank))[:3, :3] * image.GetSpacing()[:3]
         return cls(tuple(image.GetSize()[2::-1]), np.array(image.GetOrigin()[:3]), columns.T[::-1].copy())
+
+    @classmethod
+    def of_lists(cls, shape: list[int], origin: list[float], steps: list[list[float]]) -> "Grid":
+        return cls(tuple(shape), np.array(origin, float), np.array(steps, float))
+
+    def as_lists(self) -> list[Any]:
+        return [list(self.shape), self.origin.tolist(), self.steps.tolist()]
 
     @property
     def spacing(self) -> np.ndarray:
@@ -103,6 +122,20 @@ class DicomSource:
     numbers: list[int]  # each original slice's number, as a viewer shows it
     resampled: bool
 
+    def text(self, keyword: str) -> str | None:
+        value = self.headers[0].get(keyword)
+        several = isinstance(value, MutableSequence)
+        return ("\\".join(map(str, value)) if several else str(value or "")).strip() or None
+
+    @property
+    def study_date(self) -> str | None:
+        """In ISO form. Anonymisers leave dates that do not exist."""
+        digits = re.sub(r"\D", "", self.text("StudyDate") or "")
+        try:
+            return date(int(digits[:4]), int(digits[4:6]), int(digits[6:])).isoformat()
+        except ValueError:
+            return None
+
 
 @dataclass(frozen=True, repr=False)
 class Scan:
@@ -159,6 +192,24 @@ class Scan:
             return int(np.clip(self.grid.to_voxels(point)[0], 0, self.grid.shape[0] - 1)) + 1
         distances = (self.dicom.positions - np.asarray(point)) @ self.grid.axes[0]
         return self.dicom.numbers[int(np.abs(distances).argmin())]
+
+    def describe(self, identify: bool = False) -> dict[str, Any]:
+        """Where it is from and of which study; with `identify`, whose it is. What a file does not say is None."""
+        keywords = _STUDY_KEYWORDS | (_PATIENT_KEYWORDS if identify else {})
+        return {
+            "path": self.source,
+            "series_uid": self.dicom.series_uid if self.dicom else None,
+            "study_date": self.dicom.study_date if self.dicom else None,
+            **{name: self.dicom.text(keyword) if self.dicom else None for name, keyword in keywords.items()},
+            "slice_step_mm": round(float(self.grid.spacing[0] if self.dicom else self.grid.axial().spacing[0]), 4),
+            "reference": self.reference,
+        }
+
+    @property
+    def reference(self) -> str:
+        """A short name that follows from the voxels, for pages that must name no patient."""
+        sample = np.ascontiguousarray(self.hu[::3, ::16, ::16], np.float32)
+        return "r" + hashlib.sha256(sample.tobytes()).hexdigest()[:8]
 
     def __repr__(self) -> str:
         size = "x".join(map(str, self.grid.shape[::-1]))

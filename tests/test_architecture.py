@@ -1,14 +1,17 @@
 import ast
+import subprocess
+import sys
 
-from support.paths import ROOT
+from support.paths import RELEASE_1, ROOT
 
 # A module imports only from itself and from those before it.
 LAYERS = [
-    *("errors", "files", "allocator", "terminal", "scan", "findings", "config", "phantom", "ops", "ranks", "model"),
-    *("pipeline", "io", "inference", "evaluation", "reporting", "training", "export", "diagnostics", "batch", "cli"),
-    "__main__",
+    *("errors", "files", "allocator", "terminal", "output_kinds", "result_folder", "scan", "shape", "nodule"),
+    *("findings", "config", "nodule_outputs", "migration", "phantom", "ops", "ranks", "model", "pipeline", "io"),
+    *("datasets", "inference", "evaluation", "reporting", "training", "export", "diagnostics"),
+    *("naming", "job", "batch", "cli", "__main__"),
 ]
-TENSORS_ONLY = {"ops": {"ops"}, "model": {"ops", "model", "config", "errors", "findings"}}
+TENSORS_ONLY = {"ops": {"ops"}, "model": {"ops", "model", "config", "errors", "nodule_outputs"}}
 TENSORS_ONLY["pipeline"] = TENSORS_ONLY["model"] | {"pipeline"}
 
 
@@ -19,7 +22,7 @@ def imports():
             if isinstance(node, ast.ImportFrom | ast.Import):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 for parts in ((prefix + alias.name).split(".") for alias in node.names):
-                    if parts[0] == "nodulenet" and parts[1] != "__version__":
+                    if parts[0] == "nodulenet" and parts[1] not in ("__version__", "NOTICE"):
                         yield path.name, layer, parts[1]
 
 
@@ -28,3 +31,22 @@ def test_imports_run_one_way():
     assert len(found) > 100
     assert [edge for edge in found if LAYERS.index(edge[2]) > LAYERS.index(edge[1])] == []
     assert [edge for edge in found if edge[2] not in TENSORS_ONLY.get(edge[1], LAYERS)] == []
+
+
+def test_reading_and_reporting_need_no_torch(tmp_path):
+    modules = [path for room in ("io", "reporting") for path in (ROOT / "nodulenet" / room).rglob("*.py")]
+    names = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in modules]
+    code = f"""
+import sys, importlib
+sys.modules["torch"] = None
+for name in {names}:
+    importlib.import_module(name)
+from nodulenet import Findings, read_scan
+from nodulenet.cli import main
+from nodulenet.reporting.outputs import write_results
+findings = Findings.load("results/chest")
+write_results(sys.argv[1] + "/chest", read_scan("chest.nii.gz"), findings, "csv,json,mask,html,slicer")
+sys.exit(main(["collect", sys.argv[1]]))
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path], cwd=RELEASE_1, check=True)
+    assert (tmp_path / "index.html").exists() and (tmp_path / "chest/report.html").exists()

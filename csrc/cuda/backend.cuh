@@ -35,12 +35,16 @@ class Backend {
 
   template <class T>
   void layer_norm_forward(Rows<T> rows, T* output, Wide<T> eps) const {
-    over_rows(rows, normalise_kernel<T, kWarp>, normalise_kernel<T, kThreads>, output, eps);
+    over_rows(rows, normalise_kernel<T, kNarrowRowThreads>, normalise_kernel<T, kWarp>, normalise_kernel<T, kThreads>,
+              output, eps);
   }
 
   template <class T, class A>
   void layer_norm_backward(Rows<T> rows, const T* grad, T* grad_input, A* grad_weight, A* grad_bias, A* partial) const {
-    if (grad_input) over_rows(rows, input_gradient_kernel<T, kWarp>, input_gradient_kernel<T, kThreads>, grad, grad_input);
+    if (grad_input) {
+      over_rows(rows, input_gradient_kernel<T, kNarrowRowThreads>, input_gradient_kernel<T, kWarp>,
+                input_gradient_kernel<T, kThreads>, grad, grad_input);
+    }
     if (!grad_weight) return;
     const int64_t parts = layer_norm_parts(rows.count);
     const dim3 grid(unsigned(ceil_div(rows.width, kWarp)), unsigned(parts)), block(kWarp, kWarpsPerBlock);
@@ -64,7 +68,8 @@ class Backend {
   }
 
   template <class T, class Kernel, class... Arguments>
-  void over_rows(Rows<T> rows, Kernel by_warp, Kernel by_block, Arguments... arguments) const {
+  void over_rows(Rows<T> rows, Kernel narrow, Kernel by_warp, Kernel by_block, Arguments... arguments) const {
+    if (rows.width <= kLongestNarrowRow) return over(rows.count * kNarrowRowThreads, narrow, rows, arguments...);
     const bool is_short = rows.width <= kLongestShortRow;
     over(rows.count * (is_short ? kWarp : kThreads), is_short ? by_warp : by_block, rows, arguments...);
   }

@@ -1,5 +1,5 @@
-// LayerNorm on a GPU. A short row takes a warp, and a long one a block. Every sum has a fixed order,
-// so the results are deterministic.
+// LayerNorm on a GPU. Narrow rows share a warp, a short row takes one, and a long row a block. Every sum has
+// a fixed order, so the results are deterministic.
 #pragma once
 
 #include "../common/layer_norm.h"
@@ -8,12 +8,16 @@
 namespace nodulenet::cuda {
 
 constexpr int kWarpsPerBlock = kThreads / kWarp;
+constexpr int kNarrowRowThreads = 8;
+constexpr int64_t kLongestNarrowRow = 32;
 constexpr int64_t kLongestShortRow = 1024;
 
 // The sum over the `kRowThreads` threads of a row, given to all of them.
 template <int kRowThreads, class A>
 __device__ __forceinline__ A row_sum(A value) {
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(0xFFFFFFFFu, value, distance);
+  for (int distance = (kRowThreads < kWarp ? kRowThreads : kWarp) / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(0xFFFFFFFFu, value, distance);
+  }
   if constexpr (kRowThreads > kWarp) {
     __shared__ A of_warp[kWarpsPerBlock];
     if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;
@@ -25,11 +29,13 @@ __device__ __forceinline__ A row_sum(A value) {
   return value;
 }
 
-// Calls body(row, lane). A row's threads make the same number of turns, so they all reach each sum.
+// Calls body(row, lane). A warp's threads make the same number of turns, so they all reach each sum: where it
+// has fewer rows than room, the rest get the last row and a lane past its end, and so touch none of its values.
 template <int kRowThreads, class Body>
 __device__ __forceinline__ void for_rows(int64_t count, const Body& body) {
-  for (int64_t row = first_item() / kRowThreads; row < count; row += item_step() / kRowThreads) {
-    body(row, int(threadIdx.x % kRowThreads));
+  const int in_warp = int(threadIdx.x % kWarp) / kRowThreads;
+  for (int64_t row = first_item() / kRowThreads; row - in_warp < count; row += item_step() / kRowThreads) {
+    body(row < count ? row : count - 1, row < count ? int(threadIdx.x % kRowThreads) : int(kLongestNarrowRow));
   }
 }
 

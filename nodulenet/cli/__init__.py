@@ -8,33 +8,36 @@ from collections.abc import Sequence
 
 from nodulenet import __version__
 from nodulenet.allocator import keep_freed_memory
-from nodulenet.cli import demo, evaluate, export, info, predict, preview, train, verify
+from nodulenet.cli import collect, demo, evaluate, export, info, predict, preview, train, verify
 from nodulenet.errors import NoduleNetError
 
-_COMMANDS = (demo, predict, evaluate, train, preview, export, verify, info)
+_COMMANDS = {
+    command.__name__.split(".")[-1]: command
+    for command in (demo, predict, collect, evaluate, train, preview, export, verify, info)
+}
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    description = "Finds lung nodules in chest CT. Research software, not a medical device."
-    parser = argparse.ArgumentParser("nodulenet", description=description)
+    """A command has a parser of its own, since only that lets scans and overrides stand on both sides of an option."""
+    listing = "\n".join(f"  {name:10}{command.__doc__}" for name, command in _COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        "nodulenet",
+        description="Finds lung nodules in chest CT. Research software, not a medical device.",
+        epilog=f"commands:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--version", action="version", version=f"nodulenet {__version__}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="name", required=True)
-    for command in _COMMANDS:
-        subparser = subparsers.add_parser(
-            command.__name__.split(".")[-1], help=command.__doc__, description=command.__doc__
-        )
-        command.add_arguments(subparser)
-        subparser.set_defaults(command=command)
-    for each in (parser, *subparsers.choices.values()):
-        each.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help="show tracebacks")
-    args, rest = parser.parse_known_args(argv, argparse.Namespace(debug=False))
-    # Scans and overrides may stand on both sides of an option.
-    many = getattr(args, "scans" if args.name == "predict" else "overrides", None)
-    if rest and (many is None or any(word.startswith("-") for word in rest)):
-        subparsers.choices[args.name].error(f"unrecognized arguments: {' '.join(rest)}")
-    if many is not None:
-        many += rest
-    return args
+    parser.add_argument("--debug", action="store_true", help="show tracebacks")
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND")
+    parser.add_argument("words", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS).required = False
+    chosen = parser.parse_args(argv)
+
+    command = _COMMANDS[chosen.command]
+    own = argparse.ArgumentParser(f"nodulenet {chosen.command}", description=command.__doc__)
+    command.add_arguments(own)
+    own.add_argument("--debug", action="store_true", help="show tracebacks")
+    own.set_defaults(command=command, debug=chosen.debug)
+    return own.parse_intermixed_args(chosen.words)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         if args.debug:
             traceback.print_exc()
-        say(f"error: {error}", stderr=True)
+        flags = getattr(error, "flags", "")
+        say(f"error: {error}" + f" (See {flags}.)" * bool(flags), stderr=True)
         return error.exit_status if isinstance(error, NoduleNetError) else 1
     except KeyboardInterrupt:
         return 130

@@ -1,10 +1,17 @@
 """Score predictions by the LUNA16 rules: FROC and CPM."""
 
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 from nodulenet.files import make_output_folder
+
+
+def _columns(text: str) -> dict[str, str]:
+    pairs = [[word.strip() for word in pair.split("=")] for pair in text.split(",")]
+    if any(len(pair) != 2 or not all(pair) for pair in pairs):
+        raise ArgumentTypeError("write OURS=THEIRS pairs with commas between, such as seriesuid=LNDbID,coordX=x")
+    return {pair[0]: pair[1] for pair in pairs}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,18 +25,27 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--annotations", type=Path, required=True, metavar="CSV", help="the true nodules")
     add("--excluded", type=Path, metavar="CSV", help="findings that are neither hits nor false positives")
     add("--scans", type=Path, metavar="LIST", help="the ids of the scans that were run, such as predict's status.csv")
+    add(
+        "--columns",
+        type=_columns,
+        default={},
+        metavar="OURS=THEIRS,...",
+        help="the tables' own names, such as seriesuid=LNDbID,coordX=x; diameter_mm=w+h+d is the mean of a box's sides",
+    )
     add("-o", "--output", type=Path, metavar="DIR", help="write froc.png and evaluation.json here")
     add("--json", action="store_true", help="print JSON instead of a table")
 
 
 def run(args: Namespace) -> None:
-    from nodulenet.cli.tables import show_evaluation
+    from nodulenet.cli.printing import show_evaluation
     from nodulenet.evaluation.summary import score_tables, summarise
     from nodulenet.terminal import say
 
-    froc, warnings = score_tables(args.predictions, args.annotations, args.excluded, args.scans)
+    froc, warnings = score_tables(args.predictions, args.annotations, args.excluded, args.scans, args.columns)
     for warning in warnings:
         say(f"warning: {warning}", stderr=True)
+    if warnings and not args.scans:
+        say("--scans gives the list of scans.", stderr=True)
     summary = summarise(froc) | {"warnings": warnings}
     if args.output:
         from nodulenet.reporting.froc_files import write_evaluation

@@ -9,6 +9,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-o", "--output", type=Path, required=True, metavar="FILE")
     add("--model", type=Path, metavar="FILE", help="a model file (default: the bundled model)")
     add("--format", choices=("torchscript", "pt2", "onnx"), help="default: by the suffix, or else torchscript")
+    add("--all-outputs", action="store_true", help="return every output by name, such as calcified and pleura_mm")
     add("--native-ops", action="store_true", help="keep the compiled ops; their library must be loaded first")
 
 
@@ -16,7 +17,7 @@ def run(args: Namespace) -> None:
     from nodulenet.export import export_model
     from nodulenet.terminal import say
 
-    agreement = export_model(args.output, args.model, args.format, args.native_ops)
+    agreement = export_model(args.output, args.model, args.format, args.native_ops, args.all_outputs)
     say(f"Wrote {args.output}. In a process without nodulenet, {agreement}.")
     if args.native_ops:
         from nodulenet.ops import library

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nodulenet.allocator import long_lived
-from nodulenet.reporting import DEFAULT_OUTPUTS, OUTPUTS
+from nodulenet.output_kinds import DEFAULT_OUTPUTS, KINDS
 
 if TYPE_CHECKING:
     from nodulenet.batch import Options, Outcome
@@ -28,23 +28,26 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--write",
         default=",".join(DEFAULT_OUTPUTS),
         metavar="LIST",
-        help=f"of {','.join(OUTPUTS)} (default: %(default)s)",
+        help=f"of {','.join(KINDS)} (default: %(default)s)",
     )
     add("--whole-volume", action="store_true", help="search outside the lungs too")
     add("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
+    add("--precision", default="auto", metavar="P", help="of screening: auto, float32, bfloat16 or float16")
     add("--series", metavar="UID", help="the DICOM series to read (default: the best axial chest CT)")
-    add("--identify", action="store_true", help="name the patient in report.html")
+    add("--identify", action="store_true", help="name the patient in the tables, the JSON and report.html")
+    add("--name", metavar="TEMPLATE", help="for the ids, such as {parent}_{name} or {PatientID}_{StudyDate}")
 
 
 def predict_and_show(scans: list[str], output: Path, detector: "Detector", options: "Options", debug: bool) -> int:
-    from nodulenet.batch import FAILED, predict_batch
-    from nodulenet.cli.tables import show_outcomes
+    from nodulenet.batch import predict_batch
+    from nodulenet.cli.printing import show_outcomes
+    from nodulenet.reporting.cohort import FAILED
     from nodulenet.terminal import printable, progress_bar, say
 
     def on_failure(outcome: "Outcome") -> None:
         if debug:
             traceback.print_exception(outcome.error)
-        say(f"error: {outcome.messages[0]}", stderr=True)
+        say(f"error: {outcome.error if outcome.is_incomplete else outcome.messages[0]}", stderr=True)
 
     is_first = os.environ.get("RANK", "0") == "0"
     with progress_bar(is_first) as bar:
@@ -58,7 +61,10 @@ def predict_and_show(scans: list[str], output: Path, detector: "Detector", optio
         outcomes = predict_batch(scans, output, detector, options, progress, on_failure)
     if is_first:
         show_outcomes(outcomes, output, detector.threshold_for(options.threshold))
-    return int(any(outcome.status == FAILED for outcome in outcomes))
+        if options.name is None and any(outcome.is_renamed for outcome in outcomes):
+            advice = "--name '{parent}_{name}' or --name '{PatientID}_{StudyDate}' gives ids that say whose they are."
+            say(f"warning: some inputs have the same name, and their ids got numbers. {advice}", stderr=True)
+    return int(any(outcome.status == FAILED or outcome.is_incomplete for outcome in outcomes))
 
 
 def run(args: Namespace) -> int:
@@ -66,7 +72,7 @@ def run(args: Namespace) -> int:
         from nodulenet.batch import Options
         from nodulenet.inference.detector import Detector
 
-    detector = Detector.load(args.model, args.device)
+    detector = Detector.load(args.model, args.device, precision=args.precision)
     threshold = detector.threshold_for(args.threshold, args.false_positives)
-    options = Options(threshold, args.write, args.whole_volume, args.series, args.identify)
+    options = Options(threshold, args.write, args.whole_volume, args.series, args.identify, args.name)
     return predict_and_show(args.scans, args.output, detector, options, args.debug)

@@ -15,8 +15,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from nodulenet.datasets import read_dataset
     from nodulenet.io.config_file import load_config
-    from nodulenet.io.datasets import read_dataset
     from nodulenet.terminal import say
     from nodulenet.training.preview import draw_preview
     from nodulenet.training.runs import checked_data

@@ -24,7 +24,7 @@ def run(args: Namespace) -> None:
 
     config = load_config(args.config, args.overrides)  # before torch, so that a slip shows at once
 
-    from nodulenet.cli.tables import show_evaluation
+    from nodulenet.cli.printing import show_evaluation
     from nodulenet.terminal import say
     from nodulenet.training.runs import cross_validate, train
 

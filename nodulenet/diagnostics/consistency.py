@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,8 @@ BACKENDS = ("fallback", "torchscript", "compile", "recompute", "cuda", "autocast
 HALF_TOLERANCE = 0.1
 FLOAT_FLOOR, HALF_FLOOR = 1e-6, 1e-3
 ATTEMPTS = 4
+REPEATS = 3  # TorchScript optimises only after it has run twice.
+LARGEST_CHANCE = 0.25  # relative
 Call = tuple[Any, ...]
 
 
@@ -115,24 +118,47 @@ def _nudged(module: nn.Module, attempt: int) -> dict[str, Tensor]:
     return state
 
 
-def _section(backend: str, module: nn.Module, calls: Sequence[Call], device: torch.device, tolerance: float) -> Section:
-    """A ReLU's input within rounding of zero may fall on either side, which moves a gradient with no fault anywhere.
+def _worst(rows: Sequence[Row]) -> Row:
+    return max(rows, key=lambda row: (not row.ok, row.problem is not None, row.absolute or 0))
 
-    Such chance goes away when the weights are nudged, and a fault does not: so a row must differ in every attempt.
+
+def _may_be_chance(runs: Sequence[Row]) -> bool:
+    """A gradient that is a little off, and by just as much each time that the same weights are run."""
+    first = runs[0]
+    if not first.name.startswith(GRADIENT) or any(row.problem or row.ok != first.ok for row in runs):
+        return False
+    sizes = [row.absolute or 0 for row in runs]
+    return first.ok or ((_worst(runs).relative or 0) < LARGEST_CHANCE and max(sizes) <= 1.1 * min(sizes))
+
+
+def _section(backend: str, module: nn.Module, calls: Sequence[Call], device: torch.device, tolerance: float) -> Section:
+    """Every run counts: a fault that shows only now and then, as a race does, is still a fault.
+
+    One thing is forgiven. A ReLU's input within rounding of zero may fall on either side, which moves a gradient a
+    little, with no fault anywhere. That repeats exactly with the same weights, and goes away when they are nudged.
     """
     title, reference, other = _ways(backend, module, device)
     limit = {"autocast": None, "autocast-ops": HALF_TOLERANCE}.get(backend, tolerance)
-    rows: list[Row] = []
+    floor = HALF_FLOOR if other.autocast else FLOAT_FLOOR
+    verdicts: dict[str, Row] = {}
+    settled: set[str] = set()  # rows whose mismatch nothing can excuse
     for attempt in range(ATTEMPTS):
         state = _nudged(module, attempt)
         expected = reference.results(state, calls)
-        for _ in range(3 if backend == "torchscript" else 1):  # It optimises only after it has run.
-            actual = other.results(state, calls)
-        latest = compare(expected, actual, limit, HALF_FLOOR if other.autocast else FLOAT_FLOOR)
-        rows = [new if new.ok and not (old.ok or old.problem) else old for old, new in zip(rows or latest, latest)]
-        if all(row.ok or row.problem for row in rows):
+        by_name = defaultdict(list)
+        for _ in range(REPEATS):
+            for row in compare(expected, other.results(state, calls), limit, floor):
+                by_name[row.name].append(row)
+        for name, runs in by_name.items():
+            row, is_chance = _worst(runs), _may_be_chance(runs)
+            is_excused = is_chance and name in verdicts and verdicts[name].ok
+            if name not in settled and not is_excused:
+                verdicts[name] = row
+            if not row.ok and not is_chance:
+                settled.add(name)
+        if all(row.ok or name in settled for name, row in verdicts.items()):
             break
-    return Section(backend, title, limit, rows, attempts=attempt + 1)
+    return Section(backend, title, limit, list(verdicts.values()), attempts=attempt + 1)
 
 
 def _without_randomness(module: nn.Module) -> nn.Module:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nodulenet import __version__
-from nodulenet.io.model_file import BUNDLED
+from nodulenet.inference.model_file import BUNDLED
 from nodulenet.ops import library
 
 _PACKAGES = ("numpy", "scipy", "SimpleITK", "pydicom", "nibabel", "highdicom", "onnx", "onnxruntime", "tensorboard")

@@ -1,6 +1,8 @@
 """What `nodulenet verify` runs: a module, and the arguments of its two calls."""
 
+import copy
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +10,58 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nodulenet.config import InferenceConfig, ModelConfig
 from nodulenet.errors import UsageError
+from nodulenet.inference.model_file import load_model
 from nodulenet.io.config_file import load_config
 from nodulenet.io.graph_file import read_graph, with_graph_inlined
-from nodulenet.io.model_file import load_model
+from nodulenet.model.backbone import fold_norms
+from nodulenet.model.boxes import box_around
 from nodulenet.model.graph import GraphNetwork, parse_graph
-from nodulenet.model.heads import box_around
 from nodulenet.model.network import NoduleNet
+from nodulenet.nodule_outputs import TYPE, Output
 from nodulenet.phantom import make_phantom
+from nodulenet.pipeline.refinement import Judge, Outliner
+from nodulenet.pipeline.windows import Windows
 
 Subject = tuple[nn.Module, list[tuple[Any, ...]]]
 
 
-def _detector_subject(network: NoduleNet) -> Subject:
+class DetectorSteps(nn.Module):
+    """The calls that training makes on a network, then those of prediction's second look on its folded copy."""
+
+    def __init__(
+        self, network: NoduleNet, model: ModelConfig, inference: InferenceConfig, outputs: Sequence[Output]
+    ) -> None:
+        super().__init__()
+        self.network = network.train()
+        # Two views and one centring go through all the code that more of them would.
+        once = inference.model_copy(update={"views": min(inference.views, 2), "settle": min(inference.settle, 1)})
+        windows = Windows(fold_norms(copy.deepcopy(network)), model, once)
+        self.judge, self.outliner = Judge(windows, once), Outliner(windows, model, once, outputs)
+        self.voxel_mm = model.spacing_mm
+
+    def forward(self, hu: Tensor, rois: Tensor) -> dict[str, Tensor]:
+        grain = torch.full([hu.size(0), 2], 0.4, device=hu.device)
+        image, early, screening = self.network.look(hu, grain)
+        grain = grain[rois[:, 0].long()]
+        masks, outputs = self.network.outline(early, image, rois, grain)
+        spacing, candidate = hu.new_full([3], self.voxel_mm), rois[:1] * self.voxel_mm
+        outlined = self.outliner.named(self.outliner.map(hu[0], spacing, candidate[:, 1:]))
+        return {
+            "screening": screening,
+            "roi": self.network.roi_head(early, rois, grain),
+            "masks": masks,
+            "outputs": outputs,
+            "judged": self.judge.map(hu[0], spacing, candidate),
+            "settled boxes": outlined["boxes"],
+            "settled masks": outlined["masks"],
+        }
+
+
+def _detector_subject(steps: DetectorSteps) -> Subject:
     """Candidates are given, not sampled, so that every back end sees the same ones."""
-    step = network.backbone.alignment
+    step = steps.network.backbone.alignment
     shape = [side + -side % step for side in (24, 32, 40)]
     calls = []
     for seed in (0, 1):
@@ -33,17 +72,18 @@ def _detector_subject(network: NoduleNet) -> Subject:
         centres, sizes = torch.rand(2, 3, 3, generator=generator)
         boxes = box_around((0.3 + 0.4 * centres) * torch.tensor(shape), 5 + 15 * sizes)
         calls.append((hu, torch.cat([torch.tensor([[0.0], [1], [1]]), boxes], 1)))
-    return network.train(), calls
+    return steps, calls
 
 
 def from_model(path: Path | None) -> Subject:
-    return _detector_subject(load_model(path).network)
+    model = load_model(path)
+    return _detector_subject(DetectorSteps(model.network, model.card.model, model.card.inference, model.card.outputs))
 
 
 def from_config(path: Path) -> Subject:
     config = with_graph_inlined(load_config(path))
     torch.manual_seed(config.seed)
-    return _detector_subject(NoduleNet(config.model))
+    return _detector_subject(DetectorSteps(NoduleNet(config.model), config.model, config.inference, [TYPE]))
 
 
 def _arrays(path: Path) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from nodulenet.errors import DataError, listing
 from nodulenet.evaluation.froc import MAX_MARKS, RATES, Froc, match_scan
 from nodulenet.files import StrPath
 from nodulenet.io.marks import read_annotations, read_predictions
-from nodulenet.io.tables import nearly_known, read_ids
+from nodulenet.io.tables import NO_ALIASES, Aliases, nearly_known, read_ids
 
 SCHEMA_VERSION = 1
 SIZE_EDGES_MM = (0, 6, 10, 20, np.inf)
@@ -18,13 +18,20 @@ _MANY_MISSING = 0.2
 
 
 def score_tables(
-    predictions: StrPath, annotations: StrPath, excluded: StrPath | None = None, scans: StrPath | None = None
+    predictions: StrPath,
+    annotations: StrPath,
+    excluded: StrPath | None = None,
+    scans: StrPath | None = None,
+    columns: Aliases = NO_ALIASES,
 ) -> tuple[Froc, list[str]]:
-    """The curve, and warnings about the tables."""
-    marks, nodules = read_predictions(Path(predictions)), read_annotations(Path(annotations))
-    ignored = read_annotations(Path(excluded), excluded=True) if excluded else {}
-    listed = read_ids(Path(scans)) if scans else sorted({*marks, *nodules})
-    if scans and (failed := read_ids(Path(scans), where=("status", "failed"))):
+    """The curve, and warnings about the tables. `columns` give the tables' own names for ours."""
+    listed = read_ids(Path(scans), aliases=columns) if scans else []
+    marks = read_predictions(Path(predictions), columns, listed)
+    known = {*listed, *marks}
+    nodules = read_annotations(Path(annotations), aliases=columns, known=known)
+    ignored = read_annotations(Path(excluded), excluded=True, aliases=columns, known=known) if excluded else {}
+    listed = listed if scans else sorted({*marks, *nodules})
+    if scans and (failed := read_ids(Path(scans), ("status", "failed"), columns)):
         raise DataError(
             f"{scans}: these scans could not be processed: {listing(failed)}. Mend them, or remove their rows."
         )
@@ -44,14 +51,18 @@ def score_tables(
     warnings = []
     if not scans:
         warnings.append(
-            f"With no --scans, the {len(listed)} scans that have a nodule or a prediction are counted. "
+            f"With no list of scans, the {len(listed)} scans that have a nodule or a prediction are counted. "
             "Any others would lower the false positives a scan."
+        )
+    if excluded and ignored.keys().isdisjoint(listed):
+        warnings.append(
+            f"The ignore list {excluded} names none of the scored scans, so it excluded nothing. Is it theirs?"
         )
     missing = sum(name not in marks for name in listed)
     if missing > _MANY_MISSING * len(listed):
         warnings.append(
             f"{missing} of {len(listed)} scans have no prediction, so their nodules count as missed. Is one fold being "
-            "scored against the whole list? Give --scans for the scans that were run, and predict at a low --threshold."
+            "scored against the whole list? List the scans that were run, and predict at a low threshold."
         )
     if crowded := sum(len(found) > MAX_MARKS for found in marks.values()):
         warnings.append(f"{crowded} scans have over {MAX_MARKS} marks; as in LUNA16, only their best count.")

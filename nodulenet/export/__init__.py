@@ -3,12 +3,12 @@
 import json
 from pathlib import Path
 
-from nodulenet.errors import UsageError
+from nodulenet.errors import NoduleNetError, UsageError
 from nodulenet.export.check import Agreement, check_export
-from nodulenet.export.formats import WRITERS
+from nodulenet.export.formats import DEFAULT_NAMES, WRITERS, NamedOutputs
 from nodulenet.files import StrPath, replacing
-from nodulenet.findings import NODULE_TYPES
-from nodulenet.io.model_file import load_model
+from nodulenet.inference.model_file import load_model
+from nodulenet.nodule import NODULE_TYPES
 from nodulenet.ops import library, use_fallback_ops
 
 __all__ = ["export_model"]
@@ -17,13 +17,18 @@ EXPORT_VERSION = 1
 
 
 def export_model(
-    path: StrPath, model: StrPath | None = None, format: str | None = None, native_ops: bool = False
+    path: StrPath,
+    model: StrPath | None = None,
+    format: str | None = None,
+    native_ops: bool = False,
+    all_outputs: bool = False,
 ) -> Agreement:
     """Exports a model file, by default the bundled one. The file appears only if it agrees with `Detector`.
 
     Args:
         format: "torchscript", "pt2" or "onnx"; by default what the suffix says, or else TorchScript.
         native_ops: keep the compiled operators, whose library must then be loaded first.
+        all_outputs: return a dictionary with every output of the model, and not a tuple of four.
     """
     path = Path(path)
     format = format or {".pt2": "pt2", ".onnx": "onnx"}.get(path.suffix.lower(), "torchscript")
@@ -32,17 +37,26 @@ def export_model(
     if path.is_dir() or path.suffix == ".safetensors":
         raise UsageError(f"{path}: that is a folder or a model file's name. Give a name such as model.pt.")
     if native_ops and format != "torchscript":
-        raise UsageError("--native-ops is for TorchScript; the other formats use standard operators only.")
+        raise UsageError(
+            "Native ops are for TorchScript; the other formats use standard operators only.", "--native-ops"
+        )
     if native_ops and not library.CPU:
-        raise UsageError(f"--native-ops needs the compiled ops, and {library.PROBLEMS['cpu']}.")
+        raise UsageError(f"Native ops must be compiled, and {library.PROBLEMS['cpu']}.", "--native-ops")
     stored = load_model(model)
+    module = NamedOutputs(stored.pipeline()) if all_outputs else stored.pipeline()
     metadata = stored.card.model_dump(mode="json") | {
         "export_version": EXPORT_VERSION,
         "model_sha256": stored.sha256,
         "types": NODULE_TYPES,
         "native_ops": native_ops,
+        "output_names": module.names if isinstance(module, NamedOutputs) else DEFAULT_NAMES,
     }
-    detection = stored.detection()
-    with replacing(path) as partial:
-        WRITERS[format](detection if native_ops else use_fallback_ops(detection), partial, json.dumps(metadata))
-        return check_export(partial, format, stored, library.PATHS["cpu"] if native_ops else None)
+    content = WRITERS[format](module if native_ops else use_fallback_ops(module), json.dumps(metadata))
+    try:
+        with replacing(path) as partial:
+            partial.write_bytes(content)
+            return check_export(partial, format, stored, library.PATHS["cpu"] if native_ops else None)
+    except OSError as error:
+        raise NoduleNetError(
+            f"{path}: it cannot be written ({error.strerror}). Free space, or give another."
+        ) from error

@@ -12,8 +12,9 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from nodulenet.errors import NoduleNetError
-from nodulenet.inference.detector import Detector, volume_tensors
-from nodulenet.io.model_file import StoredModel
+from nodulenet.export.formats import NamedOutputs
+from nodulenet.inference.detector import volume_tensors
+from nodulenet.inference.model_file import StoredModel
 from nodulenet.phantom import make_phantom
 from nodulenet.scan import Scan
 
@@ -27,7 +28,7 @@ class Agreement:
     candidates: int
     score: float
     box_mm: float
-    mask: float  # of the types' probabilities too
+    mask: float  # and of the other outputs
 
     def __str__(self) -> str:
         return (
@@ -70,7 +71,9 @@ def _differences(expected: list[np.ndarray], actual: list[np.ndarray], spacing: 
     pairs = linear_sum_assignment(np.nan_to_num(np.abs(expected[0][:, None] - actual[0]).sum(2)))[1]
     boxes, scores, *maps = (np.abs(ours - theirs[pairs]) for ours, theirs in zip(expected, actual))
     order = np.abs(expected[1] - actual[1])
-    largest = [np.append(scores, order), boxes * np.tile(spacing, 2), np.append(*maps)]
+    # Outputs that are no probabilities, such as lengths, are compared relative to their size.
+    maps = [difference / np.abs(ours).max(initial=1) for difference, ours in zip(maps, expected[2:])]
+    largest = [np.append(scores, order), boxes * np.tile(spacing, 2), np.concatenate(maps, axis=None)]
     return [float(values.max(initial=0)) for values in largest]
 
 
@@ -79,12 +82,12 @@ def check_export(
 ) -> Agreement:
     """Raises unless the export agrees with the detector on `scans`, by default generated ones."""
     scans = scans or _examples(model.card.inference.tile[0] * model.card.model.spacing_mm)
-    detection = Detector(model, "cpu").detection
+    module = NamedOutputs(model.pipeline())
     candidates, differences = 0, []
     for scan, actual in zip(scans, _run_standalone(path, format, library, scans)):
         hu, spacing = volume_tensors(scan.axial())
         with torch.no_grad():
-            expected = [tensor.numpy() for tensor in detection(hu, spacing)]
+            expected = [tensor.numpy() for tensor in module(hu, spacing).values()][: len(actual)]
         differences.append(_differences(expected, actual, spacing.numpy()))
         candidates += len(expected[1])
     agreement = Agreement(candidates, *np.max(differences, 0).tolist())

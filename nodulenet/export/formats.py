@@ -1,18 +1,35 @@
-"""Writing `Detection` in each format, with its metadata."""
+"""`Pipeline` in each format, with its metadata. Each gives bytes, as torch's own writers abort on a full disk."""
 
+import io
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
+from torch import Tensor, nn
 
 from nodulenet.errors import UsageError
-from nodulenet.pipeline.detection import Detection
+from nodulenet.pipeline.stages import Pipeline
 
 METADATA_KEY = "nodulenet.json"
+DEFAULT_NAMES = ["boxes", "scores", "masks", "types"]
+
+
+class NamedOutputs(nn.Module):
+    """Gives a dictionary: the four usual tensors, and all else that is said of each nodule."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        super().__init__()
+        self.pipeline = pipeline
+        self.names = [*DEFAULT_NAMES, *pipeline.output_names[1:], "solid_diameter_mm", "pleura_mm"]
+        self.eval()
+
+    def forward(self, hu: Tensor, spacing: Tensor) -> dict[str, Tensor]:
+        found = self.pipeline.detect(hu, spacing)
+        found["types"] = found["type"]
+        return {name: found[name] for name in self.names}
 
 
 @contextmanager
@@ -29,31 +46,34 @@ def _quiet() -> Iterator[None]:
 
 
 @_quiet()
-def _write_torchscript(detection: Detection, path: Path, metadata: str) -> None:
-    torch.jit.save(torch.jit.script(detection), path, _extra_files={METADATA_KEY: metadata})
+def _as_torchscript(module: nn.Module, metadata: str) -> bytes:
+    buffer = io.BytesIO()
+    torch.jit.save(torch.jit.script(module), buffer, _extra_files={METADATA_KEY: metadata})
+    return buffer.getvalue()
 
 
-def _program(detection: Detection) -> torch.export.ExportedProgram:
+def _program(module: nn.Module) -> torch.export.ExportedProgram:
     sides = dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)
     example = (torch.zeros(21, 34, 55), torch.ones(3))
-    return torch.export.export(detection, example, dynamic_shapes=(sides, None), strict=False)
+    return torch.export.export(module, example, dynamic_shapes=(sides, None), strict=False)
 
 
 @_quiet()
-def _write_pt2(detection: Detection, path: Path, metadata: str) -> None:
-    with open(path, "wb") as file:
-        torch.export.save(_program(detection), file, extra_files={METADATA_KEY: metadata})
+def _as_pt2(module: nn.Module, metadata: str) -> bytes:
+    buffer = io.BytesIO()
+    torch.export.save(_program(module), buffer, extra_files={METADATA_KEY: metadata})
+    return buffer.getvalue()
 
 
 @_quiet()
-def _write_onnx(detection: Detection, path: Path, metadata: str) -> None:
+def _as_onnx(module: nn.Module, metadata: str) -> bytes:
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if find_spec(name) is None]:
         raise UsageError(f"Exporting to ONNX needs more packages: pip install {' '.join(missing)}")
     from nodulenet.export.onnx_rules import RULES
 
-    outputs = ["boxes", "scores", "masks", "types"]
+    outputs = module.names if isinstance(module, NamedOutputs) else DEFAULT_NAMES
     program = torch.onnx.export(
-        _program(detection),
+        _program(module),
         input_names=["hu", "spacing"],
         output_names=outputs,
         custom_translation_table=RULES,
@@ -61,7 +81,7 @@ def _write_onnx(detection: Detection, path: Path, metadata: str) -> None:
     )
     assert program is not None
     program.model.metadata_props[METADATA_KEY] = metadata
-    program.save(path, external_data=False)
+    return program.model_proto.SerializeToString()
 
 
-WRITERS = {"torchscript": _write_torchscript, "pt2": _write_pt2, "onnx": _write_onnx}
+WRITERS = {"torchscript": _as_torchscript, "pt2": _as_pt2, "onnx": _as_onnx}

@@ -25,7 +25,12 @@ def load(format: str, path: str, library: str) -> Callable[[np.ndarray, np.ndarr
         torch.ops.load_library(library)
     with open(path, "rb") as file:
         module: Any = torch.jit.load(file) if format == "torchscript" else torch.export.load(file).module()
-    return lambda hu, spacing: [output.numpy() for output in module(torch.from_numpy(hu), torch.from_numpy(spacing))]
+
+    def run(hu: np.ndarray, spacing: np.ndarray) -> list[np.ndarray]:
+        outputs = module(torch.from_numpy(hu), torch.from_numpy(spacing))
+        return [output.numpy() for output in (outputs.values() if isinstance(outputs, dict) else outputs)]
+
+    return run
 
 
 def main(format: str, path: str, library: str, *inputs: str) -> None:

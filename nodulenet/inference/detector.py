@@ -1,32 +1,48 @@
 """The detector that people call."""
 
-import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from nodulenet.errors import NoduleNetError, UsageError
+from nodulenet.errors import ModelError, UsageError
 from nodulenet.files import StrPath
-from nodulenet.findings import NODULE_TYPES, Findings
-from nodulenet.inference.lungs import Lungs
+from nodulenet.findings import Findings
+from nodulenet.inference.coverage import Coverage
 from nodulenet.inference.measuring import border_warnings, measure_nodule
-from nodulenet.io.model_file import StoredModel, load_model
+from nodulenet.inference.model_file import StoredModel, load_model
 from nodulenet.io.scans import read_scan
-from nodulenet.pipeline.devices import choose_device
+from nodulenet.pipeline.devices import choose_device, choose_precision
+from nodulenet.pipeline.stages import within_memory
 from nodulenet.scan import Scan
 
 _NO_LUNGS = "No lungs were found, as in a crop, so the whole volume was searched."
 _CROWDED = "There are so many findings that some may be missing: the model keeps a limited number of candidates."
+Progress = Callable[[str], object]
+_progress: ContextVar[Progress] = ContextVar("progress", default=lambda stage: None)  # Each thread has its own.
+
+
+def _announce(stage: nn.Module, name: str) -> None:
+    def hook(module: nn.Module, inputs: object) -> None:
+        _progress.get()(name)
+
+    stage.register_forward_pre_hook(hook)
 
 
 def volume_tensors(axial: Scan) -> tuple[Tensor, Tensor]:
-    """The HU and spacing that `Detection`, and every export, takes."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # It is only read.
-        return torch.from_numpy(np.ascontiguousarray(axial.hu)), torch.tensor(axial.grid.spacing, dtype=torch.float32)
+    """The HU and spacing that `Pipeline`, and every export, takes."""
+    hu = np.require(axial.hu, requirements=["C_CONTIGUOUS", "WRITEABLE"])  # torch warns of any other
+    return torch.from_numpy(hu), torch.tensor(axial.grid.spacing, dtype=torch.float32)
+
+
+def _on_host(tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:
+    """In one copy, since each would wait for a GPU."""
+    joined = torch.cat([tensor.flatten() for tensor in tensors.values()]).cpu()
+    parts = joined.split([tensor.numel() for tensor in tensors.values()])
+    return {name: part.view(tensor.shape).numpy() for (name, tensor), part in zip(tensors.items(), parts)}
 
 
 class Detector:
@@ -35,17 +51,26 @@ class Detector:
     >>> findings = Detector.load()("ct/")  # doctest: +SKIP
     """
 
-    def __init__(self, model: StoredModel, device: str | torch.device = "auto") -> None:
+    def __init__(self, model: StoredModel, device: str | torch.device = "auto", precision: str = "auto") -> None:
         self.model = model
         self.device = choose_device(device)
-        self.detection = model.detection().to(self.device)
+        self.pipeline = model.pipeline().to(self.device)
+        self.precision = choose_precision(precision, self.device)
+        self.pipeline.use_precision(self.precision)
+        _announce(self.pipeline.lungs, "finding the lungs")
+        _announce(self.pipeline.screeners[0], "screening")
+        _announce(self.pipeline.judge, "judging candidates")
 
     @classmethod
     def load(
-        cls, path: StrPath | None = None, device: str | torch.device = "auto", layer_norm: str = "fused"
+        cls,
+        path: StrPath | None = None,
+        device: str | torch.device = "auto",
+        layer_norm: str = "fused",
+        precision: str = "auto",
     ) -> "Detector":
         """From a model file; by default, the bundled one."""
-        return cls(load_model(path, layer_norm), device)
+        return cls(load_model(path, layer_norm), device, precision)
 
     def threshold_for(self, threshold: float | None = None, false_positives: float | None = None) -> float:
         """The given threshold, or the stored one for a rate of false positives a scan, or the model's default."""
@@ -73,45 +98,40 @@ class Detector:
         *,
         false_positives: float | None = None,
         whole_volume: bool = False,
-        progress: Callable[[str], object] = lambda stage: None,
+        progress: Progress = lambda stage: None,
     ) -> Findings:
         """`scan` is anything that `read_scan` takes. `progress` is told each stage's name as it starts."""
         threshold = self.threshold_for(threshold, false_positives)
         scan = read_scan(scan)
-        axial = scan.axial()
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=self.device.type == "cuda"):
-            hu, spacing = (tensor.to(self.device) for tensor in volume_tensors(axial))
-            progress("finding the lungs")
-            cells = self.detection.lungs(hu, spacing)
-            progress("screening")
-            candidates = self._screen(hu, spacing, torch.zeros_like(cells) if whole_volume else cells)
-            progress("judging candidates")
-            outputs = self.detection.refine(hu, spacing, candidates, threshold)
+        found = self._run(scan, threshold, whole_volume, progress)
         progress("measuring")
-        boxes, scores, masks, types = (tensor[outputs[1] >= threshold].cpu().numpy() for tensor in outputs)
-        lungs = Lungs(cells.cpu().numpy(), self.detection.lungs.cell_mm, axial)
-        kinds = [NODULE_TYPES[row.argmax()] if self.model.card.calibration.has_types else None for row in types]
-        rows = enumerate(zip(scores.tolist(), kinds, boxes, masks), 1)
-        nodules = tuple(measure_nodule(scan, lungs, label, *row) for label, row in rows)
-        crowded = (_CROWDED,) if len(scores) >= self.model.card.inference.max_candidates / 2 else ()
+        coverage = Coverage(found.pop("lungs"), self.pipeline.lungs.cell_mm, scan)
+        rows = [{name: values[index] for name, values in found.items()} for index in range(len(found["scores"]))]
+        rows = [row for row in rows if row["scores"] >= threshold]
+        nodules = tuple(measure_nodule(scan, coverage, self.model.card, *numbered) for numbered in enumerate(rows, 1))
+        crowded = (_CROWDED,) if len(nodules) >= self.model.card.inference.max_candidates / 2 else ()
         return Findings(
-            scan.id,
-            nodules,
-            scan.grid,
-            threshold,
-            self.model.sha256,
-            scan.warnings + lungs.warnings() + border_warnings(nodules, scan.grid.shape) + crowded,
-            scan.notes + (() if lungs.found or whole_volume else (_NO_LUNGS,)),
+            scan_id=scan.id,
+            nodules=nodules,
+            grid=scan.grid,
+            threshold=threshold,
+            model_sha256=self.model.sha256,
+            warnings=scan.warnings + coverage.warnings(nodules) + border_warnings(nodules, scan.grid.shape) + crowded,
+            notes=scan.notes + (() if coverage.found or whole_volume else (_NO_LUNGS,)),
+            source=scan.describe(),
+            searched_ml=coverage.searched_ml if coverage.found else None,
+            lung_mask=coverage.mask,
         )
 
-    def _screen(self, hu: Tensor, spacing: Tensor, lungs: Tensor) -> Tensor:
-        """Tiles change no result, so when a GPU's memory runs out they are halved, and stay so."""
-        while True:
-            try:
-                return self.detection.screen(hu, spacing, lungs)
-            except torch.OutOfMemoryError as error:
-                if not self.detection.shrink_tiles():
-                    raise NoduleNetError(
-                        f"{self.device} is out of memory at the smallest tile. Use the CPU."
-                    ) from error
-            torch.cuda.empty_cache()
+    def _run(self, scan: Scan, threshold: float, whole: bool, progress: Progress) -> dict[str, np.ndarray]:
+        _progress.set(progress)
+        with torch.no_grad():
+            hu, spacing = (tensor.to(self.device) for tensor in volume_tensors(scan.axial()))
+            found = within_memory(self.pipeline, lambda: self.pipeline.detect(hu, spacing, threshold, whole))
+        arrays = _on_host(found)
+        if faulty := [name for name, values in arrays.items() if not np.isfinite(values).all()]:
+            raise ModelError(
+                f"{scan.source or scan.id}: the model gave values that are not finite ({', '.join(faulty)}), so "
+                "nothing can be said of this scan. Use the precision float32, or another model."
+            )
+        return arrays

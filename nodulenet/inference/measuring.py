@@ -1,37 +1,31 @@
-"""From a box and its mask to a measured nodule on the scan's own grid."""
+"""From the pipeline's row for a finding to a measured nodule on the scan's own grid."""
 
-from itertools import product
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
-from nodulenet.findings import Nodule, Point, sphere_diameter
-from nodulenet.inference.lungs import Lungs
-from nodulenet.inference.shape import measure_shape
+from nodulenet.inference.coverage import Coverage
+from nodulenet.inference.model_file import ModelCard
+from nodulenet.nodule import Nodule, sphere_diameter
+from nodulenet.nodule_outputs import BUILT_IN, TYPE
 from nodulenet.ops import roi_align
 from nodulenet.scan import Scan
+from nodulenet.shape import measure_shape
 
 
-def _point(values: np.ndarray) -> Point:
-    x, y, z = np.round(values, 3).tolist()
-    return x, y, z
-
-
-def _voxel_mask(
-    box: np.ndarray, shares: np.ndarray, count: int, shape: tuple[int, ...]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The `count` voxels that the nodule fills most, in a tight array, and where that starts."""
-    low = np.clip(np.floor(box[:3]), 0, np.subtract(shape, 1))
-    high = np.clip(np.ceil(box[3:]), low + 1, shape)
+def _voxel_mask(box: np.ndarray, shares: np.ndarray, count: int, scan: Scan) -> tuple[np.ndarray, np.ndarray]:
+    """The `count` voxels that the nodule fills most, on the scan's own grid, and where that array starts."""
+    axial = scan.grid.axial()
+    low = np.clip(np.floor(box[:3]), 0, np.subtract(axial.shape, 1))
+    high = np.clip(np.ceil(box[3:]), low + 1, axial.shape)
     roi = (np.stack([low, high]) - box[:3]) * shares.shape / (box[3:] - box[:3]) + 1
-    padded = torch.from_numpy(np.pad(shares, 1))[None, None]
-    filled = roi_align(padded, torch.tensor([[0, *roi.ravel()]]), (high - low).astype(int).tolist(), 1.0, 0)[
-        0, 0
-    ].numpy()
-    chosen = np.stack(np.unravel_index(np.argsort(-filled, None, "stable")[: max(count, 1)], filled.shape), 1)
-    mask = np.zeros(np.ptp(chosen, axis=0) + 1, bool)
-    mask[tuple((chosen - chosen.min(0)).T)] = True
-    return mask, low.astype(int) + chosen.min(0)
+    padded, size = torch.from_numpy(np.pad(shares, 1))[None, None], (high - low).astype(int).tolist()
+    filled = roi_align(padded, torch.tensor([[0, *roi.ravel()]]), size, 1.0, 0).numpy().ravel()
+    mask = np.zeros(size, bool)
+    mask.flat[np.argsort(-filled, kind="stable")[: max(count, 1)]] = True
+    return scan.grid.from_axial(mask), scan.grid.to_voxels(axial.to_world([low, high])).min(0).round().astype(int)
 
 
 def border_warnings(nodules: tuple[Nodule, ...], shape: tuple[int, ...]) -> tuple[str, ...]:
@@ -42,38 +36,31 @@ def border_warnings(nodules: tuple[Nodule, ...], shape: tuple[int, ...]) -> tupl
     )
 
 
+def _said_of(row: Mapping[str, np.ndarray], card: ModelCard) -> dict[str, Any]:
+    values = {output.name: output.value(row[output.name]) for output in card.outputs}
+    kind, has_types = values.pop(TYPE.name), card.calibration.has_types
+    return {
+        "probability": float(row["scores"]),
+        "type": kind if has_types else None,
+        "solid_diameter_mm": round(float(row["solid_diameter_mm"]), 2) if has_types else None,
+        "pleura_mm": round(float(row["pleura_mm"]), 1) if row["pleura_mm"] >= 0 else None,
+        **{name: values.pop(name, None) for name in BUILT_IN},
+        "outputs": values,
+    }
+
+
 def measure_nodule(
-    scan: Scan, lungs: Lungs, label: int, probability: float, kind: str | None, box: np.ndarray, shares: np.ndarray
+    scan: Scan, coverage: Coverage, card: ModelCard, label: int, row: Mapping[str, np.ndarray]
 ) -> Nodule:
-    """`box` is in the voxels of `scan.axial()`, and `shares` are the mask's probabilities over it."""
-    axial = scan.axial()
-    box = box.astype(float)
+    """The row's box is in the voxels of `scan.axial()`, and its mask holds probabilities over that box."""
+    axial, box, shares = scan.grid.axial(), row["boxes"].astype(float), row["masks"]
     cell = (box[3:] - box[:3]) / shares.shape
-    shape = measure_shape(shares, cell * axial.grid.spacing)
+    shape = measure_shape(shares, cell * axial.spacing)
     weights = shares.astype(float) ** 2 + 1e-12
     centroid = (np.indices(shares.shape) * weights).sum((1, 2, 3)) / weights.sum() + 0.5
-    centre = axial.grid.to_world(box[:3] + centroid * cell)
-
-    mask, start = _voxel_mask(box, shares, round(shape.volume_mm3 / axial.grid.voxel_volume), axial.grid.shape)
-    values = axial.hu[tuple(map(slice, start, start + mask.shape))][mask]
-    corners = axial.grid.to_world(list(product(*zip(start, start + mask.shape))))
-    diameter = sphere_diameter(shape.volume_mm3)
-    return Nodule(
-        label=label,
-        probability=probability,
-        type=kind,
-        center_mm=_point(centre),
-        box_mm=(_point(corners.min(0)), _point(corners.max(0))),
-        diameter_mm=round(diameter, 2),
-        volume_mm3=round(shape.volume_mm3),
-        long_axis_mm=round(shape.long_axis_mm, 1),
-        short_axis_mm=round(shape.short_axis_mm, 1),
-        mean_diameter_mm=round((shape.long_axis_mm + shape.short_axis_mm) / 2, 1),
-        mean_hu=round(float(values.mean()), 1),
-        min_hu=round(float(values.min()), 1),
-        max_hu=round(float(values.max()), 1),
-        lung=lungs.side_of(centre, diameter),
-        slice_number=scan.slice_number(centre),
-        mask=scan.grid.from_axial(mask).copy(),
-        mask_start=tuple(scan.grid.to_voxels(corners).min(0).round().astype(int).tolist()),
+    centre = axial.to_world(box[:3] + centroid * cell)
+    mask, start = _voxel_mask(box, shares, round(shape.volume_mm3 / axial.voxel_volume), scan)
+    lung = coverage.side_of(centre, sphere_diameter(shape.volume_mm3))
+    return Nodule.from_mask(
+        scan, mask, start, label=label, shape=shape, center_mm=centre, lung=lung, **_said_of(row, card)
     )

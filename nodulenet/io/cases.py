@@ -7,14 +7,16 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nodulenet.errors import ScanError, listing
-from nodulenet.io.dicom.files import DicomFile, Location, is_zip, read_headers, tolerant, walk, zip_members
-from nodulenet.io.dicom.series import group_by
-from nodulenet.io.volumes import SUFFIXES, data_file, volume_suffix
+from nodulenet.errors import ScanError, listing, quoted
+from nodulenet.io.dicom.files import DicomFile, Location, is_zip, read_headers, walk, zip_members
+from nodulenet.io.dicom.studies import Study, find_studies, short_digest
+from nodulenet.io.itk_files import data_file
+from nodulenet.io.volumes import SUFFIXES, volume_suffix
+from nodulenet.output_kinds import MARKER, RESULT_FILES, file_of
 
 _UNREAD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".7z", ".rar", ".hdr", ".mnc", ".mgz")
-RESULT_MARKER = ".nodulenet.json"
-RESULT_FILES = ("nodules.json", "mask.nii.gz", "report.html", "nodules.mrk.json", "seg.dcm", "sr.dcm")
+_LUNA16_LUNGS = "seg-lungs-LUNA16"
+_LABEL_FOLDERS = {_LUNA16_LUNGS, "masks", "lungs", "labels", "labelsTr", "labelsTs"}
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Case:
     study: str = ""  # its UID, and the series' if one was chosen
     patient: str = ""
     warnings: tuple[str, ...] = ()
-    # Headers are kept only for a path with one study; for an archive of many they would not fit in memory.
+    # Already read, where that fits in memory.
     headers: tuple[DicomFile, ...] = field(default=(), repr=False, compare=False)
 
     def files(self) -> list[Path]:
@@ -39,19 +41,15 @@ class Case:
 
     def identity(self) -> tuple[str, str, str]:
         """Where it is, whose it is and which study, without spelling out a patient's id."""
-        return str(self.path.resolve()), _short_digest(self.patient), self.study
+        return os.path.realpath(self.path), short_digest(self.patient), self.study
 
     def stamp(self) -> str | None:
         """Changes when a file of the case is added, removed or written to. None if a file is out of reach."""
         try:
-            states = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in self.files()]
+            states = [(os.path.realpath(path), path.stat().st_size, path.stat().st_mtime_ns) for path in self.files()]
         except OSError:
             return None
         return hashlib.sha256(ascii((self.study, self.problem, self.damaged, states)).encode()).hexdigest()
-
-
-def _short_digest(text: str) -> str:
-    return hashlib.sha256(ascii(text).encode()).hexdigest()[:8]
 
 
 def case_id(path: Path) -> str:
@@ -60,67 +58,56 @@ def case_id(path: Path) -> str:
     return name[: -len(suffix)] if suffix else name
 
 
-def _studies(
-    locations: list[Location], series: str | None
-) -> tuple[dict[tuple[str, ...], list[DicomFile]], dict[Location, str], set[Location]]:
-    """The files of each study and patient, the damaged files, and those that are not DICOM."""
-    studies: dict[tuple[str, ...], list[DicomFile]] = {}
-    damaged: dict[Location, str] = {}
-    strays = set(locations)
-    for first in range(0, len(locations), 2000):
-        files, problems = read_headers(locations[first : first + 2000])
-        damaged |= problems
-        strays -= {*problems, *(file.location for file in files)}
-        files = [file for file in files if series in (None, file.text("SeriesInstanceUID"))]
-        for key, members in group_by(files, "StudyInstanceUID", "PatientID").items():
-            studies.setdefault(key, []).extend(members)
-        for members in studies.values() if len(studies) > 1 else ():
-            members[:] = [file.summary() if file.header else file for file in members]
-    return dict(sorted(studies.items())), damaged, strays
-
-
 def _pattern(location: Location) -> tuple[Path, str]:
     return location.folder, re.sub(r"\d+", "0", str(location))
 
 
-def _lost_slices(files: list[DicomFile], strays: dict[tuple[Path, str], list[str]]) -> tuple[str, ...]:
+def _lost_slices(study: Study, strays: dict[tuple[Path, str], list[str]]) -> tuple[str, ...]:
     """An interrupted copy leaves empty files, and at the end of a series no gap would show them."""
-    names = sorted(name for pattern in {_pattern(file.location) for file in files} for name in strays.get(pattern, ()))
-    warning = f"Files named like its slices are empty or not DICOM, so slices may be missing: {listing(names)}."
+    names = sorted(name for pattern in set(map(_pattern, study.locations)) for name in strays.get(pattern, ()))
+    warning = f"Files named like its slices are empty or not DICOM, so slices may be missing: {quoted(listing(names))}."
     return (warning,) if names else ()
+
+
+def _with_parents(folders: set[Path]) -> set[Path]:
+    return {above for folder in folders for above in (folder, *folder.parents)}
+
+
+def _own_folder(study: Study, path: Path, studies_below: Counter[Path]) -> Path | None:
+    """The highest folder below `path` that holds all of this study, and no other."""
+    common = Path(os.path.commonpath(list(study.folders)))
+    own = [folder for folder in (common, *common.parents) if path in folder.parents and studies_below[folder] == 1]
+    return own[-1] if own else None
 
 
 def _dicom_cases(path: Path, locations: list[Location], series: str | None, alone: bool = True) -> list[Case]:
     """`alone` is false if the folder holds other scans too, so that a study cannot take its name."""
-    with tolerant():
-        studies, damaged, others = _studies(locations, series)
+    found = find_studies(locations, series)
     strays = defaultdict(list)
-    for location in others:
+    for location in found.not_dicom:
         strays[_pattern(location)].append(str(location))
-    folders = {key: {file.location.folder for file in files} for key, files in studies.items()}
-    studies_below = Counter(up for own in folders.values() for up in {up for f in own for up in (f, *f.parents)})
+    studies_below = Counter(folder for study in found.studies for folder in _with_parents(study.folders))
+    is_only = len(found.studies) == 1
     cases = []
-    for (study, patient), files in studies.items():
-        name, home, own = case_id(path), path, folders[study, patient]
-        common = Path(os.path.commonpath(list(own)))
-        exclusive = [up for up in (common, *common.parents) if path in up.parents and studies_below[up] == 1]
-        if exclusive and (len(studies) > 1 or not alone):
-            name, home = exclusive[-1].name, exclusive[-1] if path.is_dir() else path
-        elif len(studies) > 1:
-            name = f"{name}_{_short_digest(study + patient)}"
+    for study in found.studies:
+        name, home, folders = case_id(path), path, study.folders
+        if (own := _own_folder(study, path, studies_below)) and not (is_only and alone):
+            name, home = own.name, own if path.is_dir() else path
+        elif not is_only:
+            name = f"{name}_{short_digest(study.uid + study.patient)}"
         case = Case(
             name,
             home,
-            tuple(file.location for file in files),
-            damaged=tuple(problem for location, problem in damaged.items() if location.folder in own),
-            study=f"{study} {series or ''}".strip(),
-            patient=patient,
-            warnings=_lost_slices(files, strays),
-            headers=tuple(files) if len(studies) == 1 else (),
+            tuple(study.locations),
+            damaged=tuple(problem for location, problem in found.damaged.items() if location.folder in folders),
+            study=f"{study.uid} {series or ''}".strip(),
+            patient=study.patient,
+            warnings=study.warnings + _lost_slices(study, strays),
+            headers=tuple(found.headers[location] for location in study.locations) if found.headers else (),
         )
         cases.append(case)
-    claimed = set().union(*folders.values())
-    orphans = {location.folder: problem for location, problem in damaged.items() if location.folder not in claimed}
+    claimed = set().union(*(study.folders for study in found.studies))
+    orphans = {where.folder: problem for where, problem in found.damaged.items() if where.folder not in claimed}
     return cases + [Case(case_id(folder), folder, problem=problem) for folder, problem in orphans.items()]
 
 
@@ -131,11 +118,22 @@ def is_scan_file(path: Path) -> bool:
 
 def _is_result(path: Path) -> bool:
     """An earlier run's mask is no scan, though its folder may lie among the inputs."""
-    return path.name in RESULT_FILES and (path.parent / RESULT_MARKER).exists()
+    return path.name in RESULT_FILES and any((path.parent / name).exists() for name in (MARKER, file_of("json")))
+
+
+def _without_labels(paths: list[Path], root: Path) -> list[Path]:
+    """A data set keeps masks under its scans' own names, in folders that are named for that."""
+    is_label = {path: not _LABEL_FOLDERS.isdisjoint(path.relative_to(root).parts[:-1]) for path in paths}
+    scans = {case_id(path).removesuffix("_0000") for path in paths if volume_suffix(path) and not is_label[path]}
+    return [
+        path
+        for path in paths
+        if not (is_label[path] and scans and (case_id(path) in scans or _LUNA16_LUNGS in path.parts))
+    ]
 
 
 def _cases_in_folder(folder: Path, series: str | None) -> list[Case]:
-    paths = [path for path in walk(folder) if not _is_result(path)]
+    paths = _without_labels([path for path in walk(folder) if not _is_result(path)], folder)
     cases = [case for path in paths if is_scan_file(path) for case in _cases_in_file(path, series)]
     rest = [Location(path) for path in paths if not is_scan_file(path)]
     return _dicom_cases(folder, rest, series, alone=not cases) + cases
@@ -165,7 +163,12 @@ def _cases_in_file(path: Path, series: str | None) -> list[Case]:
     if not given:
         return [Case(case_id(path), path, problem=problem) for problem in damaged.values()]
     siblings = [Location(other) for other in sorted(path.parent.iterdir()) if other.is_file()]
-    return _dicom_cases(path.parent, siblings, series or given[0].text("SeriesInstanceUID"))
+    cases = _dicom_cases(path.parent, siblings, series or given[0].text("SeriesInstanceUID") or None)
+    if series or given[0].frame_count > 1 or sum(len(case.locations) for case in cases) > 1:
+        return cases
+    # Its series is this one slice; unless every file's is, as after some anonymisers.
+    uids = [file.text("SeriesInstanceUID") for file in read_headers(siblings)[0]]
+    return _dicom_cases(path.parent, siblings, None) if len(set(uids)) == len(uids) else cases
 
 
 def find_cases(path: Path, series: str | None = None) -> list[Case]:
@@ -175,7 +178,7 @@ def find_cases(path: Path, series: str | None = None) -> list[Case]:
             raise ScanError("there is no such file or folder. Check the path.")
         cases = _cases_in_folder(path, series) if path.is_dir() else _cases_in_file(path, series)
         if not cases and series:
-            raise ScanError(f"it holds no DICOM series {series}. Leave --series out to see which is chosen.")
+            raise ScanError(f"it holds no DICOM series {series}. Name none, to see which is chosen.")
         if not cases:
             raise ScanError(f"it is not a scan, and holds none. Give DICOM, a zip of it, or {', '.join(SUFFIXES)}.")
     except (ScanError, OSError) as error:

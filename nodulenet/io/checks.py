@@ -12,6 +12,9 @@ MAX_EXTENT_MM = 4000
 MAX_VOLUME_LITRES = 2000  # a whole body in the widest bore is about 1,400
 SPACING_MM = (0.05, 15.0)
 THICK_SLICE_MM = 3.0
+CHECK_SPACING = "If its spacing is wrong, so is every size, and nodules may be missed."
+_FIELD_MM = (100, 820)  # what scanners reconstruct
+_TALLEST_MM = 2300
 
 
 def check_dimensions(sizes: tuple[int, ...]) -> None:
@@ -48,34 +51,15 @@ def _sides(zyx: np.ndarray) -> str:
     return " x ".join(f"{side:.4g}" for side in zyx[::-1])
 
 
-def as_hounsfield(values: np.ndarray) -> np.ndarray:
-    """The values as int16 or float32, if they look like Hounsfield units."""
-    if values.dtype.kind not in "iuf":
-        raise ScanError(f"its voxels are {values.dtype}, not plain numbers. Give a CT in Hounsfield units.")
-    low, high = float(values.min()), float(values.max())
-    if not np.isfinite([low, high]).all():
-        raise ScanError("it holds NaN or infinite values. Replace them, with -1024 (air) outside the body.")
-    stride = max(1, round((values.size / 2e5) ** (1 / 3)))
-    sample = values[::stride, ::stride, ::stride]
-    # A scanner pads with one constant, which may pass for air.
-    unpadded = sample[sample > low] if np.any(sample > low) else sample
-    has_air = np.mean((unpadded > -1100) & (unpadded < -300)) > 0.005
-    upper = np.percentile(unpadded, 90)
-    if low > -300 or (not has_air and upper > 700) or (upper < -700 and np.percentile(unpadded, 25) < -1200):
-        guess = (
-            "it seems to be offset by 1024"
-            if upper > 700 or upper < -700
-            else "it may have been windowed or normalised"
+def grid_warnings(grid: Grid) -> tuple[str, ...]:
+    warnings = []
+    if grid.spacing.max() > THICK_SLICE_MM + 0.01:
+        warnings.append(
+            f"The slices are {grid.spacing.max():.3g} mm apart: small nodules may be missed, and sizes are less exact."
         )
-        raise ScanError(
-            f"its values ({low:g} to {high:g}) are not Hounsfield units, where air is -1000 and water 0; {guess}. "
-            "Give the original CT."
-        )
-    return values if values.dtype == np.int16 else values.astype(np.float32, copy=False)
-
-
-def slice_warnings(grid: Grid) -> tuple[str, ...]:
-    step = grid.spacing.max()
-    if step <= THICK_SLICE_MM + 0.01:
-        return ()
-    return (f"The slices are {step:.3g} mm apart: small nodules may be missed, and sizes are less exact.",)
+    axial = grid.axial()
+    extent = axial.spacing * axial.shape
+    is_tiny = extent[1:].max() < _FIELD_MM[0] and (min(axial.shape[1:]) >= 256 or axial.spacing[1:].max() < 0.2)
+    if is_tiny or extent[1:].max() > _FIELD_MM[1] or extent[0] > _TALLEST_MM:
+        warnings.append(f"The scan comes out {_sides(extent)} mm, an impossible size for a chest CT. {CHECK_SPACING}")
+    return tuple(warnings)

@@ -13,7 +13,7 @@ from nodulenet.errors import UsageError
 from nodulenet.files import StrPath, write_text
 
 _PATH_KEYS = {
-    "data": ("root", "annotations", "excluded", "cases", "datalist", "cache"),
+    "data": ("root", "annotations", "excluded", "rejected", "cases", "datalist", "cache"),
     "model": ("backbone",),
     "train": ("init_from",),
 }
@@ -120,4 +120,5 @@ def load_config(path: StrPath, overrides: Sequence[str] = ()) -> Config:
 
 
 def save_config(path: StrPath, config: Config) -> None:
-    write_text(path, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True))
+    values = config.model_dump(mode="json") | {"version": CONFIG_VERSION}
+    write_text(path, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))

@@ -9,10 +9,12 @@ from typing import Any
 
 from nodulenet.errors import ScanError, listing
 from nodulenet.io.cases import Case, find_cases
-from nodulenet.io.checks import as_hounsfield, check_grid, slice_warnings
+from nodulenet.io.checks import check_grid, grid_warnings
 from nodulenet.io.dicom.files import read_headers
 from nodulenet.io.dicom.volume import read_study
-from nodulenet.io.volumes import itk_grid, open_volume
+from nodulenet.io.hounsfield import as_hounsfield
+from nodulenet.io.itk_files import itk_grid
+from nodulenet.io.volumes import open_volume
 from nodulenet.scan import Scan
 
 
@@ -23,14 +25,17 @@ def naming(source: object) -> Iterator[None]:
         yield
     except (ScanError, OSError) as error:
         raise ScanError(f"{source}: {error}") from error
+    except MemoryError as error:
+        raise ScanError(f"{source}: there is not enough memory to read it. Free some, or use more.") from error
 
 
 def _checked(scan: Scan) -> Scan:
     if scan.checked:
         return scan
     check_grid(scan.grid)
-    warnings = tuple(dict.fromkeys(scan.warnings + slice_warnings(scan.grid)))
-    return replace(scan, hu=as_hounsfield(scan.hu), warnings=warnings).marked_checked()
+    hu, of_values = as_hounsfield(scan.hu, scan.grid)
+    warnings = tuple(dict.fromkeys(scan.warnings + grid_warnings(scan.grid) + of_values))
+    return replace(scan, hu=hu, warnings=warnings).marked_checked()
 
 
 def read_case(case: Case) -> Scan:

@@ -1,5 +1,7 @@
 """The residual 3D U-Net. Its norms are BatchNorm, which does not depend on a volume's extent at inference."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
@@ -8,6 +10,7 @@ from nodulenet.model.recompute import Chain
 
 EARLY_STRIDE = 2
 SCREENING_STRIDE = 4
+Network = TypeVar("Network", bound=nn.Module)
 
 
 class Backbone(nn.Module):
@@ -17,6 +20,7 @@ class Backbone(nn.Module):
     screening_width: int
     alignment: int  # An input's sides, and the shift between two tiles, are multiples of this.
     halo: int  # Screening's peaks are exact this many voxels from a tile's border.
+    early_reach: int  # A cell of the early map sees this many voxels beyond its own.
 
     def early(self, image: Tensor) -> Tensor:
         raise NotImplementedError
@@ -44,6 +48,21 @@ class Block(nn.Module):
         if self.shortcut:
             conv.get_parameter("weight")[:, :, 1, 1, 1].diagonal().add_(1)
         self.conv, self.norm, self.shortcut = conv, nn.Identity(), False
+
+
+def use_channels_last(network: nn.Module) -> None:
+    for parameter in network.parameters():
+        if parameter.dim() == 5:
+            parameter.data = parameter.data.to(memory_format=torch.channels_last_3d)
+
+
+def fold_norms(network: Network) -> Network:
+    """Makes a network inference-only, with its blocks' norms inside their convolutions."""
+    for module in list(network.eval().modules()):
+        if isinstance(module, Block):
+            module.fold()
+    use_channels_last(network)
+    return network.requires_grad_(False)
 
 
 def _residual_blocks(width: int, count: int) -> list[Block]:
@@ -74,6 +93,7 @@ class UNet(Backbone):
         levels = range(1, len(widths) - 1)
         self.decoder = nn.ModuleList(UpStage(widths[i + 1], widths[i], decoder_depth) for i in reversed(levels))
         self.early_width, self.screening_width = widths[:2]
+        self.early_reach = 1 + EARLY_STRIDE * depths[0]
         self.alignment = 2 ** len(widths)
 
         reach = SCREENING_STRIDE  # A peak is compared with its neighbours.

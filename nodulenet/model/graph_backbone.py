@@ -21,8 +21,8 @@ def _largest(value: Any) -> int:
     return max(value) if isinstance(value, tuple | list) else int(value)
 
 
-def _reach(graph: Graph, network: GraphNetwork, strides: dict[str, int]) -> int:
-    """An upper bound on how far beyond its own voxels a cell of the screening map looks."""
+def _reach(graph: Graph, network: GraphNetwork, strides: dict[str, int]) -> dict[str, int]:
+    """An upper bound on how far beyond its own voxels a cell of each node looks."""
     layers = dict(zip([name for name in network.shapes if name not in graph.inputs], network.nodes.values()))
     reach: dict[str, int] = {}
     for name, node in graph.nodes.items():
@@ -39,7 +39,7 @@ def _reach(graph: Graph, network: GraphNetwork, strides: dict[str, int]) -> int:
                 if after < before
                 else max(padding * before, (span + 1 - padding) * before - after)
             )
-    return reach[graph.outputs[1]]
+    return reach
 
 
 class GraphBackbone(Backbone):
@@ -64,9 +64,9 @@ class GraphBackbone(Backbone):
                 raise GraphError(name, f"as this output it must have stride {stride}, and it has {strides[name]}.")
         self.early_width, self.screening_width = (self.network.shapes[name][1] for name in graph.outputs)
         self.alignment = max(strides.values())
-        self.halo = (
-            math.ceil((_reach(graph, self.network, strides) + SCREENING_STRIDE) / self.alignment) * self.alignment
-        )
+        reach = _reach(graph, self.network, strides)
+        self.early_reach = reach[graph.outputs[0]]
+        self.halo = math.ceil((reach[graph.outputs[1]] + SCREENING_STRIDE) / self.alignment) * self.alignment
 
     def early(self, image: Tensor) -> Tensor:
         return self.network([image], 0)[0]

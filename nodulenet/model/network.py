@@ -1,12 +1,16 @@
-"""The backbone and its three heads."""
+"""The backbone and its heads."""
 
-import torch
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
 from nodulenet.config import ModelConfig
-from nodulenet.model.backbone import Backbone, Block, UNet
-from nodulenet.model.heads import MaskHead, RoIHead, ScreeningHead, with_margin
+from nodulenet.model.backbone import Backbone, UNet, use_channels_last
+from nodulenet.model.boxes import as_rois, with_margin
+from nodulenet.model.heads import MaskHead, RoIHead, ScreeningHead
+from nodulenet.model.output_head import OutputHead
 from nodulenet.model.recompute import set_recompute_segment
+from nodulenet.nodule_outputs import TYPE, Output
 
 
 def _backbone(config: ModelConfig) -> Backbone:
@@ -20,20 +24,16 @@ def _backbone(config: ModelConfig) -> Backbone:
 class NoduleNet(nn.Module):
     """Volumes are `[N, 1, D, H, W]`, with sides that are multiples of `backbone.alignment`."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, outputs: Sequence[Output] = (TYPE,)) -> None:
         super().__init__()
         self.low_hu, self.high_hu = config.window_hu
         self.backbone = _backbone(config)
-        self.screening = ScreeningHead(self.backbone.screening_width)
+        self.screening = ScreeningHead(self.backbone.screening_width, config)
         self.roi_head = RoIHead(self.backbone.early_width, config)
+        self.output_head = OutputHead(config, outputs)
         self.mask_head = MaskHead(self.backbone.early_width, config)
         set_recompute_segment(self, config.recompute_segment)
-        self._use_channels_last()
-
-    def _use_channels_last(self) -> None:
-        for parameter in self.parameters():
-            if parameter.dim() == 5:
-                parameter.data = parameter.data.to(memory_format=torch.channels_last_3d)
+        use_channels_last(self)
 
     def normalise(self, hu: Tensor) -> Tensor:
         """HU `[N, D, H, W]` to the network's input, from -1 to 1."""
@@ -43,19 +43,14 @@ class NoduleNet(nn.Module):
         # With one channel, only the strides tell the convolutions to use the channels-last format.
         return image.unsqueeze(4).permute(0, 4, 1, 2, 3)
 
-    def forward(self, hu: Tensor, rois: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Every head's logits for given candidates: the screening map, then nodule, type and mask for each RoI."""
+    def look(self, hu: Tensor, grain: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The dense pass: the network's input, the early map and the screening map."""
         image = self.normalise(hu)
         early, features = self.backbone(image)
-        logits, types = self.roi_head(early, image, rois)
-        masks = self.mask_head(early, image, torch.cat([rois[:, :1], with_margin(rois[:, 1:])], 1))
-        return self.screening(features), logits, types, masks
+        return image, early, self.screening(features, grain)
 
-    def fold(self) -> "NoduleNet":
-        """Makes this an inference-only network, with the backbone's norms inside its convolutions."""
-        self.eval()
-        for module in list(self.modules()):
-            if isinstance(module, Block):
-                module.fold()
-        self._use_channels_last()
-        return self.requires_grad_(False)
+    def outline(self, early: Tensor, image: Tensor, rois: Tensor, grain: Tensor) -> tuple[Tensor, Tensor]:
+        """For RoIs tight on nodules: mask logits over each one's margin, and all outputs' channels side by side."""
+        wide = as_rois(rois[:, 0], with_margin(rois[:, 1:]))
+        masks, features = self.mask_head(early, image, wide, grain)
+        return masks, self.output_head(image, rois, wide, masks.detach().sigmoid(), features, grain)

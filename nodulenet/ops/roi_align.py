@@ -41,9 +41,23 @@ def _check(input: Tensor, rois: Tensor, spatial_scale: float, sampling_ratio: in
         raise ValueError(f"sampling_ratio must be at most 64, not {sampling_ratio}")
 
 
+def _as_rois(rois: Tensor | list[Tensor]) -> Tensor:
+    if isinstance(rois, Tensor):
+        return rois
+    rows: list[Tensor] = []
+    for index, boxes in enumerate(rois):
+        if boxes.dim() != 2 or boxes.size(1) != 6:
+            raise ValueError(f"each image's boxes must have shape [K, 6], not {list(boxes.shape)}")
+        boxes = to_float32(boxes)  # Half precision could not hold a large index.
+        rows.append(torch.cat([torch.full_like(boxes[:, :1], index), boxes], 1))
+    if len(rows) == 0:
+        raise ValueError("rois is an empty list; give one tensor of boxes for each image")
+    return torch.cat(rows)
+
+
 def roi_align(
     input: Tensor,
-    rois: Tensor,
+    rois: Tensor | list[Tensor],
     output_size: BroadcastingList3[int],
     spatial_scale: float,
     sampling_ratio: int,
@@ -52,8 +66,9 @@ def roi_align(
     """Pools each RoI of `input[N, C, D, H, W]` to `[K, C, d, h, w]`, in the input's dtype.
 
     Args:
-        rois: `[K, 7]`, as batch index, z1, y1, x1, z2, y2, x2. They get no gradient. A RoI whose batch index is
-            not in the batch, or with a scaled coordinate that is not finite or is past 2**20, gives NaN.
+        rois: `[K, 7]`, as batch index, z1, y1, x1, z2, y2, x2; or a list with boxes `[K, 6]` for each image.
+            They get no gradient. A RoI whose batch index is not in the batch, or with a scaled coordinate that is
+            not finite or is past 2**20, gives NaN.
         spatial_scale: cells of `input` to one unit of the RoIs: 0.25 for a map at stride 4.
         sampling_ratio: trilinear samples along each side of a bin; at most 0 takes the bin's length, rounded up.
         aligned: voxel `i` spans `[i, i + 1)`. False gives the older op, which is half a voxel off.
@@ -62,13 +77,13 @@ def roi_align(
     >>> roi_align(ramp, torch.tensor([[0.0, 0, 0, 1, 1, 1, 3]]), (1, 1, 2), 1.0, 2).flatten()
     tensor([1., 2.])
     """
-    size = _triple(output_size)
-    _check(input, rois, spatial_scale, sampling_ratio)
+    size, rows = _triple(output_size), _as_rois(rois)
+    _check(input, rows, spatial_scale, sampling_ratio)
     if library.CPU and (input.is_cpu or (library.CUDA and input.is_cuda)):
         return torch.ops.nodulenet.roi_align_3d_forward(
-            input, rois.detach(), float(spatial_scale), size[0], size[1], size[2], sampling_ratio, aligned
+            input, rows.detach(), float(spatial_scale), size[0], size[1], size[2], sampling_ratio, aligned
         )
-    return roi_align_fallback(input, rois, size, float(spatial_scale), sampling_ratio, aligned)
+    return roi_align_fallback(input, rows, size, float(spatial_scale), sampling_ratio, aligned)
 
 
 class ROIAlign3D(library.OpModule):
@@ -84,13 +99,13 @@ class ROIAlign3D(library.OpModule):
         self.aligned = aligned
 
     @float_function
-    def forward(self, input: Tensor, rois: Tensor) -> Tensor:
-        input = to_float32(input)
+    def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
+        input, rows = to_float32(input), _as_rois(rois)
         size, scale, ratio = self.output_size, self.spatial_scale, self.sampling_ratio
         if self.fallback:
-            _check(input, rois, scale, ratio)
-            return roi_align_fallback(input, rois, size, scale, ratio, self.aligned)
-        return roi_align(input, rois, size, scale, ratio, self.aligned)
+            _check(input, rows, scale, ratio)
+            return roi_align_fallback(input, rows, size, scale, ratio, self.aligned)
+        return roi_align(input, rows, size, scale, ratio, self.aligned)
 
     def extra_repr(self) -> str:
         return (

@@ -6,6 +6,12 @@ import torch
 
 from nodulenet.errors import UsageError
 
+_PRECISIONS = {
+    **dict.fromkeys(("float32", "fp32"), torch.float32),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16"), torch.float16),
+}
+
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
     """`auto` and a bare `cuda` take this rank's GPU under torchrun."""
@@ -30,3 +36,12 @@ def fastest_half_precision(device: torch.device) -> torch.dtype | None:
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else None
+
+
+def choose_precision(name: str, device: torch.device) -> torch.dtype:
+    """`auto` is the fastest that is safe there. float16 is never that: it can overflow."""
+    if name == "auto":
+        return torch.bfloat16 if fastest_half_precision(device) == torch.bfloat16 else torch.float32
+    if name not in _PRECISIONS:
+        raise UsageError(f"Unknown precision '{name}'; use auto, float32, bfloat16 or float16.")
+    return _PRECISIONS[name]

@@ -1,9 +1,10 @@
-"""The loop driver for `torch.export`, which cannot follow a Python loop of unknown length."""
+"""Loops that `torch.export` can follow, though their length is unknown."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def repeat_in_graph(count: Tensor, body: Callable[[Tensor, Tensor], Tensor], state: Tensor) -> Tensor:
@@ -13,3 +14,29 @@ def repeat_in_graph(count: Tensor, body: Callable[[Tensor, Tensor], Tensor], sta
         lambda index, state: (index + 1, body(index, state)),
         (torch.zeros_like(count), state),
     )[1]
+
+
+class RowMap(nn.Module):
+    """Gives a row of `width` for each of some rows, a batch at a time. An exported graph takes them one by one."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.cpu_batch, self.gpu_batch = 4, 64  # A CPU is fastest with what stays in its cache.
+
+    def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
+        results = spacing.new_zeros(rows.size(0), self.width)
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if torch.compiler.is_compiling():
+                count = torch.ones_like(rows[:, 0], dtype=torch.long).sum()
+                return repeat_in_graph(count, partial(self._with_row, volume, spacing, rows), results)
+        batch = self.cpu_batch if volume.is_cpu else self.gpu_batch
+        for first in range(0, rows.size(0), batch):
+            results[first : first + batch] = self.map(volume, spacing, rows[first : first + batch])
+        return results
+
+    def _with_row(self, volume: Tensor, spacing: Tensor, rows: Tensor, index: Tensor, results: Tensor) -> Tensor:
+        return results.index_put([index[None]], self.map(volume, spacing, rows.index_select(0, index[None])))

@@ -1,102 +1,89 @@
-"""The second look: each candidate is judged and outlined in a window of its own.
+"""The second look: each candidate is judged, and then outlined, in a window of its own."""
 
-A window is cut from the volume, not from a tile's features. So a score does not depend on tiles or on how
-much of the scan there is, mirrored views are cheap, and a mass can be shrunk to a size that training saw.
-"""
-
-from functools import partial
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from nodulenet.config import InferenceConfig, ModelConfig
-from nodulenet.findings import NODULE_TYPES
-from nodulenet.model.backbone import EARLY_STRIDE
-from nodulenet.model.heads import box_around, centres_of, sizes_of, with_margin
-from nodulenet.model.network import NoduleNet
-from nodulenet.pipeline.loops import repeat_in_graph
-from nodulenet.pipeline.resample import resample
-
-_MIRRORS = [[], [0, 1], [0, 2], [1, 2], [0, 1, 2], [2], [1], [0]]
+from nodulenet.model.boxes import as_rois, box_around, centres_of, sizes_of, with_margin
+from nodulenet.nodule_outputs import Output
+from nodulenet.ops import ROIAlign3D
+from nodulenet.pipeline.loops import RowMap
+from nodulenet.pipeline.measures import box_of_mask, solid_share
+from nodulenet.pipeline.windows import Views, Windows
 
 
-def largest_unzoomed(config: ModelConfig) -> float:
-    """The size, in voxels, above which a nodule is shrunk to fit its window."""
-    return config.roi_size * EARLY_STRIDE * 5 / 6
+class Judge(RowMap):
+    """From a candidate to the logit of both stages."""
 
-
-class Refiner(nn.Module):
-    signs: Tensor
-
-    def __init__(self, network: NoduleNet, config: ModelConfig, inference: InferenceConfig) -> None:
-        super().__init__()
-        self.network = network
-        self.voxel_mm = config.spacing_mm
-        self.largest = largest_unzoomed(config)
-        self.window = config.roi_size * EARLY_STRIDE + 8
-        self.window += -self.window % network.backbone.alignment
+    def __init__(self, windows: Windows, inference: InferenceConfig) -> None:
+        super().__init__(1)
+        self.windows = windows
         self.screening_weight = inference.screening_weight
-        self.views = inference.views
-        self.mirrored = [[axis in mirror for axis in range(3)] for mirror in _MIRRORS[: self.views]]
-        self.register_buffer("signs", 1 - 2 * torch.tensor(self.mirrored).float())
+
+    def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
+        views = self.windows(volume, spacing, rows[:, 1:], True)
+        logits = self.windows.by_view(self.windows.network.roi_head(views.early, views.rois, views.grain)).mean(0)
+        return self.screening_weight * rows[:, :1] + (1 - self.screening_weight) * logits[:, None]
+
+
+class Outliner(RowMap):
+    """From a box to its nodule's mask and outputs.
+
+    The window is centred and sized again on the mask, so that the result belongs to the nodule, and not to where the
+    grid or screening's box happened to lie.
+    """
+
+    def __init__(
+        self, windows: Windows, config: ModelConfig, inference: InferenceConfig, outputs: Sequence[Output]
+    ) -> None:
+        widths = [6, 6, config.mask_size**3, 1, *(output.width for output in outputs)]
+        super().__init__(sum(widths))
+        self.widths = widths
+        self.windows = windows
+        self.settle = inference.settle
         self.mask_size = config.mask_size
-        self.types = len(NODULE_TYPES)
+        self.pool_hu = ROIAlign3D(2 * config.mask_size, 1.0, 1)
+        self.names = ["tight", "boxes", "masks", "solid_share", *(output.name for output in outputs)]
+        self.kinds = [output.kind for output in outputs]
+        self.means, self.spreads = [output.mean for output in outputs], [output.spread for output in outputs]
 
-    def forward(
-        self, hu: Tensor, spacing: Tensor, candidates: Tensor, lowest: float | None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For each candidate: both stages' logit, its mask's box, and the probabilities of its mask and its types.
+    def named(self, rows: Tensor) -> dict[str, Tensor]:
+        """Boxes are in millimetres: `tight` on the nodule, and `boxes` with the margin that `masks` span."""
+        parts = dict(zip(self.names, rows.split(self.widths, 1)))
+        parts["masks"] = parts["masks"].unflatten(1, [self.mask_size, self.mask_size, self.mask_size])
+        for name, kind in zip(self.names[4:], self.kinds):
+            if kind != "classes":
+                parts[name] = parts[name][:, 0]
+        return parts
 
-        A mask is a third of the work, so one may be left blank if its logit is under `lowest`.
-        """
-        side = self.mask_size
-        blank = spacing.new_zeros(candidates.size(0), 7 + self.types + side * side * side)
-        rows = self._over_candidates(hu, spacing, candidates, lowest, blank)
-        logits, boxes, types, masks = rows.split([1, 6, self.types, side * side * side], 1)
-        return logits[:, 0], boxes, masks.unflatten(1, [side, side, side]), types
+    def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
+        views = self.windows(volume, spacing, rows, self.settle == 0)
+        wide, masks, channels = self._outline(views, rows)
+        for _ in range(self.settle):
+            centres, sizes = box_of_mask(masks, wide)
+            # A mask that is all haze would otherwise grow without end.
+            rows = box_around(centres, torch.minimum(sizes + views.voxel_mm, 1.4 * sizes_of(rows)))
+            views = self.windows(volume, spacing, rows, False)
+            wide, masks, channels = self._outline(views, rows)
+        first = views.rois[: rows.size(0)]
+        hu = self.pool_hu(views.hu[:, None], as_rois(first[:, 0], with_margin(first[:, 1:])))[:, 0]
+        return torch.cat([rows, wide, masks.flatten(1), solid_share(hu, masks)[:, None], self._values(channels)], 1)
 
-    def _over_candidates(
-        self, hu: Tensor, spacing: Tensor, candidates: Tensor, lowest: float | None, rows: Tensor
-    ) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102
-            if torch.compiler.is_compiling():
-                count = torch.ones_like(candidates[:, 0], dtype=torch.long).sum()
-                return repeat_in_graph(count, partial(self._with_row, hu, spacing, candidates), rows)
-        for index in range(candidates.size(0)):
-            rows[index] = self._refine(hu, spacing, candidates[index : index + 1], lowest)
-        return rows
+    def _outline(self, views: Views, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits, channels = self.windows.network.outline(views.early, views.image, views.rois, views.grain)
+        masks = self.windows.mirror(self.windows.by_view(logits.sigmoid())).mean(0)
+        wide = box_around(centres_of(boxes), sizes_of(with_margin(boxes / views.voxel_mm)) * views.voxel_mm)
+        return wide, masks, channels
 
-    def _with_row(self, hu: Tensor, spacing: Tensor, candidates: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-        row = self._refine(hu, spacing, candidates.index_select(0, index[None]), None)
-        return rows.index_put([index[None]], row[None])
-
-    def _mirror(self, volumes: Tensor) -> Tensor:
-        """Mirrors each of `[views, D, H, W]` in its own way. Twice is the identity."""
-        views: list[Tensor] = []
-        for index, mirrored in enumerate(self.mirrored):
-            view = volumes[index]
-            for axis in range(3):
-                view = view.flip(axis) if mirrored[axis] else view
-            views.append(view)
-        return torch.stack(views)
-
-    def _refine(self, hu: Tensor, spacing: Tensor, candidate: Tensor, lowest: float | None) -> Tensor:
-        box_mm = candidate[:, 1:]
-        voxel_mm = (sizes_of(box_mm).max() / self.largest).clamp(min=self.voxel_mm)
-        box = box_mm / voxel_mm
-        # On the tiles' own lattice, so that a volume already at this spacing is not interpolated at all.
-        middle = centres_of(box).round()
-        window = resample(hu, middle[0] - self.window // 2, voxel_mm / spacing, [self.window, self.window, self.window])
-        image = self.network.normalise(self._mirror(window.expand(self.views, -1, -1, -1)))
-        early = self.network.backbone.early(image)
-
-        boxes = box_around(self.window // 2 + self.signs * (centres_of(box) - middle), sizes_of(box))
-        batch = torch.arange(self.views, dtype=torch.float32, device=hu.device)[:, None]
-        logits, types = self.network.roi_head(early, image, torch.cat([batch, boxes], 1))
-        logit = self.screening_weight * candidate[:, 0] + (1 - self.screening_weight) * logits.mean()
-        if lowest is not None and bool(logit < lowest):
-            mask = logit.new_zeros(self.mask_size * self.mask_size * self.mask_size)
-        else:
-            masks = self.network.mask_head(early, image, torch.cat([batch, with_margin(boxes)], 1))
-            mask = self._mirror(masks.sigmoid()).mean(0).flatten()
-        return torch.cat([logit, with_margin(box)[0] * voxel_mm, types.softmax(1).mean(0), mask])
+    def _values(self, channels: Tensor) -> Tensor:
+        values: list[Tensor] = []
+        for part, kind, mean, spread in zip(channels.split(self.widths[4:], 1), self.kinds, self.means, self.spreads):
+            if kind == "classes":
+                values.append(part.softmax(1))
+            elif kind == "probability":
+                values.append(part.sigmoid())
+            else:
+                values.append(part * spread + mean)
+        return self.windows.by_view(torch.cat(values, 1)).mean(0)

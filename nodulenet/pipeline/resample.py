@@ -44,8 +44,8 @@ def resample(volume: Tensor, start: Tensor, step: Tensor, size: list[int]) -> Te
         position = (_centres(start[axis], step[axis], size[axis]) - 0.5).clamp(0, volume.size(axis) - 1)
         first = position[0].floor()
         volume = _part(volume, axis, first, position[-1].ceil())
-        cells = torch.arange(volume.size(axis), dtype=torch.float32, device=volume.device) + first
-        weights.append((1 - (position[:, None] - cells).abs()).clamp(min=0))
+        cells = torch.arange(volume.size(axis), dtype=torch.float32, device=start.device) + first
+        weights.append((1 - (position[:, None] - cells).abs()).clamp(min=0).to(volume.device))
     planes = weights[1] @ (volume.float() @ weights[2].t())
     return (weights[0] @ planes.flatten(1)).view(size)
 
@@ -55,3 +55,22 @@ def resample_nearest(volume: Tensor, step: Tensor, size: list[int]) -> Tensor:
         position = _centres(torch.zeros_like(step[axis]), step[axis], size[axis])
         volume = volume.index_select(axis, position.clamp(max=volume.size(axis) - 1).long())
     return volume
+
+
+@float_function
+def cut_windows(volume: Tensor, starts: Tensor, steps: Tensor, side: int) -> Tensor:
+    """`resample` for many cubes at once, `[K, side, side, side]`. No size depends on a value, so a GPU never waits."""
+    cells = torch.arange(side, dtype=torch.float32, device=volume.device)
+    last = extent_of(volume)[:, None] - 1
+    positions = (starts[:, :, None] + cells + 0.5) * steps[:, :, None] - 0.5
+    positions = torch.minimum(positions.nan_to_num(0.0).clamp(min=0), last)
+    before = positions.floor()
+    z, y, x = torch.cat([before, torch.minimum(before + 1, last)], 2).long().unbind(1)
+    rows = (z[:, :, None] * volume.size(1) + y[:, None, :]) * volume.size(2)
+    indices = rows[:, :, :, None] + x[:, None, None, :]
+    values = volume.flatten().index_select(0, indices.flatten()).view_as(indices).float()
+    for axis in range(3):
+        low, high = values.chunk(2, axis + 1)
+        shares = (positions - before)[:, axis].unflatten(1, [side if other == axis else 1 for other in range(3)])
+        values = low + (high - low) * shares
+    return values

@@ -1,5 +1,6 @@
 """The dense pass: tiles of the volume in, the best candidates out."""
 
+import copy
 import math
 from functools import partial
 
@@ -7,15 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nodulenet.config import InferenceConfig
-from nodulenet.model.heads import centres_of, sizes_of
+from nodulenet.config import InferenceConfig, ModelConfig
+from nodulenet.model.boxes import box_around, centres_of, sizes_of
+from nodulenet.model.heads import grain_of
 from nodulenet.model.network import NoduleNet
 from nodulenet.ops import NMS
 from nodulenet.pipeline.loops import repeat_in_graph
-from nodulenet.pipeline.lungs import LungFinder
+from nodulenet.pipeline.region import SearchRegion
 from nodulenet.pipeline.resample import extent_of, resample, size_from
 from nodulenet.pipeline.tiling import locate_tile, plan_tiles
 
+# A deep network may see farther, but training patches never show it that much, and tiles must be able to shrink.
+WIDEST_HALO = 64
 Plan = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
@@ -31,28 +35,40 @@ def peak_logits(logits: Tensor, lowest: float) -> Tensor:
 class Screener(nn.Module):
     """Screens at one voxel size. A candidate is a row: its logit, then its box in millimetres."""
 
-    def __init__(self, network: NoduleNet, config: InferenceConfig, voxel_mm: float, smallest_mm: float) -> None:
+    def __init__(
+        self, network: NoduleNet, model: ModelConfig, config: InferenceConfig, region: SearchRegion, zoom: float
+    ) -> None:
         super().__init__()
         self.network = network
-        self.lungs = LungFinder()
+        self.dtype = torch.float32
+        self.region = region
         self.nms = NMS(config.nms_iou)
-        self.voxel_mm = voxel_mm
-        self.smallest_mm = smallest_mm
+        self.zoom = float(zoom)
+        self.voxel_mm = model.spacing_mm * zoom
+        self.smallest_mm = 0.0 if zoom == 1 else config.smallest_mass_mm * zoom / config.mass_zoom
+        # From afar, the liver's dome and the heart look like masses, and their boxes touch lung. Their cores do not.
+        self.core = 0.4 if zoom > 1 and region.holds_dense_lung else 1.0
         self.capacity = config.max_candidates
         self.floor = math.log(config.screening_floor / (1 - config.screening_floor))
         self.dropped = -1e4
         self.tile = list(config.tile)
         self.alignment = network.backbone.alignment
-        self.halo = network.backbone.halo
+        self.halo = min(network.backbone.halo, WIDEST_HALO + -WIDEST_HALO % self.alignment)
 
-    def forward(self, hu: Tensor, spacing: Tensor, searched: Tensor) -> Tensor:
-        bounds = torch.minimum(self.lungs.bounds(searched).clamp(min=0), extent_of(hu) * spacing)
-        plan = plan_tiles(bounds / self.voxel_mm, torch.tensor(self.tile, device=hu.device), self.alignment, self.halo)
-        table = self.lungs.count_table(searched)
-        best = self._over_tiles(hu, spacing, table, plan, spacing.new_full([self.capacity, 7], self.dropped))
+    def forward(self, hu: Tensor, spacing: Tensor, bounds: Tensor, table: Tensor) -> Tensor:
+        """`spacing` and the lungs' `bounds` are on the host, where tiles are planned without waiting for a GPU."""
+        plan = plan_tiles(bounds / self.voxel_mm, torch.tensor(self.tile), self.alignment, self.halo)
+        best = self._over_tiles(
+            hu, spacing, table, plan, torch.full([self.capacity, 7], self.dropped, device=hu.device)
+        )
         # Unused rows are empty boxes, so they suppress nothing.
         kept = best.index_select(0, self.nms(best[:, 1:], best[:, 0]))
-        return kept[kept[:, 0] > self.floor]
+        return kept[~(kept[:, 0] <= self.floor)]  # A NaN stays, for the caller to see.
+
+    def use_precision(self, dtype: torch.dtype) -> None:
+        """For the backbone alone, and here alone: the second look, which sets scores and sizes, stays exact."""
+        self.network, self.dtype = copy.deepcopy(self.network), dtype
+        self.network.backbone.to(dtype)
 
     def shrink_tile(self) -> bool:
         longest, smallest = max(self.tile), 3 * self.halo
@@ -64,15 +80,16 @@ class Screener(nn.Module):
         if not torch.jit.is_scripting():  # noqa: SIM102
             if torch.compiler.is_compiling():
                 return repeat_in_graph(count, partial(self._add_tile, hu, spacing, table, plan), best)
-        for index in torch.arange(int(count), device=hu.device).unbind(0):
+        for index in torch.arange(int(count)).unbind(0):
             best = self._add_tile(hu, spacing, table, plan, index, best)
         return best
 
     def _add_tile(self, hu: Tensor, spacing: Tensor, table: Tensor, plan: Plan, index: Tensor, best: Tensor) -> Tensor:
         start, low, high = locate_tile(index, plan, self.halo)
         size = [size_from(plan[3][axis] // self.alignment, 2) * self.alignment for axis in range(3)]
+        grain = grain_of(spacing.new_full([1], self.zoom), spacing[:1] / self.voxel_mm).to(hu.device)
         image = self.network.normalise(resample(hu, start.float(), self.voxel_mm / spacing, size)[None])
-        output = self.network.screening(self.network.backbone(image)[1])
+        output = self.network.screening(self.network.backbone(image.to(self.dtype))[1].float(), grain)
         stride = self.network.screening.stride
 
         peaks = peak_logits(output[:, 0], self.dropped)[0]
@@ -87,10 +104,12 @@ class Screener(nn.Module):
         sides = extent_of(peaks).long()
         cells = torch.stack([flat // (sides[1] * sides[2]), flat // sides[2] % sides[1], flat % sides[2]], 1)
         codes = output[0].permute(1, 2, 3, 0)[cells[:, 0], cells[:, 1], cells[:, 2]][:, 1:]
-        boxes = self.network.screening.decode(cells + start // stride, codes) * self.voxel_mm
+        boxes = self.network.screening.decode(cells + (start // stride).to(hu.device), codes) * self.voxel_mm
 
-        inside = ((centres_of(boxes) >= 0) & (centres_of(boxes) <= extent_of(hu) * spacing)).all(1)
+        inside = ((centres_of(boxes) >= 0) & (centres_of(boxes) <= extent_of(hu) * spacing.to(hu.device))).all(1)
         wanted = inside & (logits > self.floor) & (sizes_of(boxes).amax(1) >= self.smallest_mm)
-        wanted = wanted & self.lungs.touches(table, boxes)
+        wanted = wanted & self.region.touches(table, box_around(centres_of(boxes), sizes_of(boxes) * self.core))
         rows = torch.cat([best, torch.cat([logits[:, None], boxes], 1).masked_fill(~wanted[:, None], self.dropped)])
-        return rows.index_select(0, rows[:, 0].topk(self.capacity)[1])
+        # Peaks and thresholds would silently drop what is not finite, so it takes the place of the best logit.
+        fault = F.pad((output.sum() * 0).view(1, 1), [0, 6, 0, self.capacity - 1])
+        return rows.index_select(0, rows[:, 0].topk(self.capacity)[1]) + fault

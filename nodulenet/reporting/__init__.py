@@ -1,4 +1,1 @@
-"""Writing results: CSV, JSON, masks, the HTML report, Slicer markups, DICOM SEG and SR."""
-
-OUTPUTS = ("csv", "json", "mask", "html", "slicer", "dicom")
-DEFAULT_OUTPUTS = ("csv", "json", "mask", "html")
+"""Writing results: CSV, JSON, masks, the HTML pages, Slicer markups, DICOM SEG and SR. None of it needs torch."""

@@ -9,11 +9,14 @@ from typing import Any
 from nodulenet.files import write_text
 from nodulenet.io.marks import POSITION_COLUMNS, Prediction
 from nodulenet.io.tables import as_text_cell
+from nodulenet.reporting.result import Result
 
 NODULE_COLUMNS = (
     *("probability", "diameter_mm", "label", "type", "volume_mm3", "long_axis_mm", "short_axis_mm"),
     *("mean_diameter_mm", "mean_hu", "min_hu", "max_hu", "lung", "slice_number"),
 )
+# Empty for a result of the first release.
+_LATER_COLUMNS = ("calcified", "spiculated", "solid_diameter_mm", "pleura_mm", "id", "exact_volume_mm3")
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -30,9 +33,15 @@ def write_marks(path: Path, marks: Mapping[str, Sequence[Prediction]]) -> None:
 
 def write_predictions(path: Path, scans: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
     """`scans` holds each scan's nodules as `nodules.json` has them."""
+    found = [(name, nodule, nodule.get("outputs", {})) for name, nodules in scans.items() for nodule in nodules]
+    columns = NODULE_COLUMNS + _LATER_COLUMNS
+    learnt = tuple(dict.fromkeys(column for _, _, outputs in found for column in outputs))
     rows = [
-        (name, *nodule["center_mm"], *(nodule[column] for column in NODULE_COLUMNS))
-        for name, nodules in scans.items()
-        for nodule in nodules
+        (name, *nodule["center_mm"], *map(nodule.get, columns), *map(outputs.get, learnt))
+        for name, nodule, outputs in found
     ]
-    write_table(path, POSITION_COLUMNS + NODULE_COLUMNS, rows)
+    write_table(path, POSITION_COLUMNS + columns + learnt, rows)
+
+
+def write_csv(result: Result, path: Path) -> None:
+    write_predictions(path, {result.findings.scan_id: [nodule.record() for nodule in result.findings]})

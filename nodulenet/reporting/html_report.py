@@ -1,36 +1,28 @@
 """`report.html`: one page that needs nothing but a browser."""
 
-import re
+from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from nodulenet import __version__
-from nodulenet.findings import NOTICE, Findings
+from nodulenet import NOTICE, __version__
+from nodulenet.errors import own_words
+from nodulenet.files import write_text
+from nodulenet.findings import Findings
+from nodulenet.reporting.pages import render
+from nodulenet.reporting.result import Result
 from nodulenet.reporting.views import PIXELS, WINDOW_LEVEL, WINDOW_WIDTH, View, nodule_views, projections
 from nodulenet.scan import Scan
 
 _PICTURE_BYTES = 3_500_000  # keeps the page under 5 MB, to go by mail
-_PAGES = Environment(loader=PackageLoader("nodulenet.reporting", "page"), autoescape=True, undefined=StrictUndefined)
 
 
 def _patient(scan: Scan) -> dict[str, str]:
-    header = scan.dicom.headers[0] if scan.dicom else {}
-    names = {"Patient": "PatientName", "Patient ID": "PatientID", "Study date": "StudyDate"}
-    return {
-        label: str(header.get(keyword)).replace("^", " ").strip()
-        for label, keyword in names.items()
-        if header.get(keyword)
-    }
-
-
-def _names_patient(text: str, patient: dict[str, str]) -> bool:
-    words = [*re.findall(r"[^\W_]{3,}", patient.get("Patient", "")), patient.get("Patient ID", "")]
-    return any(len(word) >= 3 and word.casefold() in text.casefold() for word in words)
+    about = scan.describe(identify=True)
+    names = {"Patient": "patient_name", "Patient ID": "patient_id", "Study date": "study_date"}
+    return {label: about[key].replace("^", " ").strip() for label, key in names.items() if about[key]}
 
 
 def render_report(scan: Scan, findings: Findings, identify: bool = False) -> str:
-    """Unless `identify` is set, the page names no patient, also not through a folder named after one."""
-    patient = _patient(scan)
+    """Unless `identify` is set, no text from the scan's files or its path is on the page: any may name a patient."""
+    shown = str if identify else own_words
     pictures: dict[int, list[View]] = {}
     used = 0
     for nodule in findings:
@@ -39,9 +31,12 @@ def render_report(scan: Scan, findings: Findings, identify: bool = False) -> str
         if used > _PICTURE_BYTES:
             break
         pictures[nodule.label] = views
-    return _PAGES.get_template("report.html").render(
-        title=scan.id if identify or not _names_patient(scan.id, patient) else "Chest CT",
-        patient=patient if identify else {},
+    return render(
+        "report.html",
+        title=scan.id if identify else f"Chest CT {scan.reference}",
+        patient=_patient(scan) if identify else {},
+        warnings=[shown(warning) for warning in findings.warnings],
+        notes=[shown(note) for note in findings.notes],
         scan=scan,
         findings=findings,
         projections=projections(scan, findings),
@@ -51,3 +46,7 @@ def render_report(scan: Scan, findings: Findings, identify: bool = False) -> str
         notice=NOTICE,
         version=__version__,
     )
+
+
+def write_report(result: Result, path: Path) -> None:
+    write_text(path, render_report(result.scan, result.findings, result.identify))

@@ -7,8 +7,8 @@ import nibabel
 import numpy as np
 
 from nodulenet.files import replacing
-from nodulenet.io.volumes import RAS_TO_LPS
-from nodulenet.scan import Grid
+from nodulenet.reporting.result import Result
+from nodulenet.scan import RAS_TO_LPS, Grid
 
 
 def write_nifti(path: Path, values: np.ndarray, grid: Grid) -> None:
@@ -20,3 +20,17 @@ def write_nifti(path: Path, values: np.ndarray, grid: Grid) -> None:
     image.header.set_xyzt_units("mm")
     with replacing(path) as partial, open(partial, "wb") as file, gzip.GzipFile("", "wb", 1, file, mtime=0) as packed:
         image.to_stream(packed)
+
+
+def write_mask(result: Result, path: Path) -> str | None:
+    if any(not nodule.mask.size for nodule in result.findings):
+        return "Some nodules have no outline, so no mask was written."
+    write_nifti(path, result.findings.instance_mask(), result.scan.grid)
+    return None
+
+
+def write_lungs(result: Result, path: Path) -> str | None:
+    if result.findings.lung_mask is None:
+        return "These findings were stored without their lungs, so no lung mask was written."
+    write_nifti(path, result.findings.lung_mask(), result.scan.grid)
+    return None

@@ -1,10 +1,13 @@
 """`nodules.mrk.json`: a box for each nodule, in 3D Slicer's markups format."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nodulenet.findings import Findings, Nodule
+from nodulenet.files import write_json
+from nodulenet.nodule import Nodule
+from nodulenet.reporting.result import Result
 
 _SCHEMA = (
     "https://raw.githubusercontent.com/slicer/slicer/master/Modules/Loadable/Markups/Resources/Schema/"
@@ -32,5 +35,5 @@ def _markup(nodule: Nodule) -> dict[str, Any]:
     }
 
 
-def markups_document(findings: Findings) -> dict[str, Any]:
-    return {"@schema": _SCHEMA, "markups": [_markup(nodule) for nodule in findings]}
+def write_markups(result: Result, path: Path) -> None:
+    write_json(path, {"@schema": _SCHEMA, "markups": [_markup(nodule) for nodule in result.findings]})

@@ -5,12 +5,12 @@ import io
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from contourpy import contour_generator
 from PIL import Image
+from scipy import ndimage
 
-from nodulenet.findings import Findings, Nodule
+from nodulenet.findings import Findings
+from nodulenet.nodule import Nodule
 from nodulenet.scan import AIR_HU, Grid, Scan
 
 WINDOW_LEVEL, WINDOW_WIDTH = -600, 1500
@@ -55,17 +55,9 @@ def _sample(values: np.ndarray, source: Grid, view: Grid, outside: float) -> np.
     corners = source.to_voxels(view.to_world(np.indices((2, 2, 2)).reshape(3, -1).T * view.shape))
     low = np.clip(np.floor(corners.min(0)) - 1, 0, np.subtract(source.shape, 1)).astype(int)
     high = np.clip(np.ceil(corners.max(0)) + 1, low + 1, source.shape).astype(int)
-    scale = 2 / (high - low)
-    first = (source.to_voxels(view.origin) - low) * scale - 1
-    z, y, x = (
-        np.arange(size)[:, None] * step
-        for size, step in zip(view.shape, view.steps @ np.linalg.inv(source.steps) * scale)
-    )
-    grid = torch.from_numpy((z + first)[:, ::-1].astype(np.float32))[:, None, None] + torch.from_numpy(
-        (y[:, None] + x)[..., ::-1].astype(np.float32)
-    )
-    part = torch.from_numpy(values[tuple(map(slice, low, high))].astype(np.float32))
-    return F.grid_sample(part[None, None] - outside, grid[None], align_corners=False)[0, 0].numpy() + outside
+    part = values[tuple(map(slice, low, high))].astype(np.float32)
+    matrix, first = (view.steps @ np.linalg.inv(source.steps)).T, source.to_voxels(view.origin) - low - 0.5
+    return ndimage.affine_transform(part, matrix, first, view.shape, order=1, mode="grid-constant", cval=outside)
 
 
 def _outline(shares: np.ndarray) -> str:

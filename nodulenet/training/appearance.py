@@ -1,4 +1,6 @@
-"""Making a patch look as if another scanner had made it. None of this moves a label."""
+"""Making a patch look as if another scanner had made it, of another patient. None of this moves a label."""
+
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,7 +21,21 @@ def _thick_slices(hu: np.ndarray, thickness: float, phase: float) -> np.ndarray:
     return np.einsum("ij,jyx->iyx", weights.astype(np.float32), hu)
 
 
-def vary_appearance(patch: Patch, config: AugmentConfig, rng: np.random.Generator) -> None:
+def vary_aeration(patch: Patch, rng: np.random.Generator) -> None:
+    """Empties the lung, down to the plain air of a physical phantom, or makes it as dense as after breathing out."""
+    hu = patch.hu.numpy()
+    usual = float(np.clip(np.percentile(hu[::2, ::2, ::2], 20), -950, -750)) + 30
+    if rng.random() < 0.7:
+        wanted = rng.uniform(-1005, -950)
+        levels = [wanted - (usual + 1024) * rng.uniform(0.1, 0.4), wanted, wanted + rng.uniform(15, 60)]
+    else:
+        wanted = usual + rng.uniform(50, 150)
+        levels = [wanted - (usual + 1024), wanted, wanted + 50]
+    lung = np.interp(hu, [-1024, usual, usual + 70, -350], [*levels, -350]).astype(np.float32)
+    patch.hu = torch.from_numpy(np.where(hu < -350, lung, hu))
+
+
+def vary_appearance(patch: Patch, config: AugmentConfig, voxel_mm: float, rng: np.random.Generator) -> None:
     hu = patch.hu.numpy()
     if rng.random() < config.blur:
         smooth = ndimage.gaussian_filter(hu, (0, 0.8, 0.8), truncate=2.5)
@@ -29,8 +45,9 @@ def vary_appearance(patch: Patch, config: AugmentConfig, rng: np.random.Generato
         if rng.random() < 0.6:
             noise = ndimage.gaussian_filter(noise, (rng.uniform(0.3, 1), 0.5, 0.5), truncate=2)
         hu = hu + noise * np.float32(config.noise_hu * rng.random() ** 2 / noise.std())
-    if rng.random() < config.thick_slices:
-        hu = _thick_slices(hu, 2 + 3 * rng.random() ** 2, rng.random())
+    thickness = (2 + 3 * rng.random() ** 2) / voxel_mm
+    if rng.random() < config.thick_slices and thickness > max(patch.slice_voxels, 1):
+        hu, patch.slice_voxels = _thick_slices(hu, thickness, rng.random()), thickness
     air, tissue = rng.uniform(-config.intensity_hu, config.intensity_hu, 2)
     patch.hu = torch.from_numpy(hu * np.float32(1 + (tissue - air) / 1000) + np.float32(tissue))
 
@@ -40,5 +57,4 @@ def paste_nodule(nodule: Patch, lung: Patch) -> Patch:
     assert nodule.mask is not None
     share = torch.from_numpy(ndimage.gaussian_filter(nodule.mask.numpy(), 0.8, truncate=2.5) * 3).clamp(max=1)
     hu = lung.hu + share * (nodule.hu - lung.hu).clamp(min=0)
-    boxes, types = torch.cat([nodule.boxes[:1], lung.boxes]), torch.cat([nodule.types[:1], lung.types])
-    return Patch(hu, boxes, types, lung.ignored, nodule.mask)
+    return replace(lung, hu=hu, boxes=torch.cat([nodule.boxes[:1], lung.boxes]), labels=nodule.labels, mask=nodule.mask)

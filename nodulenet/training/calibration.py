@@ -7,7 +7,7 @@ from scipy.special import expit, logit
 from nodulenet.config import Calibration
 from nodulenet.evaluation.froc import MISSED, RATES, Froc
 from nodulenet.io.marks import Prediction
-from nodulenet.training.cache import CachedCase
+from nodulenet.training.cached_case import CachedCase
 
 
 def _logits(scores: np.ndarray) -> np.ndarray:
@@ -23,6 +23,10 @@ def _fit(true: np.ndarray, true_weight: float, false: np.ndarray) -> tuple[float
 
     slope, intercept = minimize(cost, [1.0, 0.0], bounds=[(0.1, 10), (None, None)]).x
     return float(slope), float(intercept)
+
+
+def has_masks(cases: list[CachedCase]) -> bool:
+    return any(nodule.label is not None for case in cases for nodule in case.nodules)
 
 
 def calibrate(froc: Froc, training_cases: list[CachedCase]) -> Calibration:
@@ -43,7 +47,7 @@ def calibrate(froc: Froc, training_cases: list[CachedCase]) -> Calibration:
         intercept=intercept,
         thresholds=thresholds,
         default_threshold=thresholds[1.0],
-        has_masks=any(nodule.label is not None for nodule in taught),
+        has_masks=has_masks(training_cases),
         has_types=len({nodule.type for nodule in taught} - {None}) > 1,
     )
 

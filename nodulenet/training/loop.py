@@ -1,6 +1,5 @@
 """The training loop. All its state is in the checkpoint, so a resumed run is the unbroken one."""
 
-import json
 import math
 import time
 from collections.abc import Iterator
@@ -12,22 +11,28 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from nodulenet.config import Config
-from nodulenet.errors import NoduleNetError, UsageError, listing
-from nodulenet.evaluation.froc import RATES, Froc, match_scan
-from nodulenet.io.model_file import ModelCard, load_model, save_model
+from nodulenet.config import Calibration, Config
+from nodulenet.errors import NoduleNetError, UsageError
+from nodulenet.evaluation.froc import RATES, Froc
+from nodulenet.inference.model_file import ModelCard, load_model, save_model
 from nodulenet.model.network import NoduleNet
+from nodulenet.nodule_outputs import Output
+from nodulenet.pipeline.stages import Pipeline
+from nodulenet.pipeline.windows import full_window
 from nodulenet.ranks import Ranks
 from nodulenet.reporting.csv_table import write_marks
 from nodulenet.terminal import progress_bar, say
-from nodulenet.training.calibration import calibrate, calibrated
+from nodulenet.training.calibration import calibrate, calibrated, has_masks
 from nodulenet.training.data import TrainingData
 from nodulenet.training.faults import first_fault, tap_modules
+from nodulenet.training.labels import declare_outputs
 from nodulenet.training.objective import Objective
 from nodulenet.training.optimisation import Optimisation
+from nodulenet.training.patch_batch import PatchBatch
 from nodulenet.training.run_folder import RunFolder
-from nodulenet.training.sampling import EMPTY_POOL, Batch, PatchSampler
-from nodulenet.training.search import mine, predict_cases
+from nodulenet.training.sampling import EMPTY_POOL, PatchSampler
+from nodulenet.training.search import mine, outcome_of, predict_cases
+from nodulenet.training.starting_point import starting_model, take_weights
 
 
 @dataclass
@@ -40,46 +45,48 @@ class State:
     pool: Tensor = field(default_factory=EMPTY_POOL.clone)
 
 
-def _first_weights(network: NoduleNet, config: Config) -> None:
-    source = config.train.init_from
-    stored = load_model(None if source == "bundled" else source)
-    try:
-        network.load_state_dict(stored.network.state_dict())
-    except RuntimeError as error:
-        theirs = [
-            f"model.{key}={json.dumps(value)}"
-            for key, value in stored.card.model
-            if value != getattr(config.model, key)
-        ]
-        raise UsageError(f"train.init_from={source} has another architecture: {listing(theirs)}. Use that.") from error
-
-
 class Trainer:
-    def __init__(self, config: Config, network: NoduleNet, data: TrainingData, folder: RunFolder, ranks: Ranks) -> None:
+    def __init__(
+        self, config: Config, data: TrainingData, checkpoint: dict[str, Any] | None, folder: RunFolder, ranks: Ranks
+    ) -> None:
         self.config, self.data, self.folder, self.ranks = config, data, folder, ranks
+        start = None if checkpoint else starting_model(config)
+        if checkpoint:
+            self.outputs = tuple(Output(**output) for output in checkpoint["outputs"])
+        else:
+            nodules = [nodule for case in data.train for nodule in case.nodules]
+            self.outputs = declare_outputs(config.model.outputs, nodules, start.card.outputs if start else ())
+        torch.manual_seed(config.seed)
+        network = NoduleNet(config.model, self.outputs)
+        if start:
+            take_weights(network, self.outputs, start, config)
+        # More context than training ever showed would be new to the heads.
+        window = config.inference.window or min(full_window(config.model, network.backbone), config.train.patch_size)
+        self.inference = config.inference.model_copy(update={"window": window})
+        bundled = load_model()
+        self.lungs, self.lungs_credit = bundled.lungs, bundled.card.lungs_credit
         train = config.train
         sampler = PatchSampler(data.train, config)
         nodules_a_step = max(train.nodule_share * train.batch_size * train.accumulate * ranks.count, 1)
         self.total_steps = (
             math.ceil(train.epochs * len(sampler.nodules) / nodules_a_step) if train.epochs else train.steps
         )
-        self.objective = Objective(network, config, torch.from_numpy(sampler.type_shares)).to(ranks.device)
+        shares = [sampler.class_shares(output) for output in self.outputs]
+        self.objective = Objective(network, config, self.outputs, shares).to(ranks.device)
         self.optimisation = Optimisation(self.objective, train, self.total_steps, ranks)
         tap_modules(network, train.tap, train.tap_rank)
-        self.state = State(data.digest())
+        self.state = State(data.digest(self.outputs))
         self._since_log: list[dict[str, float]] = []
+        if checkpoint:
+            self._restore(checkpoint)
 
-    def restore(self, checkpoint: dict[str, Any] | None) -> None:
-        if checkpoint is None:
-            if self.config.train.init_from:
-                _first_weights(self.optimisation.network, self.config)
-                self.optimisation.average.load_state_dict(self.optimisation.network.state_dict())
-            return
-        if checkpoint["state"]["data_digest"] != self.state.data_digest:
+    def _restore(self, checkpoint: dict[str, Any]) -> None:
+        digest = self.state.data_digest
+        if checkpoint["state"]["data_digest"] not in (digest, self.data.format_1_digest):
             raise UsageError(
                 f"{self.folder.path}: the data or its split has changed since this run began. Start a new one."
             )
-        self.state = State(**checkpoint["state"])
+        self.state = State(**checkpoint["state"] | {"data_digest": digest})
         for name, part in self.optimisation.parts().items():
             part.load_state_dict(checkpoint[name])
 
@@ -87,6 +94,8 @@ class Trainer:
         train, state = self.config.train, self.state
         if state.step == 0:  # From here on there is always a checkpoint, so a missing one is never a fresh start.
             self._checkpoint("last")
+            if train.init_from and train.mine_every:  # A trained model has false marks to learn from at once.
+                self._mine()
         with progress_bar(self.ranks.is_first) as bar:
             task = bar.add_task("Training", total=self.total_steps, completed=state.step)
             while state.step < self.total_steps:
@@ -97,21 +106,23 @@ class Trainer:
                     if is_last or state.step % train.log_every == 0:
                         self._log()
                     if not is_last and train.mine_every and state.step % train.mine_every == 0:
-                        average = self._shared_average()
-                        state.pool = mine(average, self.data.train, state.pool, self.config, state.step, self.ranks)
+                        self._mine()
                     if is_last or state.step % train.validate_every == 0:
                         self._validate()
                     if is_last or state.step % train.checkpoint_every == 0:
                         self._checkpoint("last")
 
-    def _batches_until_mining(self) -> Iterator[tuple[list[Batch], float]]:
+    def _batches_until_mining(self) -> Iterator[tuple[list[PatchBatch], float]]:
         """Each step's batches, with the seconds waited for them. Workers start anew with each new pool."""
         train, first = self.config.train, self.state.step
         span = train.mine_every or self.total_steps
         last = min(self.total_steps, (first // span + 1) * span)
-        sampler = PatchSampler(self.data.train, self.config, self.ranks.rank, self.state.pool)
+        sampler = PatchSampler(self.data.train, self.config, self.outputs, self.ranks.rank, self.state.pool)
         passes = range(first * train.accumulate, last * train.accumulate)
-        loader = iter(DataLoader(sampler, batch_size=None, sampler=passes, num_workers=train.workers))
+        pinned = self.ranks.device.type == "cuda"
+        loader = iter(
+            DataLoader(sampler, batch_size=None, sampler=passes, num_workers=train.workers, pin_memory=pinned)
+        )
         for _ in range(first, last):
             started = time.perf_counter()
             batches = [next(loader) for _ in range(train.accumulate)]
@@ -122,7 +133,7 @@ class Trainer:
             int(np.random.SeedSequence([self.config.seed, self.state.step, self.ranks.rank]).generate_state(1)[0])
         )
 
-    def _step(self, batches: list[Batch], waited: float) -> None:
+    def _step(self, batches: list[PatchBatch], waited: float) -> None:
         state, started = self.state, time.perf_counter()
         self._seed_step()
         values = self.optimisation.step(batches, state.step)
@@ -134,7 +145,7 @@ class Trainer:
         self._since_log.append({**(values or {}), "seconds/step": seconds, "seconds/waiting_for_data": waited})
         state.step += 1
 
-    def _stop_at_fault(self, batches: list[Batch]) -> None:
+    def _stop_at_fault(self, batches: list[PatchBatch]) -> None:
         def loss() -> Tensor:
             losses = [self.optimisation.losses(batch, self.state.step, self.objective) for batch in batches]
             return self.optimisation.scaler.scale(
@@ -163,12 +174,25 @@ class Trainer:
             torch.distributed.broadcast(buffer, 0)
         return average
 
+    def _pipeline(self, network: NoduleNet, **changes: float) -> Pipeline:
+        """With uncalibrated scores."""
+        inference = self.inference.model_copy(update=changes)
+        calibration = Calibration(has_masks=has_masks(self.data.train))
+        return Pipeline(network, self.lungs, self.config.model, inference, self.outputs, calibration).to(
+            self.ranks.device
+        )
+
+    def _mine(self) -> None:
+        config, state = self.config, self.state
+        wide = self._pipeline(
+            self._shared_average(), screening_floor=config.inference.screening_floor * 0.8, max_candidates=400
+        )
+        state.pool = mine(wide, self.data.train, state.pool, config, state.step, self.ranks)
+
     def _validate(self) -> None:
         config, state, cases, average = self.config, self.state, self.data.validation, self._shared_average()
-        marks = predict_cases(average, cases, config, self.ranks)
-        froc = Froc(
-            [match_scan(found, case.nodules, case.ignored, case.has_lungs) for case, found in zip(cases, marks)]
-        )
+        marks = predict_cases(self._pipeline(average), cases, self.ranks)
+        froc = Froc([outcome_of(case, found) for case, found in zip(cases, marks)])
         is_best = froc.cpm >= state.best_cpm
         state.best_cpm = max(state.best_cpm, froc.cpm)
 
@@ -182,9 +206,14 @@ class Trainer:
             if is_best or config.train.keep == "last":
                 fitted = calibrate(froc, self.data.train)
                 card = ModelCard(
-                    credit=config.credit, model=config.model, inference=config.inference, calibration=fitted
+                    credit=config.credit,
+                    lungs_credit=self.lungs_credit,
+                    model=config.model,
+                    inference=self.inference,
+                    calibration=fitted,
+                    outputs=self.outputs,
                 )
-                save_model(self.folder.model, average, card)
+                save_model(self.folder.model, average, self.lungs, card)
                 write_marks(
                     self.folder.validation, {case.id: calibrated(found, fitted) for case, found in zip(cases, marks)}
                 )
@@ -195,4 +224,5 @@ class Trainer:
 
     def _checkpoint(self, name: str) -> None:
         parts = {key: part.state_dict() for key, part in self.optimisation.parts().items()}
-        self.ranks.on_first(lambda: self.folder.save_checkpoint(name, {"state": asdict(self.state), **parts}))
+        content = {"state": asdict(self.state), "outputs": [output.model_dump() for output in self.outputs], **parts}
+        self.ranks.on_first(lambda: self.folder.save_checkpoint(name, content))

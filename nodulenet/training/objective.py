@@ -1,17 +1,19 @@
-"""The losses of the three heads on one batch."""
+"""The losses of all heads on one batch."""
+
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nodulenet.config import Config
-from nodulenet.model.heads import centres_of, sizes_of, with_margin
+from nodulenet.model.boxes import as_rois, centres_of, sizes_of, with_margin
 from nodulenet.model.network import NoduleNet
+from nodulenet.nodule_outputs import Output
 from nodulenet.ops import float_function, roi_align
-from nodulenet.pipeline.refinement import largest_unzoomed
 from nodulenet.pipeline.screening import peak_logits
-from nodulenet.training.patches import NO_TYPE
-from nodulenet.training.sampling import Batch
+from nodulenet.pipeline.windows import largest_unzoomed
+from nodulenet.training.patch_batch import PatchBatch
 from nodulenet.training.targets import CellTargets, cell_targets, jittered
 
 
@@ -26,15 +28,30 @@ def focal_loss(logits: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
 
 @float_function
 def mask_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """Soft Dice plus cross-entropy, averaged over boxes."""
+    """Soft Dice, cross-entropy and the error in volume, averaged over boxes."""
     probability, truth = logits.sigmoid().flatten(1), targets.flatten(1)
     dice = (2 * (probability * truth).sum(1) + 1) / (probability.square().sum(1) + truth.square().sum(1) + 1)
     entropy = F.binary_cross_entropy_with_logits(logits.flatten(1), truth, reduction="none").mean(1)
-    return (1 - dice + 3 * entropy).sum() / max(len(logits), 1)
+    volume = F.smooth_l1_loss((probability.sum(1) + 1).log(), (truth.sum(1) + 1).log(), reduction="none", beta=0.2)
+    return (1 - dice + 3 * entropy + 0.3 * volume).sum() / max(len(logits), 1)
 
 
-def _rois(patches: Tensor, boxes: Tensor) -> Tensor:
-    return torch.cat([patches[:, None].float(), boxes], 1)
+@float_function
+def output_loss(output: Output, channels: Tensor, targets: Tensor, class_weights: Tensor) -> Tensor:
+    """Summed over nodules. A NaN target adds nothing."""
+    known, targets = targets.isfinite(), targets.nan_to_num(0)
+    if output.kind == "classes":
+        losses = F.cross_entropy(channels, targets.long(), class_weights, reduction="none")
+    elif output.kind == "probability":
+        losses = F.binary_cross_entropy_with_logits(channels[:, 0], targets, reduction="none")
+    else:
+        losses = F.smooth_l1_loss(channels[:, 0], targets, reduction="none")
+    return (losses * known).sum()
+
+
+def _balancing(shares: list[float]) -> list[float]:
+    """Weights under which every class that is shown counts alike."""
+    return [sum(shares) / (len(shares) * share) if share else 1.0 for share in shares] or [1.0]
 
 
 class Objective(nn.Module):
@@ -43,9 +60,11 @@ class Objective(nn.Module):
     Its gradients are then zero and not missing, so that ranks never wait for each other.
     """
 
-    type_weights: Tensor
+    class_weights: Tensor
 
-    def __init__(self, network: NoduleNet, config: Config, type_shares: Tensor) -> None:
+    def __init__(
+        self, network: NoduleNet, config: Config, outputs: Sequence[Output], class_shares: list[list[float]]
+    ) -> None:
         super().__init__()
         self.network = network
         self.settings = config.train
@@ -53,19 +72,18 @@ class Objective(nn.Module):
         self.largest = largest_unzoomed(config.model) * 1.35
         # A RoI far off the patch would be mostly zeros, which prediction never sees.
         self.border = min(config.model.roi_size - 3, config.train.patch_size * (0.5 - config.augment.shift) - 1)
-        weights = torch.where(type_shares > 0, type_shares.sum() / (3 * type_shares), 0.0)
-        self.register_buffer("type_weights", weights.float(), persistent=False)
+        self.outputs = outputs
+        weights = [weight for shares in class_shares for weight in _balancing(shares)]
+        self.register_buffer("class_weights", torch.tensor(weights), persistent=False)
 
-    def forward(self, batch: Batch, progress: float) -> dict[str, Tensor]:
+    def forward(self, batch: PatchBatch, progress: float) -> dict[str, Tensor]:
         """`progress` is the share of the run that is done."""
-        image = self.network.normalise(batch.hu)
-        early, features = self.network.backbone(image)
-        output = self.network.screening(features)
+        image, early, output = self.network.look(batch.hu, batch.grain)
         targets = cell_targets(batch, self.network.screening.stride)
         return {
             **self._screening_losses(output.flatten(2).transpose(1, 2), targets),
-            **self._roi_losses(early, image, output.detach(), targets, batch, progress >= self.settings.roi_start),
-            "mask": self._mask_loss(early, image, batch, progress >= self.settings.mask_start),
+            "roi": self._roi_loss(early, output.detach(), targets, batch, progress >= self.settings.roi_start),
+            **self._outline_losses(early, image, batch, progress >= self.settings.mask_start),
         }
 
     def _screening_losses(self, rows: Tensor, targets: CellTargets) -> dict[str, Tensor]:
@@ -90,28 +108,27 @@ class Objective(nn.Module):
         logits = output[:, 0].masked_fill(~allowed.view_as(output[:, 0]), -torch.inf)
         best, index = peak_logits(logits, -torch.inf).flatten().topk(min(count, len(boxes)))
         index = index[best > -torch.inf]
-        return _rois(index // len(targets.cells), boxes[index])
+        return as_rois(index // len(targets.cells), boxes[index])
 
-    def _roi_losses(
-        self, early: Tensor, image: Tensor, output: Tensor, targets: CellTargets, batch: Batch, on: bool
-    ) -> dict[str, Tensor]:
+    def _roi_loss(self, early: Tensor, output: Tensor, targets: CellTargets, batch: PatchBatch, on: bool) -> Tensor:
         patch, nodule = (self._is_usable(batch.boxes) & on).nonzero(as_tuple=True)
         negatives = self._hardest_negatives(output, targets, self.settings.negative_rois * on)
-        rois = torch.cat([_rois(patch, jittered(batch.boxes[patch, nodule])), negatives])
-        logits, types = self.network.roi_head(early, image, rois)
+        rois = torch.cat([as_rois(patch, jittered(batch.boxes[patch, nodule])), negatives])
+        logits = self.network.roi_head(early, rois, batch.grain[rois[:, 0].long()])
         truth = (torch.arange(len(rois), device=rois.device) < len(patch)).float()
-        kinds = batch.types[patch, nodule]
-        type_loss = F.cross_entropy(
-            types[: len(patch)], kinds, self.type_weights, ignore_index=NO_TYPE, reduction="sum"
-        )
-        return {
-            "roi": 2 * F.binary_cross_entropy_with_logits(logits, truth, reduction="sum") / max(len(rois), 1),
-            "type": 0.3 * type_loss / max(len(patch), 1),
-        }
+        return 2 * F.binary_cross_entropy_with_logits(logits, truth, reduction="sum") / max(len(rois), 1)
 
-    def _mask_loss(self, early: Tensor, image: Tensor, batch: Batch, on: bool) -> Tensor:
-        boxes = batch.boxes[batch.masked, 0]
+    def _outline_losses(self, early: Tensor, image: Tensor, batch: PatchBatch, on: bool) -> dict[str, Tensor]:
+        boxes = batch.boxes[batch.centred, 0]
         chosen = self._is_usable(boxes).nonzero()[: self.settings.mask_rois * on, 0]
-        boxes = with_margin(jittered(boxes[chosen]))
-        truth = roi_align(batch.masks[:, None], _rois(chosen, boxes), self.mask_size, 1.0, 1)[:, 0]
-        return mask_loss(self.network.mask_head(early, image, _rois(batch.masked[chosen], boxes)), truth)
+        # From exact boxes the head would learn to trace the box, and a size would then depend on screening's guess.
+        patches, boxes, drawn = batch.centred[chosen], jittered(boxes[chosen], 1.8), batch.has_mask[chosen]
+        masks, channels = self.network.outline(early, image, as_rois(patches, boxes), batch.grain[patches])
+        truth = roi_align(batch.masks[:, None], as_rois(chosen, with_margin(boxes)), self.mask_size, 1.0, 1)[:, 0]
+        losses = {"mask": mask_loss(masks[drawn], truth[drawn])}
+        widths = [output.width for output in self.outputs]
+        for output, *parts in zip(
+            self.outputs, channels.split(widths, 1), batch.targets[chosen].unbind(1), self.class_weights.split(widths)
+        ):
+            losses[output.name] = 0.3 * output_loss(output, *parts) / max(len(chosen), 1)
+        return losses

@@ -13,7 +13,7 @@ from nodulenet.config import TrainConfig
 from nodulenet.pipeline.devices import fastest_half_precision
 from nodulenet.ranks import Ranks
 from nodulenet.training.objective import Objective
-from nodulenet.training.sampling import Batch
+from nodulenet.training.patch_batch import PatchBatch
 
 
 def _optimizer(network: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
@@ -45,11 +45,11 @@ class Optimisation:
         warm = min(1.0, (step + 1) / max(1.0, self.config.warmup * self.total_steps))
         return self.config.learning_rate * warm * (1 + math.cos(math.pi * step / self.total_steps)) / 2
 
-    def losses(self, batch: Batch, step: int, module: nn.Module) -> dict[str, Tensor]:
+    def losses(self, batch: PatchBatch, step: int, module: nn.Module) -> dict[str, Tensor]:
         with torch.autocast(self.device.type, self.half, enabled=self.half is not None):
             return module(batch.to(self.device), step / self.total_steps)
 
-    def step(self, batches: list[Batch], step: int) -> dict[str, float] | None:
+    def step(self, batches: list[PatchBatch], step: int) -> dict[str, float] | None:
         """Returns the losses, or None for a non-finite step, which changes nothing.
 
         Ranks decide alike without talking, since they all hold the same averaged gradient.

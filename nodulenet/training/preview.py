@@ -9,9 +9,8 @@ from matplotlib.patches import Circle, Rectangle
 
 from nodulenet.config import Config
 from nodulenet.files import replacing
-from nodulenet.findings import NODULE_TYPES
 from nodulenet.training.data import TrainingData
-from nodulenet.training.patches import NO_TYPE, Patch
+from nodulenet.training.patches import Patch
 from nodulenet.training.sampling import PatchSampler
 
 _ROWS, _COLUMNS = 4, 8
@@ -21,11 +20,9 @@ def _draw(axes: Axes, patch: Patch) -> None:
     side = len(patch.hu)
     z = int(np.clip(float(patch.boxes[0, [0, 3]].mean()), 0, side - 1)) if len(patch.boxes) else side // 2
     axes.imshow(patch.hu[z].numpy(), cmap="gray", vmin=-1100, vmax=400, extent=(0, side, side, 0))
-    kinds = []
-    for (z1, y1, x1, z2, y2, x2), kind in zip(patch.boxes.tolist(), patch.types.tolist()):
+    for z1, y1, x1, z2, y2, x2 in patch.boxes.tolist():
         if z1 <= z + 0.5 <= z2:
             axes.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color="gold"))
-            kinds.append("nodule" if kind == NO_TYPE else NODULE_TYPES[kind])
     for depth, y, x, radius in patch.ignored.tolist():
         if abs(depth - z - 0.5) < radius:
             axes.add_patch(Circle((x, y), radius, fill=False, color="deepskyblue", linestyle=":"))
@@ -33,7 +30,8 @@ def _draw(axes: Axes, patch: Patch) -> None:
         centres = np.arange(side) + 0.5
         axes.contour(centres, centres, patch.mask[z].numpy(), [0.5], colors="red", linewidths=0.8)
     axes.set(xlim=(0, side), ylim=(side, 0), xticks=[], yticks=[])
-    axes.set_title(", ".join(kinds) or "background", fontsize=9)
+    kind = "background" if patch.labels is None else patch.labels.get("type", "nodule")
+    axes.set_title(f"{kind}, 1:{patch.zoom:.1f}" if patch.zoom > 1 else str(kind), fontsize=9)
 
 
 def draw_preview(path: Path, config: Config, data: TrainingData) -> None:

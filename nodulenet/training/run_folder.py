@@ -14,14 +14,26 @@ from nodulenet.config import Config
 from nodulenet.errors import ModelError, UsageError
 from nodulenet.files import replacing, write_text
 from nodulenet.io.config_file import config_keys, load_config, save_config
+from nodulenet.migration import FORMAT_1_SETTINGS, weights_from_format_1
+from nodulenet.nodule_outputs import TYPE
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 LOG_VERSION = 1
 # These may differ when a run goes on. The data's place may too, since its content is compared instead.
 _FREE_KEYS = (
-    *("data.", "device", "credit", "model.recompute_segment", "model.layer_norm", "train.workers", "train.tap"),
+    *(
+        "version",
+        "data.",
+        "device",
+        "credit",
+        "model.recompute_segment",
+        "model.layer_norm",
+        "train.workers",
+        "train.tap",
+    ),
     *("train.log_every", "train.checkpoint_every", "train.max_bad_steps", "train.init_from"),
 )
+_FIXED_SECTIONS = ("model", "inference", "augment", "train")
 # Deleted in this order, so that a kill in between leaves a folder that can still be resumed.
 _OWN_FILES = ("model.safetensors", "validation.csv", "checkpoints", "tensorboard", "log.jsonl", "config.yaml")
 
@@ -31,6 +43,16 @@ def _value(config: Config, key: str) -> Any:
     return getattr(getattr(config, section), name) if name else getattr(config, section)
 
 
+def _with_unset_keys(config: Config, sections: dict[str, dict[str, Any]]) -> Config:
+    """Gives the keys that a config leaves to their defaults these values instead."""
+    changed = {}
+    for name, values in sections.items():
+        section = getattr(config, name)
+        unset = {key: value for key, value in values.items() if key not in section.model_fields_set}
+        changed[name] = section.model_copy(update=unset)
+    return config.model_copy(update=changed)
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -38,10 +60,13 @@ class RunFolder:
         self.validation = path / "validation.csv"
         self._board: Any = None
 
-    def check(self, config: Config, resume: bool, overwrite: bool) -> None:
-        """Refuses to overwrite a run unasked, or to go on with other settings."""
+    def checked(self, config: Config, resume: bool, overwrite: bool) -> Config:
+        """The config to run with. Refuses to overwrite a run unasked, or to go on with other settings."""
         if not (resume or overwrite) and any((self.path / name).exists() for name in _OWN_FILES):
-            raise UsageError(f"{self.path}: it holds a run. Add --resume to go on, --overwrite, or give another -o.")
+            raise UsageError(
+                f"{self.path}: it holds a run. Resume it, overwrite it, or give another folder.",
+                "--resume, --overwrite, -o",
+            )
         if resume and self.model.exists() and not self._checkpoint("last").exists():
             raise UsageError(
                 f"{self.path}: it has a model but no checkpoints/last.pt to resume from. Put best.pt in its place, "
@@ -49,19 +74,27 @@ class RunFolder:
             )
         if resume and self._checkpoint("last").exists():
             before = load_config(self.path / "config.yaml")
+            if before.version == 1:
+                before = _with_unset_keys(before, FORMAT_1_SETTINGS)
+            # Defaults may have changed since the run began.
+            config = _with_unset_keys(config, {name: dict(getattr(before, name)) for name in _FIXED_SECTIONS})
             fixed = [key for key in config_keys() if not key.startswith(_FREE_KEYS)]
             if changed := [
                 f"{key}={_value(before, key)}" for key in fixed if _value(before, key) != _value(config, key)
             ]:
                 raise UsageError(
-                    f"{self.path}: the run had {', '.join(changed)}. Resume with --config {self.path}/config.yaml."
+                    f"{self.path}: the run had {', '.join(changed)}. Resume with {self.path}/config.yaml.", "--config"
                 )
+        return config
+
+    def clear(self) -> None:
+        for path in (self.path / name for name in _OWN_FILES):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
     def begin(self, config: Config, step: int) -> None:
         """Drops whatever was written after `step`, so that the folder is that of an unbroken run."""
         if step == 0:
-            for path in (self.path / name for name in _OWN_FILES):
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            self.clear()
         for partial in [*self.path.glob(".partial-*"), *self.path.glob("checkpoints/.partial-*")]:
             partial.unlink()
         save_config(self.path / "config.yaml", config)
@@ -104,4 +137,7 @@ class RunFolder:
             raise ModelError(f"{path}: the checkpoint is damaged or foreign. Put best.pt in its place.") from error
         if version > CHECKPOINT_VERSION:
             raise ModelError(f"{path}: the checkpoint has the newer format {version}. Upgrade nodulenet.")
+        if version == 1:
+            state |= {name: weights_from_format_1(state[name]) for name in ("network", "average")}
+            state["outputs"] = [TYPE.model_dump()]
         return state

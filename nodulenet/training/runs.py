@@ -1,17 +1,17 @@
 """Starting and resuming runs: one, or one for each fold."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from nodulenet.config import Config
+from nodulenet.datasets import Dataset, read_dataset
 from nodulenet.errors import DataError, NoduleNetError, UsageError
-from nodulenet.evaluation.froc import Froc, match_scan
+from nodulenet.evaluation.froc import Froc
 from nodulenet.evaluation.summary import summarise
-from nodulenet.files import StrPath
-from nodulenet.io.datasets import Dataset, read_dataset
+from nodulenet.files import StrPath, locked
 from nodulenet.io.graph_file import with_graph_inlined
 from nodulenet.io.marks import Prediction, read_predictions
 from nodulenet.model.network import NoduleNet
@@ -20,9 +20,10 @@ from nodulenet.ranks import Ranks, joined
 from nodulenet.reporting.csv_table import write_marks
 from nodulenet.reporting.froc_files import write_evaluation
 from nodulenet.terminal import progress_bar, say
-from nodulenet.training.data import TrainingData, folds_of, prepare_data
+from nodulenet.training.data import TrainingData, folds_of, prepare_data, validation_folds
 from nodulenet.training.loop import Trainer
 from nodulenet.training.run_folder import RunFolder
+from nodulenet.training.search import outcome_of
 
 
 def checked_data(config: Config, dataset: Dataset, shown: bool = True) -> TrainingData:
@@ -35,15 +36,14 @@ def checked_data(config: Config, dataset: Dataset, shown: bool = True) -> Traini
 
 
 def _run(config: Config, dataset: Dataset, folder: RunFolder, resume: bool, ranks: Ranks) -> TrainingData:
-    torch.manual_seed(config.seed)
-    network = NoduleNet(config.model)
-    if config.train.patch_size % network.backbone.alignment:
-        raise UsageError(f"train.patch_size must be a multiple of {network.backbone.alignment} for this backbone.")
+    alignment = NoduleNet(config.model).backbone.alignment
+    if config.train.patch_size % alignment:
+        raise UsageError(f"train.patch_size must be a multiple of {alignment} for this backbone.")
     data = ranks.on_first(lambda: checked_data(config, dataset))
     if not ranks.is_first:  # Instant with a shared cache; on another machine, this fills its own.
         data = checked_data(config, dataset, shown=False)
-    trainer = Trainer(config, network, data, folder, ranks)
-    trainer.restore(ranks.on_first(lambda: folder.load_checkpoint("last") if resume else None))
+    checkpoint = ranks.on_first(lambda: folder.load_checkpoint("last") if resume else None)
+    trainer = Trainer(config, data, checkpoint, folder, ranks)
     if resume and ranks.is_first:
         step = trainer.state.step
         say(f"Resuming after step {step}." if step else f"{folder.path} holds no step to resume from; starting anew.")
@@ -55,16 +55,31 @@ def _run(config: Config, dataset: Dataset, folder: RunFolder, resume: bool, rank
             folder.close()
     except OSError as error:
         raise NoduleNetError(
-            f"{folder.path}: the run cannot write ({error}). Free some space, then --resume."
+            f"{folder.path}: the run cannot write ({error}). Free some space, then resume.", "--resume"
         ) from error
     return data
+
+
+@contextmanager
+def _ranks_holding(output: Path, config: Config) -> Iterator[Ranks]:
+    with joined(choose_device(config.device)) as ranks, ExitStack() as held:
+        ranks.on_first(lambda: held.enter_context(locked(output)))
+        yield ranks
+
+
+def _clear_folds(output: Path) -> None:
+    """All at once: were each cleared in its turn, a run that is killed and resumed would pool old folds with new."""
+    for name in ("validation.csv", "evaluation.json", "froc.png"):
+        (output / name).unlink(missing_ok=True)
+    for path in sorted(output.glob("fold-*"), reverse=True):
+        RunFolder(path).clear()
 
 
 def train(config: Config, output: StrPath, resume: bool = False, overwrite: bool = False) -> Path:
     """Trains one model and returns its file. Under torchrun, every rank calls this."""
     config, folder = with_graph_inlined(config), RunFolder(Path(output))
-    with joined(choose_device(config.device)) as ranks:
-        ranks.on_first(lambda: folder.check(config, resume, overwrite))
+    with _ranks_holding(Path(output), config) as ranks:
+        config = ranks.on_first(partial(folder.checked, config, resume, overwrite))
         _run(config, read_dataset(config.data), folder, resume, ranks)
     return folder.model
 
@@ -73,7 +88,7 @@ def cross_validate(config: Config, output: StrPath, resume: bool = False, overwr
     """Trains `output/fold-N` for every fold, and pools their held-out marks into one FROC, which it summarises."""
     config, dataset = with_graph_inlined(config), read_dataset(config.data)
     runs = []
-    for fold in sorted(set(folds_of(dataset.records, config.data).values())):
+    for fold in validation_folds(folds_of(dataset.records, config.data)):
         # Choosing the best checkpoint by the held-out fold would flatter the pooled curve.
         changes = {
             "data": config.data.model_copy(update={"fold": fold}),
@@ -84,15 +99,15 @@ def cross_validate(config: Config, output: StrPath, resume: bool = False, overwr
         raise DataError(f"{config.data.root}: cross-validation needs two folds or more, and the data has {len(runs)}.")
     outcomes = []
     pooled: dict[str, list[Prediction]] = {}
-    with joined(choose_device(config.device)) as ranks:
-        for settings, folder in runs:
-            ranks.on_first(partial(folder.check, settings, resume, overwrite))
+    with _ranks_holding(Path(output), config) as ranks:
+        runs = [(ranks.on_first(partial(folder.checked, each, resume, overwrite)), folder) for each, folder in runs]
+        if overwrite:
+            ranks.on_first(lambda: checked_data(runs[0][0], dataset, shown=False))  # A slip must not cost the old run.
+            ranks.on_first(lambda: _clear_folds(Path(output)))
         for settings, folder in runs:
             cases = _run(settings, dataset, folder, resume, ranks).validation
-            pooled |= ranks.on_first(partial(read_predictions, folder.validation))
-            outcomes += [
-                match_scan(pooled.get(case.id, []), case.nodules, case.ignored, case.has_lungs) for case in cases
-            ]
+            pooled |= ranks.on_first(partial(read_predictions, folder.validation, known=[case.id for case in cases]))
+            outcomes += [outcome_of(case, pooled.get(case.id, [])) for case in cases]
         froc = Froc(outcomes)
         summary = summarise(froc)
         ranks.on_first(lambda: write_marks(Path(output, "validation.csv"), pooled))

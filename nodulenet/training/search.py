@@ -4,21 +4,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nodulenet.config import Calibration, Config
-from nodulenet.evaluation.froc import hits
+from nodulenet.config import Config
+from nodulenet.evaluation.froc import ScanOutcome, hits, match_scan
 from nodulenet.io.marks import Prediction
-from nodulenet.model.heads import centres_of, sizes_of
-from nodulenet.model.network import NoduleNet
-from nodulenet.pipeline.detection import Detection
+from nodulenet.model.boxes import centres_of, sizes_of
+from nodulenet.pipeline.devices import fastest_half_precision
+from nodulenet.pipeline.stages import Pipeline, within_memory
 from nodulenet.ranks import Ranks
-from nodulenet.training.cache import CachedCase
+from nodulenet.training.cached_case import CachedCase
 from nodulenet.training.sampling import EMPTY_POOL
 
 POOL_SIZE = 20_000
 
 
 def _volume(case: CachedCase, device: torch.device) -> tuple[Tensor, Tensor]:
-    return torch.from_numpy(case.read("hu")).to(device), torch.tensor(case.grid.spacing).float().to(device)
+    return torch.from_numpy(case.hu()).to(device), torch.tensor(case.grid.spacing).float().to(device)
 
 
 def _marks(case: CachedCase, boxes: Tensor, scores: Tensor) -> list[Prediction]:
@@ -26,31 +26,40 @@ def _marks(case: CachedCase, boxes: Tensor, scores: Tensor) -> list[Prediction]:
     return [Prediction(tuple(centre), score) for centre, score in zip(centres.tolist(), scores.tolist())]
 
 
-@torch.no_grad()
-def predict_cases(network: NoduleNet, cases: list[CachedCase], config: Config, ranks: Ranks) -> list[list[Prediction]]:
-    """Each case's marks, with uncalibrated scores."""
-    detection = Detection(network, config.model, config.inference, Calibration())
-    return ranks.map(lambda case: _marks(case, *detection(*_volume(case, ranks.device))[:2]), cases)
+def outcome_of(case: CachedCase, marks: list[Prediction]) -> ScanOutcome:
+    """In a partly labelled case, a mark in the lungs that hits no listed nodule is not known to be false."""
+    unlabelled = case.is_unlabelled(case.grid.to_voxels(np.reshape([mark.center_mm for mark in marks], (-1, 3))))
+    judged = [mark for mark, unknown in zip(marks, unlabelled & ~hits(marks, case.nodules).any(1)) if not unknown]
+    return match_scan(judged, case.nodules, case.ignored, case.counts_false_marks)
 
 
 @torch.no_grad()
-def mine(network: NoduleNet, cases: list[CachedCase], pool: Tensor, config: Config, step: int, ranks: Ranks) -> Tensor:
+def predict_cases(pipeline: Pipeline, cases: list[CachedCase], ranks: Ranks) -> list[list[Prediction]]:
+    def predict(case: CachedCase) -> list[Prediction]:
+        found = within_memory(pipeline, lambda: pipeline.detect(*_volume(case, ranks.device)))
+        return _marks(case, found["boxes"], found["scores"])
+
+    return ranks.map(predict, cases)
+
+
+@torch.no_grad()
+def mine(pipeline: Pipeline, cases: list[CachedCase], pool: Tensor, config: Config, step: int, ranks: Ranks) -> Tensor:
     """Adds screening's false candidates to the pool. Older ones fade but stay, so that they are not forgotten."""
-    wide = {"screening_floor": config.inference.screening_floor * 0.8, "max_candidates": 400}
-    detection = Detection(network, config.model, config.inference.model_copy(update=wide), Calibration())
+    half = fastest_half_precision(ranks.device)
 
     def false_candidates(index: int) -> Tensor:
         case = cases[index]
         hu, spacing = _volume(case, ranks.device)
-        candidates = detection.screen(hu, spacing, detection.lungs(hu, spacing))
-        boxes, scores = candidates[:, 1:] / spacing[0], candidates[:, 0].sigmoid()
+        with torch.autocast(ranks.device.type, half, enabled=half is not None):
+            candidates = within_memory(pipeline, lambda: pipeline.screen(hu, spacing, pipeline.lungs(hu, spacing)))
+        candidates = candidates.cpu()
+        boxes, scores = candidates[:, 1:] / case.grid.spacing[0], candidates[:, 0].sigmoid()
         is_false = ~hits(_marks(case, boxes, scores), case.nodules + case.ignored).any(1)
+        is_false &= ~case.is_unlabelled(centres_of(boxes).numpy())
         # A crop's cut edge makes false shapes that no whole scan has.
         weights = scores.square() * (2 if case.has_lungs else 1)
-        rows = torch.column_stack(
-            [torch.full_like(weights, index), centres_of(boxes), sizes_of(boxes).amax(1), weights]
-        )
-        return rows.double().cpu()[torch.from_numpy(is_false)]
+        rows = [torch.full_like(weights, index), centres_of(boxes), sizes_of(boxes).amax(1), weights]
+        return torch.column_stack(rows).double()[torch.from_numpy(is_false)]
 
     shuffled = np.random.default_rng([config.seed, step]).permutation(len(cases)).tolist()
     chosen = sorted(shuffled, key=lambda index: not cases[index].has_lungs)[: config.train.mine_cases]

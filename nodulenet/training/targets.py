@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nodulenet.model.heads import box_around, centres_of, sizes_of
+from nodulenet.model.boxes import box_around, centres_of, sizes_of
 from nodulenet.ops import float_function
-from nodulenet.training.sampling import Batch
+from nodulenet.training.patch_batch import PatchBatch
 
 
 @dataclass
@@ -16,7 +16,7 @@ class CellTargets:
     nearest: Tensor  # [B, L, 6]: the box of the nearest nodule
     positive: Tensor  # [B, L]: weights that sum to 1 for each nodule
     regressed: Tensor  # [B, L]: likewise, over the cells whose peak would report that nodule
-    negative: Tensor  # [B, L]: whether the cell is clear of every nodule and ignored finding
+    negative: Tensor  # [B, L]: whether the cell is known to be clear of every nodule and ignored finding
 
 
 def _distances(points: Tensor, centres: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def _share(chosen: Tensor) -> Tensor:
 
 
 @float_function
-def cell_targets(batch: Batch, stride: int) -> CellTargets:
+def cell_targets(batch: PatchBatch, stride: int) -> CellTargets:
     side = batch.hu.size(1) // stride
     index = torch.arange(side, device=batch.hu.device)
     cells = torch.cartesian_prod(index, index, index)
@@ -47,13 +47,14 @@ def cell_targets(batch: Batch, stride: int) -> CellTargets:
         batch.boxes.gather(1, closest[..., None].expand(-1, -1, 6)),
         _share(own & central),
         _share(own & (central | (distances < (radii * 0.8).clamp(min=stride * 1.1)))),
-        ~(central & in_patch | (distances < reach)).any(2) & ~on_ignored.any(2),
+        ~(central & in_patch | (distances < reach)).any(2) & ~on_ignored.any(2) & ~batch.unlabelled,
     )
 
 
 @float_function
-def jittered(boxes: Tensor) -> Tensor:
-    """True boxes with errors like screening's."""
+def jittered(boxes: Tensor, times: float = 1.0) -> Tensor:
+    """True boxes with some `times` screening's errors."""
     sizes = sizes_of(boxes)
-    centres = centres_of(boxes) + torch.randn_like(sizes) * (0.35 + 0.035 * sizes)
-    return box_around(centres, sizes * (torch.randn_like(sizes) * 0.07 + torch.randn_like(sizes[:, :1]) * 0.09).exp())
+    centres = centres_of(boxes) + torch.randn_like(sizes) * (0.35 + 0.035 * sizes) * times
+    errors = torch.randn_like(sizes) * 0.07 + torch.randn_like(sizes[:, :1]) * 0.09
+    return box_around(centres, sizes * (errors * times).exp())

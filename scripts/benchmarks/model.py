@@ -1,4 +1,4 @@
-"""The model card's figures: each stage's share, masks, sizes and types, robustness, and masses.
+"""The model card's figures: each stage's share, masks, sizes and types, and robustness.
 
 Sensitivity comes from every validation case, crops too, and false positives from the whole chests among them.
 """
@@ -9,17 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from scipy import ndimage
 
 from nodulenet import Detector, Findings, Nodule, Scan
 from nodulenet.allocator import keep_freed_memory
 from nodulenet.config import DataConfig
+from nodulenet.datasets import read_dataset
+from nodulenet.datasets.records import LabelledScan
 from nodulenet.evaluation.froc import Froc, hits, match_scan
 from nodulenet.evaluation.summary import summarise
-from nodulenet.findings import sphere_diameter
-from nodulenet.io.datasets import read_dataset
-from nodulenet.io.datasets.records import LabelledScan
 from nodulenet.io.marks import Annotation, Prediction
+from nodulenet.nodule_outputs import BUILT_IN
 from nodulenet.scan import Grid
 from nodulenet.training.data import folds_of
 
@@ -54,7 +53,7 @@ def show_curve(name: str, trials: list[Trial], results: list[Findings]) -> None:
 
 
 def show_measurements(trials: list[Trial], results: list[Findings]) -> None:
-    rows, by_type = [], defaultdict(list)
+    rows, by_type, said = [], defaultdict(list), defaultdict(list)
     for (detector, case), found in zip(trials, results):
         for truth in case.nodules:
             if (nodule := match(found, truth)) and nodule.probability >= detector.threshold_for(false_positives=2):
@@ -62,20 +61,26 @@ def show_measurements(trials: list[Trial], results: list[Findings]) -> None:
                 dice = 2 * inside[nodule.mask_region][nodule.mask].sum() / (inside.sum() + nodule.mask.sum())
                 rows.append((dice, abs(nodule.diameter_mm - truth.diameter_mm), nodule.diameter_mm - truth.diameter_mm))
                 by_type[truth.type].append(nodule.type == truth.type)
+                for name in BUILT_IN:
+                    if name in truth.values and getattr(nodule, name) is not None:
+                        said[name].append((truth.values[name], getattr(nodule, name)))
     for name, values in zip(("Dice", "diameter error", "diameter bias"), np.array(rows).T):
         print(f"{name}: {values.mean():.3f} +- {1.96 * values.std() / len(values) ** 0.5:.3f} (n = {len(values)})")
     recalls, counts = np.array([(np.mean(right), len(right)) for right in by_type.values()]).T
     margin = 1.96 * np.sqrt((recalls * (1 - recalls) / counts).sum()) / len(recalls)
     print(f"type, balanced accuracy: {recalls.mean():.3f} +- {margin:.3f}")
     print("  right:", {kind: f"{sum(right)}/{len(right)}" for kind, right in by_type.items()})
+    for name, pairs in said.items():
+        yes, no = (np.array([score for truth, score in pairs if truth == value]) for value in (1, 0))
+        print(f"{name}: AUC {np.mean(np.sign(yes[:, None] - no) / 2 + 0.5):.3f} ({len(yes)} yes, {len(no)} no)")
 
 
 def noisy(scan: Scan) -> Scan:
     return replace(scan, hu=scan.hu + 50 * RNG.standard_normal(scan.hu.shape, np.float32))
 
 
-def thick_slices(scan: Scan) -> Scan:
-    count = max(1, round(5 / scan.grid.spacing[0]))
+def thick_slices(scan: Scan, step_mm: float = 5) -> Scan:
+    count = max(1, round(step_mm / scan.grid.spacing[0]))
     hu = scan.hu[: len(scan.hu) // count * count].reshape(-1, count, *scan.hu.shape[1:]).mean(1, dtype=np.float32)
     return replace(
         scan,
@@ -123,35 +128,6 @@ def show_robustness(trials: list[Trial]) -> None:
     print("the chests' nodules in 40 mm crops:", [nodule and round(nodule.probability, 2) for nodule in in_crops])
 
 
-def with_mass(scan: Scan, diameter: float) -> tuple[Scan, Annotation]:
-    """A lobulated solid mass, at a random place that is almost all lung."""
-    reach = np.ceil(0.75 * diameter / scan.grid.spacing).astype(int)
-    offsets = (np.moveaxis(np.indices(2 * reach), 0, -1) + 0.5 - reach) * scan.grid.spacing
-    lobes = ndimage.zoom(RNG.normal(size=(6, 6, 6)), 2 * reach / 6, order=2)
-    share = np.clip(0.5 + (diameter / 2 * (1 + 0.08 * lobes) - np.linalg.norm(offsets, axis=-1)) / 2, 0, 1)
-    while True:
-        low = RNG.integers(0, scan.grid.shape - 2 * reach)
-        region = tuple(map(slice, low, low + 2 * reach))
-        under = scan.hu[region][share > 0.5]
-        if np.mean(under < -600) > 0.85 and -920 < np.median(under) < -700:
-            break
-    hu = scan.hu.astype(np.float32)
-    hu[region] += share * np.clip(RNG.normal(35, 20, share.shape) - hu[region], 0, None)
-    centre = scan.grid.to_world(low + np.add(ndimage.center_of_mass(share), 0.5))
-    return replace(scan, hu=hu), Annotation(tuple(centre), sphere_diameter(share.sum() * scan.grid.voxel_volume))
-
-
-def show_masses(chests: list[Trial]) -> None:
-    for diameter in (35, 45, 60, 75):
-        results = []
-        for detector, case in chests:
-            scan, truth = with_mass(case.scan, diameter)
-            nodule = match(detector(scan), truth)
-            seen = f"{nodule.diameter_mm:.0f} mm at {nodule.probability:.2f}" if nodule else "missed"
-            results.append(f"{truth.diameter_mm:.0f} mm: {seen}")
-        print("masses of", "; ".join(results), flush=True)
-
-
 def held_out(data: Path, model: Path | None) -> list[Trial]:
     records = read_dataset(DataConfig(root=data)).records
     if model is None or model.is_file():
@@ -166,7 +142,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a LUNA16-style folder with masks and a `val` split")
     parser.add_argument("--model", type=Path, help="a model file, or the folder of a finished cross-validation")
-    parser.add_argument("--robustness", action="store_true", help="also try disturbed scans, crops and masses")
+    parser.add_argument("--robustness", action="store_true", help="also try disturbed scans and crops")
     args = parser.parse_args()
     keep_freed_memory()
     trials = held_out(args.data, args.model)
@@ -175,7 +151,6 @@ if __name__ == "__main__":
     show_measurements(trials, results)
     if args.robustness:
         show_robustness(trials)
-        show_masses([(detector, case) for detector, case in trials if is_whole(case)])
     for detector, _ in trials:
-        detector.detection.refiner.screening_weight = 1.0
+        detector.pipeline.judge.screening_weight = 1.0
     show_curve("screening alone", trials, [detector(case.scan, 0) for detector, case in trials])

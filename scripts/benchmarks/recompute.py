@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from nodulenet.datasets import read_dataset
 from nodulenet.io.config_file import load_config
-from nodulenet.io.datasets import read_dataset
 from nodulenet.model.network import NoduleNet
 from nodulenet.training.data import prepare_data
 from nodulenet.training.objective import Objective

@@ -1,8 +1,10 @@
 import csv
+import gzip
 import json
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,8 +12,11 @@ from support.dicom import save, slices_of
 from support.processes import torchrun
 from support.scans import write_scan
 
+from nodulenet import Findings
 from nodulenet.batch import Options, predict_batch
 from nodulenet.inference.detector import Detector
+from nodulenet.io.tables import read_ids
+from nodulenet.naming import folder_name
 
 
 def table(path):
@@ -57,6 +62,7 @@ def test_a_batch_tells_done_no_nodule_and_failed_apart(cli, scans, tmp_path, cro
         "'=clear [red]": "no nodule",
         "broken": "failed",
     }
+    assert set(read_ids(out / "status.csv")) >= {"ct", "=clear [red]"}
     assert "=clear [red]: no nodule found" in printed and not (out / "broken").exists()
     rows = {row["seriesuid"]: row for row in table(out / "predictions.csv") if row["label"] == "1"}
     assert list(rows["ct"])[:8] == [
@@ -175,3 +181,75 @@ def test_help_imports_no_torch():
         [sys.executable, "-X", "importtime", "-m", "nodulenet", "--help"], capture_output=True, text=True
     )
     assert "predict" in result.stdout and "torch" not in result.stderr and "numpy" not in result.stderr
+
+
+def test_a_rerun_that_cannot_read_an_unchanged_input_keeps_its_results(cli, scans, tmp_path, monkeypatch):
+    command = ["predict", scans / "a", "-o", tmp_path / "out"]
+    cli(*command, "--write", "json")
+    monkeypatch.setattr(gzip, "open", Mock(side_effect=MemoryError))
+    status, _, errors = cli(*command, "--threshold", "0.5")
+    assert status == 1 and "not enough memory" in errors and "damaged" not in errors
+    assert len(Findings.load(tmp_path / "out/ct")) >= 1
+
+
+def test_a_lock_keeps_a_second_command_out_until_the_first_dies(cli, scans, tmp_path):
+    hold = """
+import pathlib, sys, nodulenet.files
+with nodulenet.files.locked(pathlib.Path(sys.argv[1])):
+    print(flush=True)
+    input()
+"""
+    command = ["predict", scans / "a", "-o", tmp_path / "out", "--write", "csv"]
+    with subprocess.Popen([sys.executable, "-c", hold, tmp_path / "out"], stdin=-1, stdout=-1) as first:
+        first.stdout.readline()
+        status, _, errors = cli(*command)
+        first.kill()
+    assert status == 2 and "another command is writing" in errors and cli(*command)[0] == 0
+
+
+def test_a_folder_that_cannot_be_written_is_noticed_before_any_work(cli, scans, detected):
+    status, _, errors = cli("predict", scans, "-o", "/proc")
+    assert status == 2 and "cannot be the output folder" in errors and not detected
+
+
+def test_a_link_to_itself_fails_alone(cli, scans, tmp_path):
+    (scans / "a/loop.nii").symlink_to("loop.nii")
+    assert cli("predict", scans / "a", "-o", tmp_path / "out", "--write", "csv")[0] == 1
+    assert statuses(tmp_path / "out") == {"ct": "done", "loop": "failed"}
+
+
+def test_results_say_whose_they_are(cli, tmp_path, crop):
+    tags = {"StudyDate": "20240229", "Manufacturer": "ACME", "ConvolutionKernel": ["Br40d", "3"]}
+    for patient in ("anna", "ben"):
+        save(slices_of(crop.scan, PatientID=patient, **tags), tmp_path / "cohort" / patient / "T0")
+    inputs = sorted(tmp_path.glob("cohort/*/T0"))
+    status, _, errors = cli("predict", *inputs, "-o", tmp_path / "plain", "--write", "json")
+    first, second = table(tmp_path / "plain/status.csv")
+    assert status == 0 and "--name" in errors and second["seriesuid"] == "T0-2" and "same name" in second["messages"]
+    wanted = {"study_date": "2024-02-29", "maker": "ACME", "kernel": "Br40d\\3", "slice_step_mm": "2.0"}
+    assert first.items() >= (wanted | {"study_uid": "2.25.100", "frame_of_reference_uid": "2.25.101"}).items()
+    assert (
+        first["run_time"]
+        and "patient_id" not in first
+        and "Phantom" not in (tmp_path / "plain/T0/nodules.json").read_text()
+    )
+
+    named = ["--name", "{parent}_{name}_{StudyDate}", "--identify", "--write", "json"]
+    assert cli("predict", *inputs, "-o", tmp_path / "named", *named)[0] == 0
+    rows = [(row["seriesuid"], row["patient_id"], row["patient_name"]) for row in table(tmp_path / "named/status.csv")]
+    assert rows == [(f"{patient}_T0_20240229", patient, "Phantom^Chest") for patient in ("anna", "ben")]
+    assert cli("predict", inputs[0], "-o", tmp_path / "x", "--name", "{Patient}")[0] == 2
+    assert "has none" in cli("predict", inputs[0], "-o", tmp_path / "x", "--name", "{AccessionNumber}")[2]
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [("a:b*c?", "a_b_c_"), ("CON", "CON_"), ("nul.ct", "nul_.ct"), ("..", "__"), ("console", "console")],
+)
+def test_folder_names_are_allowed_on_windows(text, name):
+    assert folder_name(text) == name
+
+
+def test_python_without_huge_pages():
+    code = "import mmap; del mmap.MADV_HUGEPAGE; from nodulenet.cli import run; run(['--version'])"
+    assert "nodulenet" in subprocess.check_output([sys.executable, "-c", code], text=True)

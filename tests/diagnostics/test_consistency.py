@@ -54,6 +54,27 @@ def test_missing_and_non_finite_gradients_are_mismatches(factor, problem):
     assert json.loads(json.dumps(report.as_dict(), allow_nan=False))["ok"] is False
 
 
+class Flaky(OpModule):
+    """The identity, but on some of its calls wrong in its output or in its gradient; as a fallback, never."""
+
+    def __init__(self, is_wrong, output, gradient):
+        super().__init__()
+        self.is_wrong, self.factors, self.calls = is_wrong, (output, gradient), 0
+
+    def forward(self, x):
+        self.calls += 1
+        if not self.fallback or not self.is_wrong(self.calls):
+            return x
+        return Scaled.apply(x, self.factors[1]) + x.detach() * (self.factors[0] - 1)
+
+
+@pytest.mark.parametrize("is_wrong", [lambda call: call <= 18, lambda call: call == 3], ids=["at first", "once"])
+@pytest.mark.parametrize("factors", [(2, 1), (1.01, 1), (1, 2)], ids=["output", "output a little", "gradient"])
+def test_a_fault_that_comes_and_goes_is_not_forgiven(is_wrong, factors):
+    module = nn.Sequential(nn.Linear(4, 5), Flaky(is_wrong, *factors))
+    assert not verify(module, torch.randn(6, 4), backends=["fallback"]).ok
+
+
 def test_a_back_end_that_cannot_run_says_why():
     report = verify(network(1.0), torch.randn(6, 4), backends=["recompute", "cuda"], device="cpu")
     assert (
@@ -68,7 +89,9 @@ def test_a_config(cli):
     status, printed, _ = cli("verify", "--config", CONFIGS / "smoke.yaml", "--backends", backends, "--json")
     sections = json.loads(printed)["sections"]
     assert status == 0 and [section["not_run"] for section in sections] == [None] * 5
-    assert {"call 2 output[3]", "grad mask_head.output.weight"} <= {row["name"] for row in sections[0]["rows"]}
+    assert {"call 2 output['settled masks']", "grad network.mask_head.output.weight"} <= {
+        row["name"] for row in sections[0]["rows"]
+    }
 
 
 def test_a_graph_with_npz_inputs(cli, tmp_path):

@@ -91,3 +91,37 @@ def test_warns_of_scans_without_predictions_and_draws(evaluate, tmp_path, predic
     status, out, error = evaluate(predictions, "a\nb\nc", "-o", tmp_path / "out")
     assert status == 0 and f"CPM {cpm}" in out and "of 3 scans have no prediction" in error
     assert (tmp_path / "out/froc.png").read_bytes().startswith(b"\x89PNG")
+
+
+def tables(folder, **contents):
+    for name, text in contents.items():
+        (folder / f"{name}.csv").write_text(text)
+    return [folder / f"{name}.csv" for name in contents]
+
+
+def test_an_ignore_list_of_other_scans_warns_and_a_scan_may_be_called_mean(cli, tmp_path):
+    head = "seriesuid,coordX,coordY,coordZ,"
+    ours, true, excluded = tables(
+        tmp_path,
+        ours=f"{head}probability,type\nmean,1,2,3,0.9,solid",
+        true=f"{head}diameter_mm\nmean,1,2,3,8",
+        excluded=f"{head}diameter_mm\nanother,5,5,5,-1",
+    )
+    status, printed, errors = cli("evaluate", ours, "--annotations", true, "--excluded", excluded)
+    assert status == 0 and "1 true positives" in printed and "names none of the scored scans" in errors
+
+
+@pytest.mark.parametrize(
+    ("table", "columns"),
+    [
+        (
+            "LNDbID,FindingID,x,y,z,DiamEq_Rad\n7,1,1,2,6,8",
+            "seriesuid=LNDbID,coordX=x,coordY=y,coordZ=z,diameter_mm=DiamEq_Rad",
+        ),
+        ("SAMPLE_ID,coordX,coordY,coordZ,w,h,d\n7,1,2,6,4,4,12", "seriesuid=SAMPLE_ID,diameter_mm=w+h+d"),
+    ],
+)
+def test_users_say_which_column_is_which(cli, tmp_path, table, columns):
+    ours, true = tables(tmp_path, ours="seriesuid,coordX,coordY,coordZ,probability\n7,1,2,3,0.9", true=table)
+    assert "--columns" in cli("evaluate", ours, "--annotations", true)[2]
+    assert "1 true positives" in cli("evaluate", ours, "--annotations", true, "--columns", columns)[1]

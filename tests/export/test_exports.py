@@ -1,17 +1,20 @@
+import errno
 import json
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 from support.native import TORCH
-from support.paths import ROOT
+from support.paths import RELEASE_1, ROOT
 
+from nodulenet import Detector
 from nodulenet.errors import NoduleNetError
 from nodulenet.export import export_model, formats
 from nodulenet.export.check import check_export
 from nodulenet.inference.detector import volume_tensors
-from nodulenet.io.model_file import load_model
+from nodulenet.inference.model_file import load_model
 from nodulenet.ops import library, use_fallback_ops
 
 FILES = {"torchscript": "model.pt", "native": "native.pt", "pt2": "model.pt2", "onnx": "model.onnx"}
@@ -32,10 +35,10 @@ def stored_metadata(kind, path):
     return json.loads(files[formats.METADATA_KEY])
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=pytest.mark.slow) for kind in FILES])
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow, pytest.mark.lowest_versions]) for kind in FILES])
 def test_agrees_with_the_detector_on_a_real_scan(request, tmp_path, kind):
     path, model = tmp_path / FILES[kind], load_model()
-    assert export_model(path, native_ops=kind == "native").candidates >= 5
+    assert export_model(path, native_ops=kind == "native", all_outputs=kind == "onnx").candidates >= 5
     metadata = stored_metadata(kind, path)
     assert metadata["calibration"]["default_threshold"] == model.card.calibration.default_threshold
     assert metadata["model_sha256"] == model.sha256 and "LIDC" in metadata["credit"]
@@ -44,7 +47,7 @@ def test_agrees_with_the_detector_on_a_real_scan(request, tmp_path, kind):
 
 
 def test_scripted_with_hundreds_of_candidates_and_with_none():
-    detection = load_model().detection()
+    detection = load_model().pipeline()
     scripted = torch.jit.script(use_fallback_ops(detection))
     assert [list(output.shape) for output in scripted(torch.full((1, 2, 3), -1000.0), torch.ones(3))] == [
         [0, 6],
@@ -53,7 +56,7 @@ def test_scripted_with_hundreds_of_candidates_and_with_none():
         [0, 3],
     ]
     ball = (torch.stack(torch.meshgrid(*[torch.arange(16) - 7.5] * 3, indexing="ij")).norm(dim=0) < 3) * 900.0 - 850
-    candidates = scripted.screen(ball.repeat(5, 6, 7), torch.ones(3), torch.zeros(16, 20, 23, dtype=torch.bool))
+    candidates = scripted.screen(ball.repeat(5, 6, 7), torch.ones(3), torch.zeros(2, 24, 24, 32))
     assert len(candidates) >= 150
 
 
@@ -63,7 +66,7 @@ def test_a_wrong_export_is_not_written(tmp_path, monkeypatch):
 
     def slightly_off(detection, *arguments):
         detection.intercept += 0.01
-        write(detection, *arguments)
+        return write(detection, *arguments)
 
     monkeypatch.setitem(formats.WRITERS, "torchscript", slightly_off)
     with pytest.raises(NoduleNetError, match="not exact enough"):
@@ -72,7 +75,7 @@ def test_a_wrong_export_is_not_written(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_documented_cpp_program(tmp_path, detector, crop):
+def test_the_documented_cpp_program(tmp_path, crop):
     (tmp_path / "detect.cpp").write_text(re.search(r"```cpp\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1])
     linking = [
         f"-L{TORCH / 'lib'}",
@@ -90,12 +93,39 @@ def test_the_documented_cpp_program(tmp_path, detector, crop):
     )
     hu, spacing = volume_tensors(crop.scan)
     hu.float().numpy().tofile(tmp_path / "ct.raw")
-    boxes, scores, *_ = detector.detection(hu, spacing)
+    boxes, scores, *_ = load_model().pipeline()(hu, spacing)
     for native in (False, True):
-        detection = load_model().detection()
-        formats.WRITERS["torchscript"](
-            detection if native else use_fallback_ops(detection), tmp_path / "model.pt", "{}"
-        )
+        detection = load_model().pipeline()
+        content = formats.WRITERS["torchscript"](detection if native else use_fallback_ops(detection), "{}")
+        (tmp_path / "model.pt").write_bytes(content)
         arguments = ["model.pt", "ct.raw", *hu.shape, *spacing.tolist(), *[library.PATHS["cpu"]] * native]
         lines = subprocess.check_output(["./detect", *map(str, arguments)], cwd=tmp_path, text=True).splitlines()
         assert list(map(float, lines[0].split())) == pytest.approx([scores[0].item(), *boxes[0].tolist()], abs=1e-3)
+
+
+def test_all_outputs_by_name_are_the_detectors(chest):
+    found = torch.jit.script(formats.NamedOutputs(load_model().pipeline()))(*volume_tensors(chest.scan))
+    nodule = Detector.load(device="cpu", precision="float32")(chest.scan)[0]
+    assert list(found) == [
+        "boxes",
+        "scores",
+        "masks",
+        "types",
+        "calcified",
+        "spiculated",
+        "solid_diameter_mm",
+        "pleura_mm",
+    ]
+    for name in list(found)[4:]:
+        assert float(found[name][0]) == pytest.approx(getattr(nodule, name), abs=0.06)
+
+
+def test_a_full_disk_is_a_message_and_leaves_nothing(tmp_path, monkeypatch):
+    def until_full(path, content):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", until_full)
+    with pytest.raises(NoduleNetError, match="No space left"):
+        export_model(tmp_path / "model.pt", RELEASE_1 / "model.safetensors")
+    assert list(tmp_path.iterdir()) == []

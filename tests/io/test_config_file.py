@@ -32,7 +32,7 @@ def test_shipped_configs_survive_saving(tmp_path, path):
         ("model: {widths: [8, 8]}", "equally long"),
         ("seed: 1\nseed: 2", "appears twice"),
         ("base: c.yaml", "inherits from itself"),
-        ("version: 2", "newer format"),
+        ("version: 3", "newer format"),
         ("[1, 2", "not valid YAML"),
     ],
 )

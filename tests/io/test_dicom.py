@@ -129,7 +129,7 @@ def test_duplicates_and_a_scout_within_the_series(tmp_path):
     slices = series()
     assert_is_clean(read_scan(save(slices + slices[3:6], tmp_path / "twice")), "3 slices repeat")
     scout = decoy(AXIAL_STEPS[[1, 0, 2]], (1, 9, 9), SeriesInstanceUID=slices[0].SeriesInstanceUID)
-    assert_is_clean(read_scan(save(scout + slices, tmp_path / "scout")), "another size or orientation")
+    assert_is_clean(read_scan(save(scout + slices, tmp_path / "scout")), "another orientation")
 
 
 @pytest.mark.parametrize("shift", [0, 0.7])
@@ -267,7 +267,7 @@ def test_a_zips_size_is_checked_before_unpacking(tmp_path, monkeypatch):
 
 def test_empty_slices_at_the_end_warn(tmp_path):
     os.truncate(save(series(), tmp_path) / "019.dcm", 0)
-    assert "slices may be missing: 019.dcm" in read_scan(tmp_path).warnings[0]
+    assert "slices may be missing: «019.dcm»" in read_scan(tmp_path).warnings[0]
 
 
 def test_acquisitions_that_overlap_a_little_are_joined_without_mixing(tmp_path):

@@ -166,3 +166,16 @@ def test_bad_arguments(change, message):
 def test_repr():
     expected = "ROIAlign3D(output_size=(7, 7, 7), spatial_scale=0.25, sampling_ratio=2, aligned=True)"
     assert repr(ROIAlign3D(7, 0.25, 2)) == expected
+
+
+def test_a_list_of_boxes_for_each_image():
+    features, boxes = (
+        torch.randn(3, 2, 5, 6, 7),
+        torch.tensor([[0.0, 1, 2, 3, 4, 5], [1, 1, 1, 4, 3, 6], [2, 0, 1, 5, 5, 5]]),
+    )
+    expected = roi_align(features, torch.cat([torch.tensor([[0.0], [2], [2]]), boxes], 1), 2, 1.0, 2)
+    listed = [boxes[:1], boxes[:0], boxes[1:]]
+    assert torch.equal(roi_align(features, listed, 2, 1.0, 2), expected)
+    assert torch.equal(torch.jit.script(ROIAlign3D(2, 1.0, 2))(features, listed), expected)
+    with pytest.raises(ValueError, match=r"shape \[K, 6\]"):
+        roi_align(features, [boxes[:, :4]], 2, 1.0, 2)

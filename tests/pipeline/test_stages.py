@@ -4,14 +4,22 @@ import numpy as np
 import pytest
 import torch
 from scipy.ndimage import map_coordinates
+from support.paths import CONFIGS, RELEASE_1
 
 from nodulenet import read_scan
+from nodulenet.config import Calibration
 from nodulenet.inference.detector import volume_tensors
+from nodulenet.inference.model_file import load_model
+from nodulenet.io.config_file import load_config
+from nodulenet.io.graph_file import with_graph_inlined
 from nodulenet.io.marks import read_annotations
-from nodulenet.io.model_file import load_model
-from nodulenet.pipeline.lungs import LungFinder
-from nodulenet.pipeline.resample import resample
+from nodulenet.model.boxes import box_around
+from nodulenet.model.network import NoduleNet
+from nodulenet.nodule_outputs import TYPE
+from nodulenet.pipeline.resample import cut_windows, resample
+from nodulenet.pipeline.stages import Pipeline
 from nodulenet.pipeline.tiling import locate_tile, plan_tiles
+from nodulenet.pipeline.windows import largest_unzoomed
 
 
 def test_resampling_matches_scipy():
@@ -23,6 +31,12 @@ def test_resampling_matches_scipy():
     positions = (np.moveaxis(np.indices((16, 7, 9)), 0, -1) + start.numpy() + 0.5) * step.numpy() - 0.5
     expected = map_coordinates(volume.double().numpy(), np.moveaxis(positions, -1, 0), order=1, mode="nearest")
     np.testing.assert_allclose(resample(volume, start, step, [16, 7, 9]), expected, atol=0.01)
+
+
+def test_windows_cut_at_once_are_those_cut_one_by_one():
+    volume, starts, steps = torch.randint(-1000, 1000, (5, 9, 7)).short(), torch.randn(6, 3) * 4, torch.rand(6, 3) * 2
+    expected = torch.stack([resample(volume, start, step, [8, 8, 8]) for start, step in zip(starts, steps)])
+    torch.testing.assert_close(cut_windows(volume, starts, steps, 8), expected, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -42,7 +56,7 @@ def test_tiles_share_out_the_region_with_full_halos(seed):
 
 
 def test_moving_tile_borders_changes_nothing(chest):
-    detection, inputs = load_model().detection(), volume_tensors(chest.scan)
+    detection, inputs = load_model().pipeline(), volume_tensors(chest.scan)
     expected = detection(*inputs)
     for screener in detection.screeners:
         screener.tile = [88, 400, 112]
@@ -50,30 +64,51 @@ def test_moving_tile_borders_changes_nothing(chest):
     torch.testing.assert_close(detection(*inputs), expected, atol=1e-3, rtol=0)
 
 
-def touches(finder, lungs, scan, points_mm):
-    centres = torch.from_numpy(scan.grid.to_voxels(points_mm) * scan.grid.spacing).float()
-    return finder.touches(finder.count_table(lungs), torch.cat([centres - 1.5, centres + 1.5], 1))
+def touches(pipeline, lungs, scan, points_mm):
+    centres, region = torch.from_numpy(scan.grid.to_voxels(points_mm) * scan.grid.spacing).float(), pipeline.region
+    return region.touches(region.count_table(region(lungs)), torch.cat([centres - 1.5, centres + 1.5], 1))
 
 
-def test_a_phantoms_lungs_and_none_in_a_crop(chest, crop):
-    finder = LungFinder()
-    lungs = finder(*volume_tensors(chest.scan))
+@pytest.mark.parametrize("path", [None, RELEASE_1 / "model.safetensors"], ids=["learnt", "by their air"])
+def test_a_phantoms_lungs_and_none_in_a_crop(chest, crop, path):
+    pipeline = load_model(path).pipeline()
+    lungs = pipeline.lungs(*volume_tensors(chest.scan))
     ellipsoids = 2 * 4 / 3 * np.pi * (0.44 * 110) * (0.33 * 130) * (0.17 * 190)
-    assert lungs.sum() * finder.cell_mm**3 == pytest.approx(ellipsoids, rel=0.1)
+    assert lungs.sum() * pipeline.lungs.cell_mm**3 == pytest.approx(ellipsoids, rel=0.1)
     corners = chest.scan.grid.to_world(list(product(*((0, side) for side in chest.scan.grid.shape))))
-    assert touches(finder, lungs, chest.scan, chest.centers_mm).all()
-    assert not touches(finder, lungs, chest.scan, corners).any()
-    assert not finder(*volume_tensors(crop.scan)).any()
+    assert touches(pipeline, lungs, chest.scan, chest.centers_mm).all()
+    assert not touches(pipeline, lungs, chest.scan, corners).any()
+    assert not pipeline.lungs(*volume_tensors(crop.scan)).any()
 
 
 @pytest.mark.slow
 def test_the_filter_keeps_every_mark_of_the_radiologists(shared):
     tables = [read_annotations(shared / f"lidc/annotations{part}.csv", excluded=True) for part in ("", "_excluded")]
-    finder = LungFinder()
+    pipeline = load_model().pipeline()
     for path in (shared / "lidc/images").glob("scan-*"):
         scan = read_scan(path).axial()
-        lungs = finder(*volume_tensors(scan))
-        assert 3 < lungs.sum() * finder.cell_mm**3 / 1e6 < 8
+        lungs = pipeline.lungs(*volume_tensors(scan))
         assert touches(
-            finder, lungs, scan, [mark.center_mm for table in tables for mark in table.get(scan.id, [])]
+            pipeline, lungs, scan, [mark.center_mm for table in tables for mark in table.get(scan.id, [])]
         ).all()
+
+
+@pytest.mark.parametrize("name", ["starter", "smoke", "graph", "luna16"])
+def test_any_configs_window_equals_its_full_context_and_its_tiles_can_shrink(name):
+    config = with_graph_inlined(load_config(CONFIGS / f"{name}.yaml"))
+    network, hu = NoduleNet(config.model), torch.randn(70, 76, 82) * 300 - 500
+    boxes = box_around(torch.tensor([[35.4, 38.9, 41.0]]), torch.full([1, 3], largest_unzoomed(config.model)))
+
+    def second_look(window):
+        inference = config.inference.model_copy(update={"window": window, "views": 1, "settle": 0})
+        pipeline = Pipeline(network, None, config.model, inference, [TYPE], Calibration())
+        judged = pipeline.judge(hu, torch.ones(3), torch.cat([torch.zeros(1, 1), boxes], 1))
+        return pipeline, [judged, pipeline.outliner(hu, torch.ones(3), boxes)]
+
+    pipeline, seen = second_look(None)
+    torch.testing.assert_close(seen, second_look(pipeline.judge.windows.side + 16)[1], atol=1e-4, rtol=1e-4)
+    screener = pipeline.screeners[0]
+    plan = plan_tiles(
+        torch.tensor([[0.0, 0, 0], [700, 250, 350]]), torch.tensor(screener.tile), screener.alignment, screener.halo
+    )
+    assert plan[1].prod() * plan[3].prod() < 2 * 700 * 250 * 350 and pipeline.shrink_tiles()

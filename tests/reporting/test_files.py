@@ -1,7 +1,9 @@
 import json
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import highdicom as hd
 import numpy as np
@@ -13,7 +15,7 @@ from support.dicom import ct_slices, enhanced, save, slices_of
 from support.paths import ROOT
 from support.scans import itk_image
 
-from nodulenet import read_scan
+from nodulenet import Findings, read_scan
 from nodulenet.reporting.outputs import write_results
 
 
@@ -71,11 +73,25 @@ def tilted(scan):
     return ct_slices(scan.hu, scan.grid.origin, steps)
 
 
+def with_noisy_orientation(scan):
+    slices = slices_of(scan)
+    for index, one in enumerate(slices):
+        one.ImageOrientationPatient = ["1", "0", f"{index % 2 * 1e-9:.9f}", "0", "1", "0"]
+    return slices
+
+
+NAMES = ("Yamada^Tarou=山田^太郎", "Hong^Gildong=洪^吉洞=홍^길동")
 SOURCES = {
     "classic": slices_of,
     "anonymised": lambda scan: slices_of(scan, PatientSex="U", PatientBirthDate="00000000", PatientName=""),
     "feet first": lambda scan: ct_slices(scan.hu, scan.grid.origin, scan.grid.steps * [[-1], [1], [-1]]),
     "tilted": tilted,
+    "japanese": lambda scan: slices_of(scan, SpecificCharacterSet=["", "ISO 2022 IR 87"], PatientName=NAMES[0]),
+    "korean": lambda scan: slices_of(scan, SpecificCharacterSet=["", "ISO 2022 IR 149"], PatientName=NAMES[1]),
+    "noisy orientation": with_noisy_orientation,
+    "blank UIDs": lambda scan: slices_of(scan, FrameOfReferenceUID="", StudyInstanceUID="", SeriesInstanceUID=""),
+    "wrong step": lambda scan: slices_of(scan, SpacingBetweenSlices=5),
+    "missing slice": lambda scan: [one for index, one in enumerate(slices_of(scan)) if index != 2],
     "enhanced": lambda scan: enhanced(slices_of(scan)),
 }
 
@@ -95,11 +111,65 @@ def test_segmentation_and_report_read_back(tmp_path, detector, crop, source):
         values = {measurement.name.value: measurement.value for measurement in group.get_measurements()}
         assert (values["118565006"], values["103339001"]) == (nodule.volume_mm3, nodule.long_axis_mm)
     assert len(findings) >= 1
+    for name in ("seg.dcm", "sr.dcm"):
+        assert pydicom.dcmread(tmp_path / name).PatientName == scan.dicom.headers[0].PatientName
     assert_valid(tmp_path / "seg.dcm", tmp_path / "sr.dcm")
 
 
 def test_no_finding_gives_no_segmentation(tmp_path, detector, crop):
     scan = read_scan(save(slices_of(crop.scan), tmp_path / "ct"))
-    write_results(tmp_path, scan, replace(detector(scan), nodules=()), ["dicom"])
+    for nodules in (detector(scan).nodules, ()):
+        write_results(tmp_path, scan, replace(detector(scan), nodules=nodules), ["dicom"])
     assert not (tmp_path / "seg.dcm").exists() and b"No nodule was found" in (tmp_path / "sr.dcm").read_bytes()
     assert_valid(tmp_path / "sr.dcm")
+
+
+@pytest.mark.parametrize("source", ["wrong step", "tilted", "enhanced", "feet first"])
+def test_dcmqi_reads_the_true_volume(tmp_path, detector, crop, source):
+    scan = read_scan(save(SOURCES[source](crop.scan), tmp_path / "ct"))
+    (nodule,) = write_results(tmp_path, scan, detector(scan)[:1], ["dicom"])
+    command = [Path(sys.executable).with_name("segimage2itkimage"), "--inputDICOM", tmp_path / "seg.dcm"]
+    subprocess.run([*command, "--outputDirectory", tmp_path], check=True, capture_output=True)
+    shapes = sitk.LabelShapeStatisticsImageFilter()
+    shapes.Execute(sitk.ReadImage(tmp_path / "1.nrrd"))
+    assert shapes.GetPhysicalSize(1) == pytest.approx(nodule.volume_mm3, rel=0.01)
+    assert shapes.GetCentroid(1) == pytest.approx(nodule.center_mm, abs=0.6)
+
+
+def own_uids(folder, scan, findings):
+    write_results(folder, scan, findings, ["dicom"])
+    elements = [element for name in ("seg.dcm", "sr.dcm") for element in pydicom.dcmread(folder / name).iterall()]
+    return [(element.keyword, element.value) for element in elements if element.VR == "UI"]
+
+
+def test_uids_follow_from_the_content(tmp_path, detector, crop):
+    scan = read_scan(save(slices_of(crop.scan), tmp_path / "ct"))
+    findings = detector(scan)
+    first = own_uids(tmp_path, scan, findings)
+    findings.save(tmp_path)
+    assert own_uids(tmp_path, scan, detector(scan)) == first == own_uids(tmp_path, scan, Findings.load(tmp_path))
+    other_scan = read_scan(save(slices_of(crop.scan), tmp_path / "other"))
+    retyped, other_model = (
+        findings.with_changed(findings[0].id, type="non-solid"),
+        replace(findings, model_sha256="a" * 64),
+    )
+    for changed in ((scan, retyped), (scan, other_model), (other_scan, findings)):
+        assert "SOPInstanceUID" not in dict(set(own_uids(tmp_path, *changed)) & set(first))
+
+
+def test_an_output_that_fails_costs_no_other(tmp_path, cli, crop, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(hd.seg, "Segmentation", None)
+        command = [
+            "predict",
+            save(slices_of(crop.scan), tmp_path / "ct"),
+            "-o",
+            tmp_path / "out",
+            "--write",
+            "csv,json,dicom",
+        ]
+        status, _, errors = cli(*command)
+    assert status == 1 and "seg.dcm and sr.dcm could not be written" in errors
+    assert "could not be written" in Findings.load(tmp_path / "out/ct").warnings[0]
+    assert "\nct," in (tmp_path / "out/predictions.csv").read_text()
+    assert cli(*command)[0] == 0 and Findings.load(tmp_path / "out/ct").warnings == ()

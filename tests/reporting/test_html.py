@@ -15,6 +15,7 @@ from support.dicom import save, slices_of
 
 from nodulenet import read_scan
 from nodulenet.reporting.html_report import render_report
+from nodulenet.reporting.outputs import write_results
 from nodulenet.reporting.views import PIXELS, nodule_views
 
 HOSTILE = "<img src=x onerror=document.title='ran'>"
@@ -49,12 +50,20 @@ def test_views_follow_the_radiological_convention(crop, findings):
     assert quadrants == ["AL", "SL", "SA"]
 
 
-def test_names_no_patient_unless_asked(tmp_path, crop, findings):
-    scan = read_scan(
-        save(slices_of(crop.scan, PatientName="Müller^Änne", SpecificCharacterSet="ISO_IR 192"), tmp_path / "müller_ct")
-    )
-    assert not re.search("ller|Änne|P-4711", re.sub(r"base64,[^\"]*", "", render_report(scan, findings)))
-    assert "Müller Änne" in render_report(scan, findings, identify=True)
+@pytest.mark.parametrize("name", ["Müller^Änne", "Li^Na", "王小明"])
+def test_names_no_patient_unless_asked(tmp_path, crop, findings, name, capfd, recwarn):
+    plain, tags = name.replace("^", "_"), {"PatientName": name, "SpecificCharacterSet": "ISO_IR 192"}
+    slices = slices_of(crop.scan, SeriesDescription=f"Chest of {plain}", **tags)
+    folder = save(slices + slices_of(crop.scan, Modality="PT")[:1], tmp_path / plain, plain + "{:03}")
+    (folder / f"{plain}099").touch()
+    scan = read_scan(folder)
+    findings = replace(findings, warnings=scan.warnings, notes=scan.notes)
+    assert plain in findings.warnings[0] and plain in findings.notes[0]
+    write_results(tmp_path, scan, findings, "html,dicom")
+    page = re.sub(r"base64,[^\"]*", "", (tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert plain not in page and "P-4711" not in page and "slices may be missing" in page
+    assert name not in capfd.readouterr().err + str([str(warning.message) for warning in recwarn])
+    assert name.replace("^", " ") in render_report(scan, findings, identify=True)
 
 
 def test_is_offline_and_says_when_nothing_was_found(crop, findings):
@@ -72,7 +81,7 @@ def test_hundreds_of_findings_stay_under_5_mb(crop, findings):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
 def test_in_a_browser(tmp_path, crop, findings):
-    page = render_report(replace(crop.scan, id=HOSTILE), replace(findings, warnings=(HOSTILE,)))
+    page = render_report(replace(crop.scan, id=HOSTILE), replace(findings, warnings=(HOSTILE,)), identify=True)
     (tmp_path / "report.html").write_text(page.replace("</body>", PROBE + "</body>"), encoding="utf-8")
     flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
     flags += ["--no-first-run", f"--user-data-dir={tmp_path / 'profile'}"] + ["--no-sandbox"] * (os.geteuid() == 0)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,10 +14,12 @@ from support.scans import write_scan
 
 from nodulenet import Detector
 from nodulenet.errors import NoduleNetError, UsageError
-from nodulenet.io.model_file import load_model
+from nodulenet.files import locked
+from nodulenet.inference.model_file import load_model
 from nodulenet.phantom import make_phantom
+from nodulenet.training.loop import Trainer
 from nodulenet.training.run_folder import RunFolder
-from nodulenet.training.runs import train
+from nodulenet.training.runs import cross_validate, train
 from nodulenet.training.sampling import PatchSampler
 
 SHORT = ["train.steps=8", "train.batch_size=3", "train.mine_every=3", "train.checkpoint_every=2", "train.log_every=1"]
@@ -170,3 +173,17 @@ def test_a_miniature_luna16_from_download_to_froc(shared, cli, tmp_path):
     result = json.loads((tmp_path / "evaluation.json").read_text())
     assert status == 0 and printed.count("validation CPM") == 4 and (tmp_path / "froc.png").exists()
     assert result["scans"] == 4 and result["true_positives"] + result["false_negatives"] == 4
+
+
+def test_an_overwritten_cross_validation_keeps_no_old_fold(smoke, tmp_path, monkeypatch):
+    short = ["train.steps=1", "train.batch_size=2"]
+    cross_validate(smoke(*short), tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "run", Mock(side_effect=KeyboardInterrupt))
+        cross_validate(smoke(*short, "seed=1"), tmp_path, overwrite=True)
+    assert not list(tmp_path.glob("*/model.safetensors")) and not (tmp_path / "evaluation.json").exists()
+
+
+def test_a_second_command_is_kept_out_of_a_run(smoke, tmp_path):
+    with locked(tmp_path), pytest.raises(UsageError, match="another command is writing"):
+        train(smoke(), tmp_path, overwrite=True)

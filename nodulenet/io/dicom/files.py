@@ -5,21 +5,25 @@ import os
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import MutableSequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import IO
 
 import pydicom
+from pydicom import uid
+from pydicom.datadict import dictionary_VR
+from pydicom.tag import BaseTag, Tag
 
 from nodulenet.errors import ScanError
 
 MAX_UNPACKED_BYTES = 16 * 2**30
 MAX_ZIP_MEMBERS = 200_000
-_DICOMDIR_CLASS = "1.2.840.10008.1.3.10"
-_NO_HEADER = pydicom.Dataset()
+CT_CLASSES = (uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage)
+_ASCII_VRS = ("DS", "IS", "UI", "CS", "DA", "TM")
+_BINARY_VRS = ("FD", "FL", "US", "SS", "UL", "SL", "SV", "UV")
 
 
 @lru_cache(maxsize=2)
@@ -58,26 +62,56 @@ class Location:
         return self.member or self.path.name
 
 
-@dataclass(frozen=True)
+def text_of(dataset: pydicom.Dataset, keyword: str) -> str:
+    """A value as text, with backslashes between several; numbers as they were written, whatever VR the file claims."""
+    tag, proper_vr = _entry(keyword)
+    element = dataset.get_item(tag, keep_deferred=True)
+    if element is None:
+        return ""
+    is_written = isinstance(element.value, bytes) and element.VR not in _BINARY_VRS
+    if is_written and proper_vr in _ASCII_VRS:
+        return element.value.decode("latin-1").strip(" \0")
+    value = dataset[tag].value
+    values = value if isinstance(value, MutableSequence) else [] if value is None else [value]
+    return "\\".join(map(str, values)).strip()
+
+
+@lru_cache
+def _entry(keyword: str) -> tuple[BaseTag, str]:
+    return Tag(keyword), dictionary_VR(keyword)
+
+
+@dataclass(frozen=True, eq=False)
 class DicomFile:
     location: Location
     header: pydicom.Dataset
 
     def text(self, keyword: str) -> str:
-        value = self.header.get(keyword)
-        return "" if value is None else str(value)
+        return text_of(self.header, keyword)
 
-    def summary(self) -> "DicomFile":
-        """The same file, without the memory that its header takes."""
-        return DicomFile(self.location, _NO_HEADER)
+    @property
+    def frame_count(self) -> int:
+        text = self.text("NumberOfFrames")
+        return max(int(text), 1) if text.isdecimal() else 1
+
+    @property
+    def has_ct_class(self) -> bool:
+        return self.text("SOPClassUID") in CT_CLASSES
 
 
-@contextmanager
-def tolerant() -> Iterator[None]:
-    """Hospitals' files break the standard in small ways, and pydicom warns of each."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="pydicom")
-        yield
+def group_by(files: list[DicomFile], *keywords: str) -> dict[tuple[str, ...], list[DicomFile]]:
+    groups = defaultdict(list)
+    for file in files:
+        groups[tuple(file.text(keyword) for keyword in keywords)].append(file)
+    return dict(sorted(groups.items()))
+
+
+def ignore_dicom_warnings() -> None:
+    """Hospitals' files break the standard in small ways, and the libraries warn of each, quoting names.
+
+    The filter is left in place: putting the old ones back, as `catch_warnings` does, is not safe among threads.
+    """
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"(pydicom|highdicom)\b")
 
 
 def is_zip(path: Path) -> bool:
@@ -118,9 +152,18 @@ def zip_members(path: Path) -> list[Location]:
     return [Location(path, member.filename) for member in members if not member.filename.startswith("__MACOSX")]
 
 
+def _check_whole(dataset: pydicom.Dataset) -> None:
+    """A slice that ends before it names its series may be one of any."""
+    kind = text_of(dataset, "SOPClassUID") or text_of(dataset.file_meta, "MediaStorageSOPClassUID")
+    is_cut_class = any(name.startswith(kind) for name in CT_CLASSES)
+    if is_cut_class and not dataset.has_pixels and not text_of(dataset, "SeriesInstanceUID"):
+        raise ValueError("it ends before its pixels")
+
+
 def parse(location: Location, with_pixels: bool) -> pydicom.Dataset | None:
-    """The data set, or None if the file is not DICOM."""
-    with location.open() as file, tolerant():
+    """The data set, which says if it `has_pixels`; or None if the file is not DICOM."""
+    ignore_dicom_warnings()
+    with location.open() as file:
         start = file.read(132)
         # Old archives leave the preamble out, and begin with group 2 or 8.
         marked = start[128:] == b"DICM"
@@ -129,15 +172,18 @@ def parse(location: Location, with_pixels: bool) -> pydicom.Dataset | None:
         file.seek(0)
         try:
             dataset = pydicom.dcmread(file, stop_before_pixels=not with_pixels, force=True)
-            is_directory = dataset.file_meta.get("MediaStorageSOPClassUID") == _DICOMDIR_CLASS
-            if not is_directory and not dataset.get("SeriesInstanceUID"):
-                raise ValueError("it names no series")
+            is_deflated = dataset.file_meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian
+            dataset.has_pixels = "PixelData" in dataset or bool(file.read(1)) or (is_deflated and "Rows" in dataset)
+            _check_whole(dataset)
+        except MemoryError:
+            raise
         except Exception as error:  # pydicom raises whatever the broken bytes lead to.
             if not marked:
                 return None
             raise ScanError(f"'{location}' is truncated or damaged ({error}). Copy it again, or remove it.") from error
     dataset.buffer = None  # A zip member's bytes need not outlive its header.
-    return None if is_directory else dataset
+    is_directory = dataset.file_meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage
+    return None if is_directory or not (marked or "Modality" in dataset or "SOPClassUID" in dataset) else dataset
 
 
 def read_headers(locations: list[Location]) -> tuple[list[DicomFile], dict[Location, str]]:

@@ -1,31 +1,28 @@
-"""Single slices, from classic and enhanced multi-frame files alike: their geometry and their pixels."""
+"""Single slices, from classic and enhanced multi-frame files alike: where each lies, and how it was made."""
 
-import tempfile
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import pydicom
-from pydicom.encaps import encapsulate, get_frame
-from pydicom.pixels import pixel_array
 
 from nodulenet.errors import ScanError
-from nodulenet.io.dicom.files import DicomFile, parse
-from nodulenet.scan import AIR_HU
+from nodulenet.io.dicom.files import DicomFile, text_of
 
-_PIXEL_DESCRIPTION = (
-    "Rows",
-    "Columns",
-    "SamplesPerPixel",
-    "BitsAllocated",
-    "BitsStored",
-    "HighBit",
-    "PixelRepresentation",
+# What differs between the phases or reconstructions of one series, each with its functional group.
+_ACQUISITION = (
+    *(("FrameContentSequence", keyword) for keyword in ("AcquisitionNumber", "FrameAcquisitionNumber")),
+    *(("FrameContentSequence", keyword) for keyword in ("TemporalPositionIndex", "TemporalPositionIdentifier")),
+    ("FrameContentSequence", "StackID"),
+    ("CTReconstructionSequence", "ConvolutionKernel"),
+    ("PixelMeasuresSequence", "SliceThickness"),
+    ("CardiacSynchronizationSequence", "NominalPercentageOfCardiacPhase"),
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Frame:
     file: DicomFile
     index: int
@@ -35,8 +32,55 @@ class Frame:
     slope: float
     intercept: float
     has_rescale: bool
-    acquisition: tuple[str, ...]
+    unit: str  # RescaleType
+    made_by: tuple[str, ...]
+    seconds: float  # when in the day it was acquired; 0 if that is not known
     number: int | None
+
+    @cached_property
+    def normal(self) -> np.ndarray:
+        normal = np.cross(self.steps[1], self.steps[0])
+        return normal / (np.linalg.norm(normal) or 1)
+
+    @cached_property
+    def width_mm(self) -> float:
+        return float(np.linalg.norm(self.steps[1])) * self.shape[1]
+
+    @cached_property
+    def pixel_grid(self) -> tuple[float, ...]:
+        return (*self.shape, *np.linalg.norm(self.steps, axis=1).round(2).tolist())
+
+    @property
+    def acquisition(self) -> tuple[object, ...]:
+        return self.made_by, self.unit, self.pixel_grid
+
+    @property
+    def order(self) -> tuple[int, float, str]:
+        """Of slices at one place, the first stays."""
+        return self.number or 0, self.seconds, self.file.text("SOPInstanceUID")
+
+
+def heights_of(frames: Sequence[Frame]) -> np.ndarray:
+    """Along an axis that does not depend on which way the first of some parallel slices faces."""
+    normal = frames[0].normal
+    return np.array([frame.position for frame in frames]) @ (normal * np.sign(normal[np.abs(normal).argmax()]))
+
+
+def _numbers(text: str, count: int, name: str) -> np.ndarray:
+    """A comma is a decimal mark, unless that leaves too few numbers."""
+    for words in (text.replace(",", ".").split("\\"), re.split(r"[\\,\s]+", text)):
+        try:
+            numbers = np.array([float(word) for word in words])
+        except ValueError:
+            continue
+        if len(numbers) == count and np.isfinite(numbers).all():
+            return numbers
+    raise ValueError(f"it has no valid {name}")
+
+
+def _seconds(text: str) -> float:
+    time = re.fullmatch(r"(\d\d):?(\d\d):?(\d\d(\.\d+)?)", text)
+    return 3600 * int(time[1]) + 60 * int(time[2]) + float(time[3]) if time else 0.0
 
 
 def _groups(header: pydicom.Dataset, index: int) -> list[pydicom.Dataset]:
@@ -45,25 +89,15 @@ def _groups(header: pydicom.Dataset, index: int) -> list[pydicom.Dataset]:
     return [*(own or ())[index : index + 1], *(shared or ())[:1]]
 
 
-def _numbers(value: Any, count: int, name: str) -> np.ndarray:
-    numbers = np.array([] if value is None else value, dtype=float).ravel()
-    if numbers.size != count or not np.isfinite(numbers).all():
-        raise ValueError(f"it has no valid {name}")
-    return numbers
-
-
 def _frame(file: DicomFile, index: int, count: int) -> Frame:
     header, groups = file.header, _groups(file.header, index)
 
-    def attribute(group: str, keyword: str) -> Any:
+    def text(group: str, keyword: str) -> str:
         holders = [*(item for macros in groups for item in macros.get(group) or ()), header]
-        return next(
-            (value for holder in holders if keyword in holder and (value := holder.get(keyword)) is not None), None
-        )
+        return next(filter(None, (text_of(holder, keyword) for holder in holders)), "")
 
-    def numbers(group: str, keyword: str, length: int, default: float | None = None) -> np.ndarray:
-        value = attribute(group, keyword)
-        return _numbers(default if value is None else value, length, keyword)
+    def numbers(group: str, keyword: str, length: int, default: str = "") -> np.ndarray:
+        return _numbers(text(group, keyword) or default, length, keyword)
 
     if count > 1 and len(header.get("PerFrameFunctionalGroupsSequence") or ()) != count:
         raise ValueError("its frames have no positions")
@@ -72,88 +106,27 @@ def _frame(file: DicomFile, index: int, count: int) -> Frame:
     if np.abs(directions @ directions.T - np.eye(2)).max() > 0.02:
         raise ValueError("its ImageOrientationPatient is not two perpendicular unit vectors")
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    keys = ("AcquisitionNumber", "FrameAcquisitionNumber", "TemporalPositionIndex", "TemporalPositionIdentifier")
-    number = index + 1 if count > 1 else header.get("InstanceNumber")
+    number, rescale = str(index + 1) if count > 1 else file.text("InstanceNumber"), "PixelValueTransformationSequence"
+    rows, columns = (int(numbers("", keyword, 1)[0]) for keyword in ("Rows", "Columns"))
     return Frame(
         file,
         index,
         position=numbers("PlanePositionSequence", "ImagePositionPatient", 3),
         steps=directions * numbers("PixelMeasuresSequence", "PixelSpacing", 2)[:, None],
-        shape=(int(header.Rows), int(header.Columns)),
-        slope=float(numbers("PixelValueTransformationSequence", "RescaleSlope", 1, 1.0)[0]),
-        intercept=float(numbers("PixelValueTransformationSequence", "RescaleIntercept", 1, 0.0)[0]),
-        has_rescale=attribute("PixelValueTransformationSequence", "RescaleIntercept") is not None,
-        acquisition=tuple(str(attribute("FrameContentSequence", key)) for key in keys),
-        number=int(number) if isinstance(number, int) else None,
+        shape=(rows, columns),
+        slope=float(numbers(rescale, "RescaleSlope", 1, "1")[0]),
+        intercept=float(numbers(rescale, "RescaleIntercept", 1, "0")[0]),
+        has_rescale=bool(text(rescale, "RescaleIntercept")),
+        unit=text(rescale, "RescaleType").upper(),
+        made_by=(*(text(*place) for place in _ACQUISITION), file.text("ImageType")),
+        seconds=_seconds(file.text("AcquisitionTime")),
+        number=int(number) if re.fullmatch(r"[+-]?\d+", number) else None,
     )
 
 
 def frames_of(file: DicomFile) -> list[Frame]:
     try:
-        count = int(file.header.get("NumberOfFrames") or 1)
-        return [_frame(file, index, count) for index in range(count)]
+        return [_frame(file, index, file.frame_count) for index in range(file.frame_count)]
     except (ValueError, TypeError, AttributeError) as error:
-        raise ScanError(
-            f"'{file.location}' is truncated or cannot be placed: {error}. Export the series again."
-        ) from error
-
-
-def _decompress(dataset: pydicom.Dataset, index: int) -> np.ndarray:
-    """Decodes with SimpleITK's GDCM, which has every codec. It gets pixels only, so it cannot rescale or flip them."""
-    import SimpleITK as sitk
-
-    bare = pydicom.Dataset()
-    bare.file_meta = pydicom.dataset.FileMetaDataset()
-    bare.file_meta.TransferSyntaxUID = dataset.file_meta.TransferSyntaxUID
-    bare.SOPClassUID, bare.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "2.25.1"
-    bare.PhotometricInterpretation = "MONOCHROME2"
-    for keyword in _PIXEL_DESCRIPTION:
-        setattr(bare, keyword, getattr(dataset, keyword))
-    count = int(dataset.get("NumberOfFrames") or 1)
-    bare.add_new("PixelData", "OB", encapsulate([get_frame(dataset.PixelData, index, number_of_frames=count)]))
-    with tempfile.TemporaryDirectory() as folder:
-        bare.save_as(Path(folder, "frame.dcm"), enforce_file_format=True)
-        reader = sitk.ImageFileReader()
-        reader.SetImageIO("GDCMImageIO")
-        reader.SetFileName(str(Path(folder, "frame.dcm")))
-        return sitk.GetArrayFromImage(reader.Execute())[0]
-
-
-def _stored_values(dataset: pydicom.Dataset, index: int) -> np.ndarray:
-    if "TransferSyntaxUID" not in dataset.file_meta:
-        implicit = dataset.original_encoding[0]
-        syntax = pydicom.uid.ImplicitVRLittleEndian if implicit else pydicom.uid.ExplicitVRLittleEndian
-        dataset.file_meta.TransferSyntaxUID = syntax
-    if dataset.file_meta.TransferSyntaxUID.is_encapsulated:
-        return _decompress(dataset, index)
-    return pixel_array(dataset, index=index)
-
-
-def _padding(dataset: pydicom.Dataset, stored: np.ndarray) -> np.ndarray | None:
-    limits = [dataset.get(key) for key in ("PixelPaddingValue", "PixelPaddingRangeLimit")]
-    # Writers often give a signed value as unsigned, or the reverse.
-    values = np.array([limit for limit in limits if isinstance(limit, int)], np.int64).astype(stored.dtype)
-    return (stored >= values.min()) & (stored <= values.max()) if values.size else None
-
-
-def read_frames(frames: list[Frame], planes: list[np.ndarray]) -> None:
-    """Fills `planes` with the HU of `frames`, which are all of one file."""
-    location = frames[0].file.location
-    dataset = parse(location, with_pixels=True)
-    for frame, plane in zip(frames, planes):
-        try:
-            assert dataset is not None
-            stored = _stored_values(dataset, frame.index).reshape(frame.shape)
-        except Exception as error:  # Each codec fails in its own way.
-            cause = str(error).strip().splitlines()[-1] if "PixelData" in (dataset or ()) else "they are missing"
-            raise ScanError(
-                f"the pixels of '{location}' cannot be read, so it is truncated or damaged ({cause}). Copy it again."
-            ) from error
-        hu = stored.astype(np.float32)
-        hu *= frame.slope
-        hu += frame.intercept
-        padding = _padding(dataset, stored)
-        # Some scanners name a padding value that real tissue has too; true padding fills the corners.
-        if padding is not None and (padding[0, 0] or padding[-1, -1]):
-            hu[padding] = AIR_HU
-        plane[...] = hu.clip(-32768, 32767, out=hu)
+        cause = "cannot be placed" if file.header.has_pixels else "is truncated"
+        raise ScanError(f"'{file.location}' {cause}: {error}. Export the series again.") from error

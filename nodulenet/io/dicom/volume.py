@@ -3,53 +3,69 @@
 import os
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 
 import numpy as np
 
 from nodulenet.errors import ScanError
-from nodulenet.io.dicom.files import DicomFile, tolerant
-from nodulenet.io.dicom.frames import Frame, read_frames
+from nodulenet.io.dicom.files import DicomFile
+from nodulenet.io.dicom.frames import Frame
+from nodulenet.io.dicom.pixels import is_lossy, read_frames
 from nodulenet.io.dicom.series import choose_series
 from nodulenet.io.dicom.stack import Stack, build_stack
 from nodulenet.scan import AIR_HU, DicomSource, Scan
 
 
-def _read_slices(frames: list[Frame]) -> np.ndarray:
+def _read_into(frames: list[Frame], planes: list[np.ndarray]) -> None:
+    by_file = defaultdict(list)
+    for index, frame in enumerate(frames):
+        by_file[frame.file.location].append(index)
+
+    def read_file(indices: list[int]) -> None:
+        read_frames([frames[index] for index in indices], [planes[index] for index in indices])
+
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        list(pool.map(read_file, by_file.values()))
+
+
+def _regularised(planes: list[np.ndarray], stack: Stack) -> np.ndarray:
+    """Each new slice is a blend of the two around it, each moved in plane to where it belongs."""
+    from scipy.ndimage import affine_transform
+
+    grid = stack.grid
+    places = grid.to_voxels([frame.position for frame in stack.frames]) - 0.5
+
+    @lru_cache(maxsize=2)
+    def placed(index: int) -> np.ndarray:
+        plane = np.maximum(planes[index], AIR_HU, dtype=np.float32)
+        matrix = np.linalg.inv((stack.frames[index].steps @ np.linalg.inv(grid.steps))[:, 1:].T).round(7)
+        offset = (-matrix @ places[index, 1:]).round(3)
+        if plane.shape == grid.shape[1:] and np.allclose(matrix, np.eye(2), atol=1e-3):
+            return plane
+        return affine_transform(plane, matrix, offset, grid.shape[1:], order=1, cval=AIR_HU)
+
+    hu = np.empty(grid.shape, np.float32)
+    for z, position in enumerate(np.interp(np.arange(len(hu)), places[:, 0], np.arange(len(planes))).round(4)):
+        low, share = int(position), position % 1
+        hu[z] = placed(low) * (1 - share) + placed(low + 1) * share if share else placed(low)
+    return hu
+
+
+def _voxels(stack: Stack) -> np.ndarray:
+    frames = stack.frames
     bare = [frame for frame in frames if not frame.has_rescale]
     if bare and any(frame.intercept for frame in frames):
         raise ScanError(
             f"'{bare[0].file.location}' has no RescaleIntercept, unlike other slices. Export the series again."
         )
     whole = all(frame.slope.is_integer() and frame.intercept.is_integer() for frame in frames)
-    slices = np.empty((len(frames), *frames[0].shape), np.int16 if whole else np.float32)
-    by_file = defaultdict(list)
-    for index, frame in enumerate(frames):
-        by_file[frame.file.location].append(index)
-
-    def read_file(indices: list[int]) -> None:
-        read_frames([frames[index] for index in indices], [slices[index] for index in indices])
-
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        list(pool.map(read_file, by_file.values()))
-    return slices
-
-
-def _regularise(slices: np.ndarray, stack: Stack) -> np.ndarray:
-    """Each new slice is a blend of the two around it, each moved in plane to where it belongs."""
-    from scipy.ndimage import affine_transform
-
-    places = stack.grid.to_voxels([frame.position for frame in stack.frames]) - 0.5
-
-    def placed(index: int) -> np.ndarray:
-        plane = np.maximum(slices[index], AIR_HU, dtype=np.float32)
-        if plane.shape == stack.grid.shape[1:]:
-            return plane
-        return affine_transform(plane, np.ones(2), -places[index, 1:], stack.grid.shape[1:], order=1, cval=AIR_HU)
-
-    hu = np.empty(stack.grid.shape, np.float32)
-    for z, position in enumerate(np.interp(np.arange(len(hu)), places[:, 0], np.arange(len(slices)))):
-        low, share = int(position), position % 1
-        hu[z] = placed(low) if share < 1e-6 else placed(low) * (1 - share) + placed(low + 1) * share
+    dtype = np.int16 if whole else np.float32
+    if stack.resampled:
+        planes: list[np.ndarray] = [np.empty(frame.shape, dtype) for frame in frames]
+        _read_into(frames, planes)
+        return _regularised(planes, stack)
+    hu: np.ndarray = np.empty(stack.grid.shape, dtype)
+    _read_into(frames, list(hu))
     return hu
 
 
@@ -61,14 +77,14 @@ def _slice_numbers(frames: list[Frame]) -> list[int]:
 
 
 def read_study(files: list[DicomFile]) -> Scan:
-    with tolerant():
-        series, warnings, notes = choose_series(files)
-        stack = build_stack(series.frames)
-        slices = _read_slices(stack.frames)
-    headers = list({frame.file.location: frame.file.header for frame in stack.frames}.values())
-    positions = np.array([frame.position for frame in stack.frames])
-    source = DicomSource(
-        series.uid, series.description, headers, positions, _slice_numbers(stack.frames), stack.resampled
-    )
-    hu = _regularise(slices, stack) if stack.resampled else slices
-    return Scan(hu, stack.grid, warnings=(*warnings, *stack.warnings), notes=tuple(notes), dicom=source)
+    series, warnings, notes = choose_series(files)
+    stack = build_stack(series.frames)
+    used = list(dict.fromkeys(frame.file for frame in stack.frames))
+    if any(map(is_lossy, used)):
+        warnings.append(
+            "The images were compressed with loss: small or faint nodules may be missed, and sizes changed."
+        )
+    positions, numbers = np.array([frame.position for frame in stack.frames]), _slice_numbers(stack.frames)
+    headers = [file.header for file in used]
+    source = DicomSource(series.uid, series.description, headers, positions, numbers, stack.resampled)
+    return Scan(_voxels(stack), stack.grid, warnings=(*warnings, *stack.warnings), notes=tuple(notes), dicom=source)

@@ -1,0 +1,25 @@
+"""Write the tables and index.html for everything in a results folder."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from nodulenet import NOTICE
+from nodulenet.output_kinds import INDEX
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a results folder")
+
+
+def run(args: Namespace) -> int:
+    from nodulenet.reporting.cohort import FAILED, collect
+    from nodulenet.terminal import say
+
+    outcomes = collect(args.folder)
+    unreadable = [outcome for outcome in outcomes if outcome.error]
+    for outcome in unreadable:
+        say(f"error: {outcome.error}", stderr=True)
+    nodules, failed = sum(len(o.nodules) for o in outcomes), sum(o.status == FAILED for o in outcomes)
+    say(f"Scans: {len(outcomes)}; failed: {failed}; nodules: {nodules}. {NOTICE}")
+    say(f"Open {(args.folder / INDEX).resolve().as_uri()}")
+    return int(bool(unreadable))

@@ -1,0 +1,77 @@
+"""The tables that commands print."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.table import Column, Table
+from rich.text import Text
+
+from nodulenet import NOTICE
+from nodulenet.terminal import console, printable, say
+
+if TYPE_CHECKING:
+    from nodulenet.batch import Outcome
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
+    columns = [
+        Column(name, justify="left" if i < text_columns else "right", overflow="fold") for i, name in enumerate(header)
+    ]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
+    console().print(table)
+
+
+def _nodule_row(nodule: dict[str, Any]) -> list[object]:
+    centre = ", ".join(f"{value:.1f}" for value in nodule["center_mm"])
+    sizes = [f"{nodule['diameter_mm']:.1f}", nodule["volume_mm3"]]
+    return [
+        nodule["label"],
+        nodule["lung"],
+        nodule["type"],
+        f"{nodule['probability']:.3f}",
+        *sizes,
+        nodule["slice_number"],
+        centre,
+    ]
+
+
+def show_outcomes(outcomes: list["Outcome"], output: Path, threshold: float) -> None:
+    processed = [outcome for outcome in outcomes if outcome.status != "failed"]
+    for outcome in processed:
+        count = len(outcome.nodules)
+        found = f"{count} nodule{'s' * (count > 1)}" if count else "no nodule found"
+        say(f"{outcome.id}: {found} at threshold {threshold:.3g}" + " (from an earlier run)" * outcome.reused)
+        for message in outcome.messages:
+            say(f"  {message}")
+        if count:
+            header = ("#", "lung", "type", "prob.", "diam. mm", "mm3", "slice", "centre x, y, z (LPS mm)")
+            show_table(header, map(_nodule_row, outcome.nodules), text_columns=3)
+        say("")
+    if len(outcomes) > 1:
+        rows = [(o.id, o.status, o.count) for o in outcomes]
+        show_table(("scan", "status", "nodules"), rows, text_columns=2)
+        say("")
+    if processed:
+        say(f"Results are in {output}. {NOTICE}")
+
+
+def show_evaluation(summary: dict[str, Any]) -> None:
+    sizes = summary["by_size"]
+    names = [f"{g['from_mm']}{'-' + str(g['below_mm']) if g['below_mm'] else '+'} mm\nn={g['nodules']}" for g in sizes]
+    rows = []
+    for index, rate in enumerate(summary["false_positives_per_scan"]):
+        threshold, (low, high) = summary["thresholds"][index], summary["sensitivity_intervals"][index]
+        overall = [f"{summary['sensitivities'][index]:.3f}", f"{low:.3f}-{high:.3f}", threshold and f"{threshold:.6g}"]
+        rows.append([f"{rate:g}", *overall, *(f"{group['sensitivities'][index]:.3f}" for group in sizes)])
+    show_table(("FP/scan", "sens.", "95%", "threshold", *names), rows)
+    say("\nCPM {:.6f} (95% interval {:.3f} to {:.3f})".format(summary["cpm"], *summary["cpm_interval"]))
+    say(
+        "{scans} scans, {marks} marks: {true_positives} true positives, {false_positives} false positives, "
+        "{false_negatives} missed, {marks_on_excluded} on excluded findings, {double_detections} doubles".format(
+            **summary
+        )
+    )

@@ -1,0 +1,40 @@
+"""Training data as people have it. Each layout becomes a list of `Record`s."""
+
+from nodulenet.config import DataConfig
+from nodulenet.datasets.folder import find_table, read_folder
+from nodulenet.datasets.lidc import read_lidc
+from nodulenet.datasets.other_tools import read_monai, read_nndetection
+from nodulenet.datasets.records import Dataset, Record, phantom_dataset
+from nodulenet.errors import DataError, UsageError
+from nodulenet.io.dicom.files import walk
+
+__all__ = ["Dataset", "Record", "read_dataset"]
+
+
+def _detect_format(config: DataConfig) -> str:
+    assert config.root is not None
+    if config.datalist:
+        return "monai"
+    if (config.root / "raw_splitted").is_dir():
+        return "nndetection"
+    if find_table(config.annotations, config.root, "annotations.csv") or (config.root / "masks").is_dir():
+        return "folder"
+    if any(path.suffix.lower() == ".xml" for path in walk(config.root)):
+        return "lidc"
+    raise DataError(
+        f"{config.root}: found no annotations.csv, masks/, LIDC XML or nnDetection task. "
+        "Set data.annotations or data.datalist; docs/training.md shows the layouts."
+    )
+
+
+def read_dataset(config: DataConfig) -> Dataset:
+    if config.format == "phantoms":
+        if config.root is not None:
+            raise UsageError("The config generates phantoms, so data.root would be ignored. Add data.format=auto.")
+        return phantom_dataset(config.phantoms)
+    if config.root is None:
+        raise UsageError("The config names no data. Add data.root=FOLDER to the command.")
+    if not config.root.is_dir():
+        raise UsageError(f"data.root is {config.root}, which is not a folder. Give data.root=FOLDER.")
+    readers = {"folder": read_folder, "lidc": read_lidc, "monai": read_monai, "nndetection": read_nndetection}
+    return readers[_detect_format(config) if config.format == "auto" else config.format](config.root, config)

@@ -1,0 +1,153 @@
+"""The LIDC readers' marks, and their consensus on a scan's grid."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+from PIL import Image, ImageDraw
+from scipy.sparse.csgraph import connected_components
+
+from nodulenet.errors import DataError
+from nodulenet.io.marks import UNKNOWN_DIAMETER_MM, Annotation, with_derived_values
+from nodulenet.nodule import sphere_diameter
+from nodulenet.scan import Grid
+
+_NAMESPACE = {"": "http://www.nih.gov"}
+
+
+@dataclass(frozen=True)
+class Outline:
+    """One reader's nodule."""
+
+    reader: int
+    voxels: np.ndarray  # flat indices
+    ratings: dict[str, float]
+
+
+def _parse(path: Path) -> ElementTree.Element:
+    try:
+        return ElementTree.parse(path).getroot()
+    except (ElementTree.ParseError, OSError) as error:
+        raise DataError(f"{path}: the XML cannot be read ({error}). Download it again, or remove it.") from error
+
+
+def series_of(path: Path) -> str | None:
+    """The series that a CT reading is of; None for other XML, such as a radiograph's."""
+    return (_parse(path).findtext("ResponseHeader/SeriesInstanceUid", "", _NAMESPACE)).strip() or None
+
+
+def _number(element: ElementTree.Element, name: str) -> float:
+    return float(element.findtext(name, "", _NAMESPACE))
+
+
+def _pixels(element: ElementTree.Element, name: str) -> list[tuple[int, int]]:
+    return [
+        (int(_number(point, "xCoord")), int(_number(point, "yCoord"))) for point in element.findall(name, _NAMESPACE)
+    ]
+
+
+def _slice_of(element: ElementTree.Element, grid: Grid) -> int:
+    """By position, since converted volumes have no SOP UIDs."""
+    z = _number(element, "imageZposition")
+    index = round((z - grid.origin[2]) / grid.steps[0, 2])
+    if not 0 <= index < grid.shape[0]:
+        raise ValueError(f"a mark at z = {z} mm is outside the scan")
+    return index
+
+
+def _enclosed(contour: list[tuple[int, int]], grid: Grid, with_outline: bool) -> np.ndarray:
+    """A contour runs through the first pixels outside the nodule: so it is not part of that, and is part of a hole."""
+    image = Image.new("1", (grid.shape[2], grid.shape[1]))
+    if len(contour) > 2:
+        ImageDraw.Draw(image).polygon(contour, fill=1)
+    if contour:
+        ImageDraw.Draw(image).line([*contour, contour[0]], fill=int(with_outline))
+    return np.flatnonzero(np.asarray(image))
+
+
+def _voxels(nodule: ElementTree.Element, grid: Grid) -> np.ndarray:
+    parts: dict[bool, list[np.ndarray]] = {True: [np.zeros(0, int)], False: [np.zeros(0, int)]}
+    for roi in nodule.findall("roi", _NAMESPACE):
+        included = roi.findtext("inclusion", "TRUE", _NAMESPACE).strip().upper() != "FALSE"
+        first = _slice_of(roi, grid) * grid.shape[1] * grid.shape[2]
+        parts[included].append(first + _enclosed(_pixels(roi, "edgeMap"), grid, with_outline=not included))
+    return np.setdiff1d(np.concatenate(parts[True]), np.concatenate(parts[False]))
+
+
+def _point(element: ElementTree.Element, name: str, grid: Grid) -> Annotation:
+    x, y = _pixels(element, name)[0]
+    centre = grid.to_world(np.add((_slice_of(element, grid), y, x), 0.5))
+    return Annotation(tuple(centre.tolist()), UNKNOWN_DIAMETER_MM)
+
+
+def _ratings(nodule: ElementTree.Element) -> dict[str, float]:
+    given = [rating for rating in nodule.findall("characteristics/*", _NAMESPACE) if (rating.text or "").strip()]
+    return {rating.tag.partition("}")[2].lower(): float(rating.text or "") for rating in given}
+
+
+def _median_ratings(cluster: list[Outline]) -> dict[str, float]:
+    names = sorted({name for outline in cluster for name in outline.ratings})
+    rated = {name: [outline.ratings[name] for outline in cluster if outline.ratings.get(name)] for name in names}
+    return {name: float(np.median(ratings)) for name, ratings in rated.items() if ratings}
+
+
+def _marks(path: Path, grid: Grid) -> tuple[list[Outline], list[Annotation]]:
+    outlines, points = [], []
+    for reader, session in enumerate(_parse(path).findall("readingSession", _NAMESPACE)):
+        points += [_point(finding, "locus", grid) for finding in session.findall("nonNodule", _NAMESPACE)]
+        for nodule in session.findall("unblindedReadNodule", _NAMESPACE):
+            voxels = _voxels(nodule, grid)
+            if len(voxels):
+                outlines.append(Outline(reader, voxels, _ratings(nodule)))
+            else:  # under 3 mm
+                points += [_point(roi, "edgeMap", grid) for roi in nodule.findall("roi", _NAMESPACE)[:1]]
+    return outlines, points
+
+
+def _coordinates(voxels: np.ndarray, grid: Grid) -> np.ndarray:
+    return grid.to_world(np.stack(np.unravel_index(voxels, grid.shape), 1) + 0.5)
+
+
+def _clusters(outlines: list[Outline], grid: Grid) -> list[list[Outline]]:
+    """Ids do not link readers, so outlines are joined where one's centre lies within the other's radius."""
+    if not outlines:
+        return []
+    centres = np.array([_coordinates(outline.voxels, grid).mean(0) for outline in outlines])
+    radii = np.array([sphere_diameter(len(outline.voxels) * grid.voxel_volume) / 2 for outline in outlines])
+    count, cluster = connected_components(
+        np.linalg.norm(centres[:, None] - centres, axis=2) < np.maximum.outer(radii, radii)
+    )
+    return [[outline for outline, own in zip(outlines, cluster) if own == index] for index in range(count)]
+
+
+def _consensus(cluster: list[Outline], grid: Grid) -> np.ndarray:
+    """The voxels that most readers included, as many as make their mean volume; ties go to the central ones."""
+    readers = {outline.reader for outline in cluster}
+    drawn = [np.unique(np.concatenate([o.voxels for o in cluster if o.reader == reader])) for reader in readers]
+    voxels, votes = np.unique(np.concatenate(drawn), return_counts=True)
+    points = _coordinates(voxels, grid)
+    distances = np.linalg.norm(points - np.average(points, 0, votes), axis=1)
+    return voxels[np.lexsort((distances, -votes))[: round(votes.sum() / len(readers))]]
+
+
+def read_consensus(
+    path: Path, grid: Grid, min_readers: int
+) -> tuple[np.ndarray, tuple[Annotation, ...], tuple[Annotation, ...]]:
+    """Instance labels, the nodules that enough readers outlined, and every other mark as a finding to ignore."""
+    try:
+        outlines, ignored = _marks(path, grid)
+    except (ValueError, IndexError) as error:
+        raise DataError(f"{path}: its marks do not fit the scan ({error}). Check that it is of this series.") from error
+    labels = np.zeros(grid.shape, np.uint16)
+    nodules: list[Annotation] = []
+    for cluster in _clusters(outlines, grid):
+        voxels = _consensus(cluster, grid)
+        centre = tuple(_coordinates(voxels, grid).mean(0).tolist())
+        finding = Annotation(centre, sphere_diameter(len(voxels) * grid.voxel_volume))
+        if len({outline.reader for outline in cluster}) < min_readers:
+            ignored.append(finding)
+            continue
+        nodules.append(replace(finding, label=len(nodules) + 1, values=with_derived_values(_median_ratings(cluster))))
+        labels.flat[voxels] = len(nodules)
+    return labels, tuple(nodules), tuple(ignored)

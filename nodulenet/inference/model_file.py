@@ -1,0 +1,119 @@
+"""The model file: safetensors weights, with all that prediction needs as JSON in the header."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pydantic
+import safetensors
+import safetensors.torch
+import torch
+
+from nodulenet import NOTICE, __version__
+from nodulenet.config import Calibration, InferenceConfig, ModelConfig, Settings
+from nodulenet.errors import ModelError, UsageError
+from nodulenet.files import StrPath, replacing
+from nodulenet.migration import card_from_format_1, weights_from_format_1
+from nodulenet.model.lung_net import LungNet
+from nodulenet.model.network import NoduleNet
+from nodulenet.nodule_outputs import TYPE, Output
+from nodulenet.pipeline.stages import Pipeline
+
+FORMAT_VERSION = 2
+BUNDLED = Path(__file__).parents[1] / "weights" / "bundled.safetensors"
+_KEY = "nodulenet"
+_LUNGS = "lungs."
+
+
+class ModelCard(Settings):
+    format_version: int = FORMAT_VERSION
+    package_version: str = __version__
+    intended_use: str = NOTICE
+    credit: str = ""
+    model: ModelConfig
+    inference: InferenceConfig
+    calibration: Calibration
+    outputs: tuple[Output, ...] = (TYPE,)
+    has_lung_net: bool = True
+    lungs_credit: str = ""
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    network: NoduleNet
+    lungs: LungNet | None
+    card: ModelCard
+    sha256: str
+
+    def pipeline(self) -> Pipeline:
+        card = self.card
+        return Pipeline(self.network, self.lungs, card.model, card.inference, card.outputs, card.calibration)
+
+
+def weights_digest(weights: dict[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(weights[name].numpy().tobytes())
+    return digest.hexdigest()
+
+
+def save_model(path: StrPath, network: NoduleNet, lungs: LungNet | None, card: ModelCard) -> None:
+    state = network.state_dict() | (lungs.state_dict(prefix=_LUNGS) if lungs else {})
+    weights = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
+    # How a model was trained says nothing of what the machine that loads it has installed.
+    portable = card.model.model_copy(update={"layer_norm": "fused", "recompute_segment": 0})
+    current = {"format_version": FORMAT_VERSION, "model": portable, "has_lung_net": lungs is not None}
+    content = card.model_copy(update=current).model_dump(mode="json") | {"weights_sha256": weights_digest(weights)}
+    with replacing(path, durable=True) as partial:
+        partial.write_bytes(safetensors.torch.save(weights, {_KEY: json.dumps(content)}))
+
+
+def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    if not path.is_file():
+        raise ModelError(f"{path}: there is no such model file. Give the model.safetensors that training wrote.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        with open(path, "rb") as raw:
+            start = raw.read(9)
+        if len(start) < 9 or start[8:] == b"{":
+            raise ModelError(f"{path}: the model file is damaged ({error}). Copy it again.") from error
+        return {}, {}
+
+
+def load_model(path: StrPath | None = None, layer_norm: str = "fused") -> StoredModel:
+    """Loads a model file, by default the bundled one. No code in the file is run."""
+    if layer_norm not in ("fused", "torch", "apex"):
+        raise UsageError(f"There is no LayerNorm '{layer_norm}'. Choose fused, torch or apex.")
+    path = BUNDLED if path is None else Path(path)
+    weights, metadata = _read(path)
+    if _KEY not in metadata:
+        raise ModelError(
+            f"{path}: this is not a nodulenet model (checkpoints and exports are not either). "
+            "Give the model.safetensors that training wrote."
+        )
+    try:
+        content = json.loads(metadata[_KEY])
+        if content["format_version"] > FORMAT_VERSION:
+            raise ModelError(
+                f"{path}: the model has the newer format {content['format_version']}, and this nodulenet reads up to "
+                f"{FORMAT_VERSION}. Upgrade nodulenet."
+            )
+        if content.pop("weights_sha256") != weights_digest(weights):
+            raise ValueError("its weights do not match their checksum")
+        if content["format_version"] == 1:
+            content, weights = card_from_format_1(content), weights_from_format_1(weights)
+        content["model"]["layer_norm"] = layer_norm
+        card = ModelCard.model_validate(content)
+        with torch.random.fork_rng([]):  # The first weights are thrown away; they must not move the caller's seed.
+            network, lungs = NoduleNet(card.model, card.outputs), LungNet().eval() if card.has_lung_net else None
+        if lungs:
+            lungs.load_state_dict({name: weights.pop(_LUNGS + name) for name in lungs.state_dict()})
+        network.load_state_dict(weights)
+    except (ValueError, KeyError, TypeError, RuntimeError, pydantic.ValidationError) as error:
+        raise ModelError(
+            f"{path}: the model file is damaged ({' '.join(str(error).split())}). Copy it again."
+        ) from error
+    return StoredModel(network.eval(), lungs, card, hashlib.sha256(path.read_bytes()).hexdigest())

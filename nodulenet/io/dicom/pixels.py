@@ -1,0 +1,107 @@
+"""A file's pixels, in any transfer syntax, as Hounsfield units."""
+
+import numpy as np
+import pydicom
+from pydicom import uid
+from pydicom.encaps import get_frame
+from pydicom.pixels import pixel_array
+
+from nodulenet.errors import ScanError
+from nodulenet.io.dicom.files import DicomFile, parse
+from nodulenet.io.dicom.frames import Frame
+from nodulenet.scan import AIR_HU
+
+# Each one's function in imagecodecs. pydicom decodes the rest itself.
+_CODECS = {
+    **dict.fromkeys(uid.JPEGTransferSyntaxes, "jpeg_decode"),
+    **dict.fromkeys(uid.JPEGLSTransferSyntaxes, "jpegls_decode"),
+    **dict.fromkeys(uid.JPEG2000TransferSyntaxes, "jpeg2k_decode"),
+}
+TRANSFER_SYNTAXES = (*uid.UncompressedTransferSyntaxes, uid.RLELossless, *_CODECS)
+_ALWAYS_LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
+_MAYBE_LOSSY = (uid.JPEGLSNearLossless, uid.JPEG2000, uid.JPEG2000MC, uid.HTJ2K)
+
+
+def is_lossy(file: DicomFile) -> bool:
+    syntax, flag = file.header.file_meta.get("TransferSyntaxUID"), file.text("LossyImageCompression")
+    return flag in ("01", "1") or syntax in _ALWAYS_LOSSY or (syntax in _MAYBE_LOSSY and flag != "00")
+
+
+def _with_defaults(dataset: pydicom.Dataset) -> pydicom.Dataset:
+    """What sloppy writers leave out, where a CT leaves no choice."""
+    usual = {"SamplesPerPixel": 1, "PhotometricInterpretation": "MONOCHROME2", "BitsAllocated": 16}
+    for keyword, value in usual.items():
+        if not dataset.get(keyword):
+            setattr(dataset, keyword, value)
+    dataset.BitsStored = dataset.get("BitsStored") or dataset.BitsAllocated
+    if not dataset.file_meta.get("TransferSyntaxUID"):
+        implicit = dataset.original_encoding[0]
+        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
+    return dataset
+
+
+def _stored_values(dataset: pydicom.Dataset, index: int) -> np.ndarray:
+    if dataset.file_meta.TransferSyntaxUID not in _CODECS:
+        return pixel_array(dataset, index=index)
+    import imagecodecs
+
+    frame = get_frame(dataset.PixelData, index, number_of_frames=int(dataset.get("NumberOfFrames") or 1))
+    values = getattr(imagecodecs, _CODECS[dataset.file_meta.TransferSyntaxUID])(frame)
+    if not dataset.PixelRepresentation or values.dtype.kind == "i":
+        return values
+    unused = 8 * values.itemsize - dataset.BitsStored  # Most codecs know nothing of signs.
+    return (values << unused).view(f"i{values.itemsize}") >> unused
+
+
+def _padding(dataset: pydicom.Dataset, stored: np.ndarray) -> np.ndarray | None:
+    """Some scanners name a padding value that real tissue has too; true padding fills the corners."""
+    limits = [dataset.get(key) for key in ("PixelPaddingValue", "PixelPaddingRangeLimit")]
+    # Writers often give a signed value as unsigned, or the reverse.
+    values = np.array([limit for limit in limits if isinstance(limit, int)], np.int64).astype(stored.dtype)
+    if not values.size or not any(values.min() <= stored[end, end] <= values.max() for end in (0, -1)):
+        return None
+    return (stored >= values.min()) & (stored <= values.max())
+
+
+def _readable(file: DicomFile) -> pydicom.Dataset:
+    dataset = parse(file.location, with_pixels=True)
+    if dataset is None or "PixelData" not in dataset:
+        raise ScanError(f"'{file.location}' has no pixels, so it may be truncated. Copy it again.")
+    syntax = _with_defaults(dataset).file_meta.TransferSyntaxUID
+    if syntax not in TRANSFER_SYNTAXES:
+        raise ScanError(
+            f"'{file.location}' has the transfer syntax {syntax} ({syntax.name if syntax.keyword else 'private'}), "
+            "which cannot be decoded. Export the series uncompressed."
+        )
+    if dataset.get("PixelRepresentation") is None:
+        raise ScanError(f"'{file.location}' has no PixelRepresentation, so its values have no sign. Export it again.")
+    if dataset.SamplesPerPixel != 1:
+        raise ScanError(f"'{file.location}' is in colour, not in Hounsfield units. Give the original CT.")
+    return dataset
+
+
+def read_frames(frames: list[Frame], planes: list[np.ndarray]) -> None:
+    """Fills `planes` with the HU of `frames`, which are all of one file."""
+    dataset = _readable(frames[0].file)
+    for frame, plane in zip(frames, planes):
+        try:
+            stored = _stored_values(dataset, frame.index).reshape(frame.shape)
+        except MemoryError:
+            raise
+        except Exception as error:  # Each codec fails in its own way.
+            raise ScanError(
+                f"the pixels of '{frame.file.location}' cannot be read, so it is truncated or damaged "
+                f"({str(error).strip().splitlines()[-1]}). Copy it again."
+            ) from error
+        hu = stored.astype(np.float32)
+        hu *= frame.slope
+        hu += frame.intercept
+        if (padding := _padding(dataset, stored)) is not None:
+            hu[padding] = AIR_HU
+        plane[...] = hu.clip(-32768, 32767, out=hu)
+
+
+def read_plane(frame: Frame) -> np.ndarray:
+    plane = np.empty(frame.shape, np.float32)
+    read_frames([frame], [plane])
+    return plane

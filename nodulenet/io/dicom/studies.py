@@ -1,0 +1,87 @@
+"""Sorting files into studies, also where an anonymiser has blanked their UIDs or made new ones for every file."""
+
+import hashlib
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nodulenet.io.dicom.files import DicomFile, Location, read_headers
+from nodulenet.io.dicom.series import is_ct_slice
+
+_OWN_UIDS = "Each file has its own StudyInstanceUID; the files of one folder were read as one study."
+_HEADERS_KEPT = 5000  # An archive's would not fit in memory.
+
+
+@dataclass
+class Study:
+    uid: str  # or what stands for a missing one
+    patient: str
+    locations: list[Location] = field(default_factory=list)
+    ct_frames: int = 0
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def folders(self) -> set[Path]:
+        return {location.folder for location in self.locations}
+
+
+@dataclass(frozen=True)
+class Contents:
+    studies: list[Study]
+    headers: dict[Location, DicomFile]  # of all files, or of none
+    damaged: dict[Location, str]
+    not_dicom: set[Location]
+
+
+def short_digest(text: str) -> str:
+    return hashlib.sha256(ascii(text).encode()).hexdigest()[:8]
+
+
+def _stand_in(folder: Path, date: str = "") -> str:
+    """With no UID, nothing but its folder keeps one patient's study from another's."""
+    return f"in-{short_digest(os.path.realpath(folder) + date)}"
+
+
+def _pooled(studies: list[Study]) -> list[Study]:
+    lone = defaultdict(list)
+    for study in studies:
+        if len(study.locations) == study.ct_frames == 1:
+            lone[study.locations[0].folder, study.patient].append(study)
+    pools = {key: own for key, own in lone.items() if len(own) > 1}
+    taken = {id(study) for own in pools.values() for study in own}
+    return [study for study in studies if id(study) not in taken] + [
+        Study(_stand_in(folder), patient, [study.locations[0] for study in own], len(own), (_OWN_UIDS,))
+        for (folder, patient), own in pools.items()
+    ]
+
+
+def _without_strays(studies: list[Study]) -> list[Study]:
+    """A lone object that is no slice, beside slices or with no study of its own, is not a scan that failed."""
+    with_slices = set().union(*(study.folders for study in studies if study.ct_frames))
+    return [
+        study
+        for study in studies
+        if study.ct_frames
+        or not with_slices
+        or not (study.uid.startswith("in-") or (len(study.locations) == 1 and study.folders <= with_slices))
+    ]
+
+
+def find_studies(locations: list[Location], series: str | None) -> Contents:
+    studies: dict[tuple[str, str], Study] = {}
+    headers: dict[Location, DicomFile] = {}
+    damaged: dict[Location, str] = {}
+    not_dicom = set(locations)
+    for first in range(0, len(locations), _HEADERS_KEPT):
+        files, problems = read_headers(locations[first : first + _HEADERS_KEPT])
+        headers = {file.location: file for file in files} if len(locations) <= _HEADERS_KEPT else {}
+        damaged |= problems
+        not_dicom -= {*problems, *(file.location for file in files)}
+        for file in (file for file in files if series in (None, file.text("SeriesInstanceUID"))):
+            uid = file.text("StudyInstanceUID") or _stand_in(file.location.folder, file.text("StudyDate"))
+            study = studies.setdefault((uid, file.text("PatientID")), Study(uid, file.text("PatientID")))
+            study.locations.append(file.location)
+            study.ct_frames += file.frame_count * is_ct_slice(file)
+    ordered = [studies[key] for key in sorted(studies)]
+    return Contents(_without_strays(_pooled(ordered)), headers, damaged, not_dicom)

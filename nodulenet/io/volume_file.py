@@ -1,0 +1,24 @@
+"""What the readers of volume files have in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from nodulenet.scan import Grid
+
+TRUNCATED = "its voxels cannot be read, so it is truncated or damaged ({}). Copy or export it again."
+
+
+@dataclass(frozen=True)
+class VolumeFile:
+    """A checked header. `read` loads the voxels."""
+
+    grid: Grid
+    read: Callable[[], np.ndarray]
+    warnings: tuple[str, ...] = ()
+
+
+def is_placeholder(grid: Grid) -> bool:
+    """What a program writes that was given an array and no geometry."""
+    return not grid.origin.any() and np.array_equal(np.abs(grid.steps[::-1]), np.eye(3))

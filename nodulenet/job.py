@@ -1,0 +1,121 @@
+"""One scan's way from its files to its result folder."""
+
+import json
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nodulenet import __version__
+from nodulenet.errors import NoduleNetError, listing
+from nodulenet.files import write_json
+from nodulenet.findings import Findings
+from nodulenet.inference.detector import Detector
+from nodulenet.io.cases import Case
+from nodulenet.io.scans import read_case
+from nodulenet.output_kinds import DEFAULT_OUTPUTS, MARKER, RESULT_FILES, checked_outputs
+from nodulenet.reporting.cohort import FAILED, Outcome, read_outcome
+from nodulenet.reporting.outputs import OutputError, write_results
+from nodulenet.result_folder import MARKER_VERSION, read_marker
+from nodulenet.scan import Scan
+
+
+@dataclass(frozen=True)
+class Options:
+    threshold: float | None = None
+    write: Collection[str] = DEFAULT_OUTPUTS
+    whole_volume: bool = False
+    series: str | None = None
+    identify: bool = False
+    name: str | None = None  # a template for the ids
+
+    def checked(self, detector: Detector) -> "Options":
+        return replace(self, threshold=detector.threshold_for(self.threshold), write=checked_outputs(self.write))
+
+
+class Job:
+    """Its steps are `read`, `detect` and `finish`, or `fail`. Its marker says what made the files beside it."""
+
+    def __init__(self, case: Case, output: Path, detector: Detector, options: Options) -> None:
+        self.case, self.folder, self.detector, self.options = case, output / case.id, detector, options
+        self.write = set(options.write) - {"csv"}  # A results folder has one table for all its scans.
+        choices = {name: getattr(options, name) for name in ("threshold", "whole_volume", "series", "identify")}
+        choices["precision"] = str(detector.precision)
+        self.stamp = case.stamp()
+        self.settings = json.dumps([__version__, detector.model.sha256, choices, self.stamp])
+
+    def earlier(self) -> Outcome | None:
+        """An earlier run's outcome, if its files are what this job would write."""
+        marker = self._current_marker()
+        if not marker or not self.write <= set(marker["write"]):
+            return None
+        outcome = read_outcome(self.folder)
+        return None if outcome.status == FAILED else replace(outcome, reused=True)
+
+    def read(self) -> Scan:
+        return read_case(self.case)
+
+    def detect(self, scan: Scan, progress: Callable[[str], object] = lambda stage: None) -> Findings:
+        return self.detector(scan, self.options.threshold, whole_volume=self.options.whole_volume, progress=progress)
+
+    def finish(self, scan: Scan, findings: Findings) -> Outcome:
+        try:
+            before = self._files()
+            outcome = self._store(scan, findings)
+        except Exception as error:
+            return self._failure(error)
+        if removed := [name for name in before if name not in self._files()]:
+            message = f"Removed an earlier result's {listing(removed)}, which no longer matched."
+            return replace(outcome, messages=[*outcome.messages, message])
+        return outcome
+
+    def fail(self, error: Exception) -> Outcome:
+        """Results go only if their input has changed: a mistyped path or a passing fault must not cost them."""
+        stored = read_marker(self.folder).get("settings")
+        if stored and self.case.problem is None and self.stamp not in (None, json.loads(stored)[-1]):
+            with suppress(OSError):
+                self._clear()
+        return self._failure(error)
+
+    def _store(self, scan: Scan, findings: Findings) -> Outcome:
+        current, problem = self._current_marker(), None
+        if not current:
+            self._clear()
+            self._mark()
+        try:
+            findings = write_results(self.folder, scan, findings, self.write, self.options.identify)
+        except OutputError as error:
+            findings, problem = error.findings, error
+        written = {*self.write, *current.get("write", ())} - set(problem.kinds if problem else ())
+        document = findings.document()
+        copy = {} if "json" in written else {"result": document}
+        self._mark(settings=self.settings, write=sorted(written), files=self._files(), **copy)
+        return replace(Outcome.of_document(self.case.id, document), error=problem, is_incomplete=bool(problem))
+
+    def _files(self) -> list[str]:
+        return [name for name in RESULT_FILES if (self.folder / name).exists()]
+
+    def _current_marker(self) -> dict[str, Any]:
+        """The marker, if its files are all there and are what these settings would give."""
+        marker = read_marker(self.folder)
+        return marker if marker.get("settings") == self.settings and set(marker["files"]) <= set(self._files()) else {}
+
+    def _mark(self, **content: Any) -> None:
+        write_json(self.folder / MARKER, {"version": MARKER_VERSION, "input": self.case.identity(), **content})
+
+    def _clear(self) -> None:
+        """An older result must not pass for this one's."""
+        if read_marker(self.folder):
+            self._mark()
+            for path in [*(self.folder / name for name in RESULT_FILES), *self.folder.glob(".partial-*")]:
+                path.unlink(missing_ok=True)
+
+    def _failure(self, error: Exception) -> Outcome:
+        if isinstance(error, NoduleNetError):
+            message = str(error)
+        elif isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            message = f"{self.case.path}: there is not enough memory for it. Free some, or use a larger computer."
+        else:
+            message = f"{self.case.path}: {type(error).__name__}: {error}"
+        return Outcome(self.case.id, str(self.case.path), FAILED, [message], error=error)

@@ -1,0 +1,28 @@
+"""What it takes to open the model files and runs of format 1 as they were."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# What the keys that format 1 lacked stood at.
+FORMAT_1_SETTINGS: dict[str, dict[str, Any]] = {
+    "model": {"outputs": (), "output_width": 0, "knows_grain": False},
+    "inference": {"mass_scales": 1, "smallest_mass_mm": 25.0, "settle": 0, "merge_parts": False},
+    "augment": {"aeration": 0.0, "generate": 0.0},
+}
+_OLD_TYPE_HEAD = "roi_head.types."
+
+
+def weights_from_format_1(weights: Mapping[str, T]) -> dict[str, T]:
+    """The type was part of the RoI head, and stored its constants."""
+    renamed = {
+        name.replace(f"{_OLD_TYPE_HEAD}output.", "output_head.layers.0."): tensor for name, tensor in weights.items()
+    }
+    return {name: tensor for name, tensor in renamed.items() if not name.startswith(_OLD_TYPE_HEAD)}
+
+
+def card_from_format_1(card: dict[str, Any]) -> dict[str, Any]:
+    sections = {name: FORMAT_1_SETTINGS[name] | card[name] for name in ("model", "inference")}
+    sections["inference"]["window"] = 2 * card["model"]["roi_size"] + 8
+    return card | sections | {"has_lung_net": False}

@@ -1,0 +1,41 @@
+"""What a model says of each nodule besides its place and outline. A model file declares these."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from nodulenet.config import Settings
+from nodulenet.nodule import NODULE_TYPES
+
+Value = float | str
+BUILT_IN = ("calcified", "spiculated")  # Each is a field of `Nodule`.
+
+
+class Output(Settings):
+    """One of some `classes`, the probability of a yes, or a number that the network learns in units of `spread`."""
+
+    name: str
+    kind: Literal["classes", "probability", "number"]
+    classes: tuple[str, ...] = ()
+    mean: float = 0.0
+    spread: float = 1.0
+
+    @property
+    def width(self) -> int:
+        return len(self.classes) or 1
+
+    def target(self, label: Value | None) -> float:
+        """What the network should say for a label; NaN teaches nothing."""
+        if self.kind == "classes":
+            return self.classes.index(label) if label in self.classes else math.nan
+        return (label - self.mean) / self.spread if isinstance(label, float | int) else math.nan
+
+    def value(self, channels: np.ndarray) -> Value:
+        """What is reported for the pipeline's channels."""
+        if self.kind == "classes":
+            return self.classes[int(channels.argmax())]
+        return round(float(channels), 4)
+
+
+TYPE = Output(name="type", kind="classes", classes=NODULE_TYPES)

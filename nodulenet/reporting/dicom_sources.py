@@ -1,0 +1,85 @@
+"""What a SEG or an SR takes from its CT, in a form that the standard allows, however the CT's own headers are."""
+
+import copy
+import hashlib
+import re
+from collections.abc import Iterable
+
+import numpy as np
+from pydicom import Dataset
+from pydicom.uid import CTImageStorage
+from pydicom.valuerep import format_number_as_ds
+
+from nodulenet.io.dicom.files import text_of
+from nodulenet.scan import Scan
+
+_DATE = r"[12]\d{3}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+_ANY = r"[^\\]*"
+# These must be present, though they may be empty. Anonymisers remove them, or write what is not allowed.
+_IDENTITY = {
+    **dict.fromkeys(("PatientID", "PatientName", "ReferringPhysicianName"), _ANY),
+    **dict.fromkeys(("AccessionNumber", "StudyID"), r"[^\\]{,16}"),
+    "PatientSex": "[MFO]",
+    "PatientBirthDate": _DATE,
+    "StudyDate": _DATE,
+    "StudyTime": r"(\d\d){1,3}(\.\d+)?",
+}
+_IF_PRESENT = ("IssuerOfPatientID", "StudyDescription")
+_SHARED_UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
+
+
+def uid_from(*parts: object) -> str:
+    """The same for the same parts."""
+    return f"2.25.{int(hashlib.sha256(ascii(parts).encode()).hexdigest()[:32], 16)}"
+
+
+def _decimals(values: Iterable[float]) -> list[str]:
+    return [format_number_as_ds(round(float(value), 8) + 0.0) for value in values]
+
+
+def missing_uids(scan: Scan) -> list[str]:
+    assert scan.dicom is not None
+    return [keyword for keyword in (*_SHARED_UIDS, "SOPInstanceUID") if not scan.dicom.text(keyword)]
+
+
+def _clean_slice(header: Dataset, scan: Scan, position: np.ndarray) -> Dataset:
+    source, grid = Dataset(), scan.grid
+    source.file_meta, source.SOPClassUID = header.file_meta, CTImageStorage
+    source.Rows, source.Columns = (int(text_of(header, keyword)) for keyword in ("Rows", "Columns"))
+    source.ImagePositionPatient = _decimals(position)
+    source.ImageOrientationPatient = _decimals([*grid.axes[2], *grid.axes[1]])
+    source.PixelSpacing = _decimals(grid.spacing[1:])
+    source.SliceThickness = source.SpacingBetweenSlices = _decimals(grid.spacing[:1])[0]
+    source.Modality = "CT"
+    return source
+
+
+def source_images(scan: Scan) -> list[Dataset]:
+    """With the geometry that was read, and with no patient: `add_identity` puts that into what is made from them."""
+    assert scan.dicom is not None
+    headers, grid = scan.dicom.headers, scan.grid
+    if "PerFrameFunctionalGroupsSequence" in headers[0]:
+        sources = copy.deepcopy(headers)
+    else:
+        regular = grid.origin + np.arange(len(headers))[:, None] * grid.steps[0]
+        positions = scan.dicom.positions if scan.dicom.resampled else regular
+        sources = [_clean_slice(header, scan, position) for header, position in zip(headers, positions)]
+    shared = {keyword: scan.dicom.text(keyword) or uid_from(keyword, scan.reference) for keyword in _SHARED_UIDS}
+    own = [text_of(header, "SOPInstanceUID") for header in headers]
+    are_distinct = len(set(own) - {""}) == len(own)
+    for index, source in enumerate(sources):
+        source.update({**shared, **dict.fromkeys(_IDENTITY, ""), "SpecificCharacterSet": "ISO_IR 192"})
+        source.SOPInstanceUID = own[index] if are_distinct else uid_from(index, scan.reference)
+        source.Rows, source.Columns = sources[0].Rows, sources[0].Columns  # Parts may differ; highdicom allows no such.
+    return sources
+
+
+def add_identity(dataset: Dataset, scan: Scan) -> None:
+    """In UTF-8, which holds the text of every character set."""
+    assert scan.dicom is not None
+    dataset.SpecificCharacterSet = "ISO_IR 192"
+    for keyword, form in _IDENTITY.items():
+        text = scan.dicom.text(keyword) or ""
+        setattr(dataset, keyword, text if re.fullmatch(form, text) else "")
+    for keyword in filter(scan.dicom.text, _IF_PRESENT):
+        setattr(dataset, keyword, scan.dicom.text(keyword))

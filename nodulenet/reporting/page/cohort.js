@@ -1,0 +1,82 @@
+// A table of scans that sorts and filters. Only a page of rows is in the document, so that thousands stay quick.
+function showCohort(rows) {
+  const PAGE = 200;
+  const columns = [
+    { key: "id", title: "Scan", style: "text" },
+    { key: "patient", title: "Patient", style: "text" },
+    { key: "date", title: "Date", style: "text" },
+    { key: "status", title: "Status", style: "text" },
+    { key: "nodules", title: "Nodules" },
+    { key: "largest", title: "Largest, mm", digits: 1 },
+    { key: "best", title: "Top probability", digits: 2 },
+    { key: "maker", title: "Maker", style: "text" },
+    { key: "step", title: "Slices, mm", digits: 2 },
+    { key: "warnings", title: "Warnings", style: "long" },
+  ].filter(({ key }) => rows.some((row) => !isEmpty(row[key])));
+  const [table, filters, more, shown] = ["cohort", "filters", "more", "shown"].map((id) => document.getElementById(id));
+  const [heading, body] = [table.createTHead().insertRow(), table.createTBody()];
+  const collator = new Intl.Collator(undefined, { numeric: true });
+  let limit = PAGE;
+
+  function isEmpty(value) {
+    return value === null || value === undefined || value === "";
+  }
+
+  function sortBy(key, sign) {
+    rows.sort(({ [key]: a }, { [key]: b }) => {
+      if (isEmpty(a) || isEmpty(b)) return isEmpty(a) - isEmpty(b);
+      return sign * (typeof a === "number" ? a - b : collator.compare(a, b));
+    });
+  }
+
+  function isWanted(row) {
+    const { text, status, size, warned } = filters.elements;
+    const words = columns.filter(({ style }) => style).map(({ key }) => row[key] ?? "");
+    return (
+      words.join("\n").toLowerCase().includes(text.value.trim().toLowerCase()) &&
+      (!status.value || row.status === status.value) &&
+      (!size.value || (row.largest ?? -1) >= Number(size.value)) &&
+      (!warned.checked || row.warnings)
+    );
+  }
+
+  function draw() {
+    const wanted = rows.filter(isWanted);
+    body.replaceChildren();
+    for (const row of wanted.slice(0, limit)) {
+      const line = body.insertRow();
+      line.classList.toggle("failed", row.status === "failed");
+      for (const { key, style, digits } of columns) {
+        const cell = Object.assign(line.insertCell(), { className: style ?? "" });
+        const text = isEmpty(row[key]) ? "–" : digits ? Number(row[key]).toFixed(digits) : String(row[key]);
+        const isLink = key === "id" && row.link;
+        cell.append(isLink ? Object.assign(document.createElement("a"), { href: row.link, textContent: text }) : text);
+      }
+    }
+    more.hidden = wanted.length <= limit;
+    shown.textContent = `${wanted.length} match` + (more.hidden ? "" : `; the first ${limit} are shown`);
+  }
+
+  for (const { key, title, style } of columns) {
+    const cell = heading.appendChild(Object.assign(document.createElement("th"), { className: style ?? "" }));
+    cell.append(Object.assign(document.createElement("button"), { type: "button", textContent: title }));
+    cell.addEventListener("click", () => {
+      const before = cell.getAttribute("aria-sort");
+      const ascending = before ? before === "descending" : Boolean(style); // Numbers start with the largest.
+      for (const other of heading.cells) other.removeAttribute("aria-sort");
+      cell.setAttribute("aria-sort", ascending ? "ascending" : "descending");
+      sortBy(key, ascending ? 1 : -1);
+      draw();
+    });
+  }
+  filters.addEventListener("input", () => {
+    limit = PAGE;
+    draw();
+  });
+  filters.addEventListener("submit", (event) => event.preventDefault());
+  more.addEventListener("click", () => {
+    limit += PAGE;
+    draw();
+  });
+  draw();
+}

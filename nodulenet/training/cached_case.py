@@ -1,0 +1,82 @@
+"""A training case whose arrays stay on disk, where patches are read without loading the volume."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from nodulenet.datasets.instances import Marks
+from nodulenet.errors import DataError
+from nodulenet.io.marks import Annotation
+from nodulenet.scan import Grid
+
+ARRAY_TYPES = {"hu": "<i2", "labels": "<u2", "places": "<i2", "near_lungs": "?"}
+Region = tuple[slice, ...]
+
+
+@lru_cache(maxsize=128)
+def _mapped(path: Path, shape: tuple[int, ...]) -> np.ndarray:
+    """Kept open, since whole chests are cut from again and again, and the first touch of a page is slow."""
+    try:
+        return np.memmap(path, ARRAY_TYPES[path.name], "r", shape=shape)
+    except (OSError, ValueError) as error:
+        raise DataError(f"{path.parent}: this part of the cache is damaged ({error}). Delete it.") from error
+
+
+@dataclass(frozen=True)
+class CachedCase:
+    """An axial volume of cubic voxels."""
+
+    id: str
+    voxels: Path  # the folder of what follows from the image alone
+    drawing: Path | None  # and that of its mask
+    grid: Grid
+    slice_mm: float
+    cells: Grid  # the coarse grid of the lungs
+    has_lungs: bool
+    searched_litres: float
+    marks: Marks
+    rejected: tuple[Annotation, ...]
+    partly_labelled: bool
+
+    @property
+    def nodules(self) -> tuple[Annotation, ...]:
+        return self.marks.nodules
+
+    @property
+    def ignored(self) -> tuple[Annotation, ...]:
+        return self.marks.ignored
+
+    @property
+    def counts_false_marks(self) -> bool:
+        """Whether it says how many false positives a scan gets."""
+        return self.has_lungs and not self.partly_labelled
+
+    def hu(self, region: Region | None = None) -> np.ndarray:
+        return self._read(self.voxels / "hu", region)
+
+    def labels(self, region: Region | None = None) -> np.ndarray:
+        assert self.drawing is not None
+        return self.marks.relabelled(self._read(self.drawing / "labels", region))
+
+    def _read(self, path: Path, region: Region | None) -> np.ndarray:
+        return np.array(_mapped(path, self.grid.shape)[region or ()])
+
+    def place(self, rng: np.random.Generator, towards_surface: bool = False) -> np.ndarray:
+        """A random voxel of the lungs, or of anywhere in a crop. Places are stored from the surface inwards."""
+        path, row_bytes = self.voxels / "places", 6
+        index = int(rng.random() ** (2 if towards_surface else 1) * (path.stat().st_size // row_bytes))
+        return np.fromfile(path, ARRAY_TYPES["places"], 3, offset=index * row_bytes).astype(float)
+
+    def is_unlabelled(self, voxels: np.ndarray) -> np.ndarray:
+        """Whether each of `voxels[n, 3]` may lie in a nodule that nobody listed."""
+        if not self.partly_labelled:
+            return np.zeros(len(voxels), bool)
+        near_lungs = _mapped(self.voxels / "near_lungs", self.cells.shape)
+        points = self.grid.to_world(voxels)
+        cells = self.cells.to_voxels(points).astype(int).clip(0, np.subtract(self.cells.shape, 1))
+        unlabelled = near_lungs[tuple(cells.T)]
+        for mark in self.rejected:
+            unlabelled &= np.linalg.norm(points - mark.center_mm, axis=1) > mark.diameter_mm / 2 + 3
+        return unlabelled

@@ -1,0 +1,57 @@
+"""From the columns that a config names, and what the data holds in them, to a model's outputs."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+
+import numpy as np
+
+from nodulenet.errors import DataError, UsageError, listing
+from nodulenet.io.marks import POSITION_COLUMNS, Annotation
+from nodulenet.io.tables import plain_name
+from nodulenet.nodule import Nodule
+from nodulenet.nodule_outputs import BUILT_IN, TYPE, Output, Value
+
+_MOST_CLASSES = 20
+_INNER_NAMES = ("boxes", "scores", "masks", "types", "lungs", "tight", "solid_share", "screening", "box", "roi")
+
+
+def label_of(nodule: Annotation, name: str) -> Value | None:
+    return nodule.values.get(plain_name(name))
+
+
+def _from_labels(name: str, labels: list[Value]) -> Output:
+    numbers = [label for label in labels if not isinstance(label, str)]
+    words = sorted({label for label in labels if isinstance(label, str)})
+    if numbers and words:
+        raise DataError(f"The column '{name}' holds both numbers and words ({listing(words)}). Use one or the other.")
+    if len(words) > _MOST_CLASSES:
+        raise DataError(f"The column '{name}' has {len(words)} different words, and {_MOST_CLASSES} can be learnt.")
+    if set(labels) <= {0, 1}:
+        return Output(name=name, kind="probability")
+    if name in BUILT_IN:
+        raise DataError(f"The column '{name}' must hold yes or no, or 1 or 0.")
+    if words:
+        return Output(name=name, kind="classes", classes=tuple(words))
+    return Output(name=name, kind="number", mean=float(np.mean(numbers)), spread=float(np.std(numbers)))
+
+
+def declare_outputs(names: Sequence[str], nodules: list[Annotation], inherited: Sequence[Output]) -> tuple[Output, ...]:
+    """An output that the data cannot teach is kept if the starting model has it; a built-in one is else left out."""
+    taken = {plain_name(name) for name in (*(field.name for field in fields(Nodule)), *POSITION_COLUMNS)}
+    taken = (taken | set(map(plain_name, _INNER_NAMES))) - set(BUILT_IN)
+    known, outputs = {output.name: output for output in inherited}, [TYPE]
+    for name in dict.fromkeys(name for name in names if name != TYPE.name):
+        if plain_name(name) in taken:
+            raise UsageError(f"model.outputs names '{name}', which results already have. Rename the column.")
+        labels = [label for nodule in nodules if (label := label_of(nodule, name)) is not None]
+        if len(set(labels)) > 1:
+            outputs.append(_from_labels(name, labels))
+        elif name in known:
+            outputs.append(known[name])
+        elif name not in BUILT_IN:
+            columns = listing(sorted({column for nodule in nodules for column in nodule.values})) or "none"
+            raise DataError(
+                f"model.outputs names '{name}', and the training nodules have no two different values of it. "
+                f"Their columns are: {columns}."
+            )
+    return tuple(outputs)

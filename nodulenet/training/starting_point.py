@@ -1,0 +1,33 @@
+"""Starting from a model's weights, though it may lack some of the new model's parts, or have more."""
+
+import json
+
+from nodulenet.config import Config
+from nodulenet.errors import UsageError, listing
+from nodulenet.inference.model_file import StoredModel, load_model
+from nodulenet.model.network import NoduleNet
+from nodulenet.nodule_outputs import Output
+
+_OPTIONAL_PARTS = ("output_head.", "grain.")
+
+
+def starting_model(config: Config) -> StoredModel | None:
+    source = config.train.init_from
+    return None if source is None else load_model(None if source == "bundled" else source)
+
+
+def take_weights(network: NoduleNet, outputs: tuple[Output, ...], start: StoredModel, config: Config) -> None:
+    """Outputs are paired by name and kind. What the starting model lacks keeps its fresh weights."""
+    own, theirs = network.state_dict(), start.network.state_dict()
+    fitting = {name for name in own if name in theirs and own[name].shape == theirs[name].shape}
+    if any(not any(part in name for part in _OPTIONAL_PARTS) for name in {*own, *theirs} - fitting):
+        settings = [(key, value) for key, value in start.card.model if value != getattr(config.model, key)]
+        advice = listing([f"model.{key}={json.dumps(value)}" for key, value in settings])
+        raise UsageError(f"train.init_from={config.train.init_from} has another architecture: {advice}. Use that.")
+    network.load_state_dict({name: theirs[name] for name in fitting if ".layers." not in name}, strict=False)
+    layers = zip(start.card.outputs, start.network.output_head.layers)
+    learnt = {(output.name, output.kind, output.classes): layer.state_dict() for output, layer in layers}
+    for output, layer in zip(outputs, network.output_head.layers):
+        weights = learnt.get((output.name, output.kind, output.classes))
+        if weights and weights["weight"].shape == layer.weight.shape:
+            layer.load_state_dict(weights)
