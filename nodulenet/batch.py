@@ -8,11 +8,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from nodulenet.errors import DataError, listing
 from nodulenet.files import StrPath, locked
 from nodulenet.inference.detector import Detector
 from nodulenet.io.cases import Case, find_cases
-from nodulenet.job import Job, Options
-from nodulenet.naming import check_template, named
+from nodulenet.io.tables import nearly_known
+from nodulenet.job import DEFAULT_OPTIONS, Job, Options
+from nodulenet.naming import named
 from nodulenet.output_kinds import PREDICTIONS
 from nodulenet.ranks import joined
 from nodulenet.reporting.cohort import Outcome, write_tables
@@ -22,7 +24,6 @@ __all__ = ["Options", "Outcome", "predict_batch"]
 
 Progress = Callable[[str, int, int], object]
 _HEADERS_KEPT = 16
-_DEFAULTS = Options()
 _RENAMED = "Another input has the same name, so this id got a number. Ids with the same number may be other patients'."
 
 
@@ -41,7 +42,7 @@ def _detected(job: Job, reading: Future[Scan], stage: Callable[[str], object]) -
     """Runs the network, and returns the step that is left."""
     try:
         scan = reading.result()
-        findings = job.detect(scan, stage)
+        findings = job.graded(job.detect(scan, stage))
     except Exception as error:  # One scan's fault, of whatever kind, must not stop the rest.
         return partial(job.fail, error)
     stage("writing")
@@ -73,6 +74,16 @@ def _find(paths: Sequence[StrPath], series: str | None) -> list[Case]:
     return found
 
 
+def _check_points(options: Options, cases: list[Case]) -> None:
+    """A table may cover more scans than are given, but a slip in its ids must not pass for scans without points."""
+    ids = {case.id for case in cases}
+    if options.points is not None and (ids.isdisjoint(options.points) or nearly_known(options.points, ids)):
+        names = listing(nearly_known(options.points, ids) or list(options.points))
+        raise DataError(
+            f"The points are for {names or 'no scan'}, and the scans' ids are {listing(sorted(ids))}. Mend the ids."
+        )
+
+
 def _as_renamed(outcome: Outcome) -> Outcome:
     return replace(outcome, messages=[*outcome.messages, _RENAMED], is_renamed=True)
 
@@ -81,19 +92,18 @@ def predict_batch(
     inputs: StrPath | Sequence[StrPath],
     output: StrPath,
     detector: Detector,
-    options: Options = _DEFAULTS,
+    options: Options = DEFAULT_OPTIONS,
     progress: Progress = lambda stage, done, total: None,
     on_failure: Callable[[Outcome], object] = lambda outcome: None,
 ) -> list[Outcome]:
     """Writes every scan's files, `predictions.csv` and `status.csv`. Under torchrun, every rank calls this."""
     paths, output = [inputs] if isinstance(inputs, str | os.PathLike) else inputs, Path(output)
     options = options.checked(detector)
-    if options.name is not None:
-        check_template(options.name)
 
     with joined(detector.device, trains=False) as ranks, ExitStack() as held:
         ranks.on_first(lambda: held.enter_context(locked(output)))
         cases, numbered = ranks.on_first(lambda: named(_find(paths, options.series), output, options.name))
+        _check_points(options, cases)
         jobs = [Job(case, output, detector, options) for case in cases[ranks.rank :: ranks.count]]
         own = {job.case.id: earlier for job in jobs if (earlier := job.earlier())}
         for outcome in _run([job for job in jobs if job.case.id not in own], progress):

@@ -80,7 +80,7 @@ class InferenceConfig(Settings):
     mass_zoom: NonNegativeFloat = _key(2.3, "Screen again, this much coarser, for masses; 0 is off.")
     mass_scales: PositiveInt = _key(2, "How many times to do so, each `mass_zoom` coarser than the last.")
     smallest_mass_mm: PositiveFloat = _key(16.0, "The smallest candidate of the first such pass.")
-    settle: NonNegativeInt = _key(2, "Times that a finding's window is centred again on its mask.")
+    settle: NonNegativeInt = _key(5, "Times that a finding's window is centred again on its mask.")
     merge_parts: bool = _key(True, "Drop findings that lie inside a larger one.")
     tile: tuple[PositiveInt, PositiveInt, PositiveInt] = _key((192, 320, 384), "The largest tile, in voxels: z, y, x.")
 
@@ -158,3 +158,4 @@ class Calibration(Settings):
     default_threshold: Share = 0.5
     has_masks: bool = True
     has_types: bool = True
+    is_reliable: bool = True  # whether it rests on enough whole scans

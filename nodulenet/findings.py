@@ -3,7 +3,7 @@
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 from nodulenet import NOTICE, __version__
 from nodulenet.errors import DataError, UsageError
 from nodulenet.files import StrPath, write_json
-from nodulenet.nodule import Nodule
+from nodulenet.nodule import Nodule, Unmeasured, as_point
 from nodulenet.output_kinds import file_of
 from nodulenet.result_folder import SCHEMA_VERSION, damaged, read_document
 from nodulenet.scan import RAS_TO_LPS, Grid, Scan
@@ -43,6 +43,10 @@ class Findings:
     run_time: str | None = field(default_factory=_now, compare=False)
     searched_ml: Mapping[str, float] | None = field(default=None, hash=False)  # of the `left` and the `right` lung
     lung_mask: Callable[[], np.ndarray] | None = field(default=None, repr=False, compare=False)  # 1 left, 2 right
+    lungs_wholly_searched: bool | None = None
+    unmeasured: tuple[Unmeasured, ...] = ()  # of the points that `Detector.measure` was given
+    assessment: Mapping[str, Any] | None = field(default=None, hash=False)  # the exam's category by a guideline
+    review: str | None = None  # that a reader has changed these findings, in words
 
     def __post_init__(self) -> None:
         nodules = tuple(self.nodules)
@@ -68,7 +72,9 @@ class Findings:
         return self.with_nodules(self.nodules[index]) if isinstance(index, slice) else self.nodules[index]
 
     def with_nodules(self, nodules: Iterable[Nodule]) -> "Findings":
-        return replace(self, nodules=tuple(nodules))
+        """Categories go, since they may no longer hold."""
+        ungraded = (replace(n, category=None, category_row=None) if n.category else n for n in nodules)
+        return replace(self, nodules=tuple(ungraded), assessment=None)
 
     def with_changed(self, id: str, **changes: Any) -> "Findings":
         """With other values for some fields of one nodule."""
@@ -108,6 +114,10 @@ class Findings:
             "nodules": [nodule.record() for nodule in self],
             "run_time": self.run_time,
             "searched_ml": self.searched_ml,
+            "lungs_wholly_searched": self.lungs_wholly_searched,
+            "unmeasured": [asdict(point) for point in self.unmeasured],
+            "assessment": self.assessment,
+            "review": self.review,
         }
 
     def save(self, folder: StrPath) -> None:
@@ -144,6 +154,13 @@ class Findings:
             run_time=document.get("run_time"),
             searched_ml=document.get("searched_ml"),
             lung_mask=partial(_labels, lungs_file) if lungs_file.exists() else None,
+            lungs_wholly_searched=document.get("lungs_wholly_searched"),
+            unmeasured=tuple(
+                Unmeasured(point["label"], as_point(point["center_mm"]), point["remark"])
+                for point in document.get("unmeasured", ())
+            ),
+            assessment=document.get("assessment"),
+            review=document.get("review"),
         )
 
 

@@ -1,7 +1,7 @@
 """One scan's way from its files to its result folder."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,9 +11,11 @@ from nodulenet import __version__
 from nodulenet.errors import NoduleNetError, listing
 from nodulenet.files import write_json
 from nodulenet.findings import Findings
+from nodulenet.followup.guidelines import graded, guideline_named
 from nodulenet.inference.detector import Detector
 from nodulenet.io.cases import Case
 from nodulenet.io.scans import read_case
+from nodulenet.nodule import Point
 from nodulenet.output_kinds import DEFAULT_OUTPUTS, MARKER, RESULT_FILES, checked_outputs
 from nodulenet.reporting.cohort import FAILED, Outcome, read_outcome
 from nodulenet.reporting.outputs import OutputError, write_results
@@ -29,19 +31,28 @@ class Options:
     series: str | None = None
     identify: bool = False
     name: str | None = None  # a template for the ids
+    guideline: str | None = None
+    points: Mapping[str, Sequence[Point]] | None = None  # by id: measure at these, and do not search
 
     def checked(self, detector: Detector) -> "Options":
+        if self.guideline is not None:
+            guideline_named(self.guideline)
         return replace(self, threshold=detector.threshold_for(self.threshold), write=checked_outputs(self.write))
 
 
+DEFAULT_OPTIONS = Options()
+
+
 class Job:
-    """Its steps are `read`, `detect` and `finish`, or `fail`. Its marker says what made the files beside it."""
+    """Its steps are `read`, `detect`, `graded` and `finish`, or `fail`. A marker says what made its files."""
 
     def __init__(self, case: Case, output: Path, detector: Detector, options: Options) -> None:
         self.case, self.folder, self.detector, self.options = case, output / case.id, detector, options
         self.write = set(options.write) - {"csv"}  # A results folder has one table for all its scans.
         choices = {name: getattr(options, name) for name in ("threshold", "whole_volume", "series", "identify")}
         choices["precision"] = str(detector.precision)
+        self.points = None if options.points is None else options.points.get(case.id, ())
+        choices["points"] = self.points
         self.stamp = case.stamp()
         self.settings = json.dumps([__version__, detector.model.sha256, choices, self.stamp])
 
@@ -53,11 +64,24 @@ class Job:
         outcome = read_outcome(self.folder)
         return None if outcome.status == FAILED else replace(outcome, reused=True)
 
+    def stored(self) -> Findings | None:
+        """An earlier run's findings, if they are what `detect` would give, whatever was written of them."""
+        with suppress(NoduleNetError):
+            if read_marker(self.folder).get("settings") == self.settings:
+                findings = Findings.load(self.folder)
+                return findings.with_nodules(findings) if findings.lung_mask or "lungs" not in self.write else None
+        return None
+
     def read(self) -> Scan:
         return read_case(self.case)
 
     def detect(self, scan: Scan, progress: Callable[[str], object] = lambda stage: None) -> Findings:
+        if self.points is not None:
+            return self.detector.measure(scan, self.points, progress=progress)
         return self.detector(scan, self.options.threshold, whole_volume=self.options.whole_volume, progress=progress)
+
+    def graded(self, findings: Findings) -> Findings:
+        return graded(findings, self.options.guideline) if self.options.guideline else findings
 
     def finish(self, scan: Scan, findings: Findings) -> Outcome:
         try:
@@ -90,7 +114,9 @@ class Job:
         written = {*self.write, *current.get("write", ())} - set(problem.kinds if problem else ())
         document = findings.document()
         copy = {} if "json" in written else {"result": document}
-        self._mark(settings=self.settings, write=sorted(written), files=self._files(), **copy)
+        self._mark(
+            settings=self.settings, guideline=self.options.guideline, write=sorted(written), files=self._files(), **copy
+        )
         return replace(Outcome.of_document(self.case.id, document), error=problem, is_incomplete=bool(problem))
 
     def _files(self) -> list[str]:
@@ -99,7 +125,8 @@ class Job:
     def _current_marker(self) -> dict[str, Any]:
         """The marker, if its files are all there and are what these settings would give."""
         marker = read_marker(self.folder)
-        return marker if marker.get("settings") == self.settings and set(marker["files"]) <= set(self._files()) else {}
+        is_alike = marker.get("settings") == self.settings and marker.get("guideline") == self.options.guideline
+        return marker if is_alike and set(marker["files"]) <= set(self._files()) else {}
 
     def _mark(self, **content: Any) -> None:
         write_json(self.folder / MARKER, {"version": MARKER_VERSION, "input": self.case.identity(), **content})

@@ -11,7 +11,7 @@ from pydicom.datadict import tag_for_keyword
 from nodulenet.errors import ScanError, UsageError
 from nodulenet.io.cases import Case
 from nodulenet.io.dicom.files import read_headers
-from nodulenet.output_kinds import INDEX, PREDICTIONS, RESULT_FILES, STATUS
+from nodulenet.output_kinds import FOLLOWUP_FILES, INDEX, PREDICTIONS, RESULT_FILES, STATUS
 from nodulenet.result_folder import read_marker
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\\ud800-\udfff<>:"|?*]|^[. ]|[. ]$')
@@ -24,7 +24,7 @@ def _path_part(field: str) -> int | None:
     return int(field) if re.fullmatch(r"-[1-9]\d*", field) else _PATH_FIELDS.get(field)
 
 
-def check_template(template: str) -> None:
+def _check_template(template: str) -> None:
     fields = _FIELD.findall(template)
     unknown = [field for field in fields if _path_part(field) is None and not (field and tag_for_keyword(field))]
     if unknown or not fields or set("{}") & set(_FIELD.sub("", template)):
@@ -79,8 +79,10 @@ def _may_use(folder: Path, case: Case) -> bool:
 
 def named(cases: list[Case], output: Path, template: str | None = None) -> tuple[list[Case], set[str]]:
     """Each distinct case with its id; and the ids that got a number, since their name was taken."""
+    if template is not None:
+        _check_template(template)
     unique = {case.identity(): _with_template(case, template) for case in cases}
-    taken, names, numbered = {PREDICTIONS, STATUS, INDEX}, {}, set()
+    taken, names, numbered = {PREDICTIONS, STATUS, INDEX, *FOLLOWUP_FILES}, {}, set()
     for identity, case in sorted(unique.items()):
         stem = folder_name(case.id)
         for name in (stem if number == 1 else f"{stem}-{number}" for number in count(1)):

@@ -23,7 +23,7 @@ def sphere_diameter(volume_mm3: float) -> float:
     return float(np.cbrt(6 * volume_mm3 / np.pi))
 
 
-def _point(values: ArrayLike) -> Point:
+def as_point(values: ArrayLike) -> Point:
     x, y, z = np.round(np.asarray(values, float), 3).tolist()
     return x, y, z
 
@@ -65,12 +65,16 @@ class Nodule:
     solid_diameter_mm: float | None = None
     pleura_mm: float | None = None
     outputs: Mapping[str, float | str] = field(default_factory=dict, hash=False)  # whatever else the model has learnt
+    category: str | None = None  # by a guideline, if one was asked for
+    category_row: str | None = None
+    tracking_uid: str | None = None  # shared with the same nodule in other scans, once they are compared
+    review: str | None = None  # what a reader decided, in words
 
     def __post_init__(self) -> None:
         if self.type not in (*NODULE_TYPES, None):
             raise UsageError(f"A nodule's type is {', '.join(NODULE_TYPES)} or None, not {self.type!r}.")
         if not self.id:
-            place = ascii((_point(self.center_mm), int(self.volume_mm3), int(self.label)))
+            place = ascii((as_point(self.center_mm), int(self.volume_mm3), int(self.label)))
             object.__setattr__(self, "id", "n" + hashlib.sha256(place.encode()).hexdigest()[:8])
         if round(self.exact_volume_mm3) != self.volume_mm3:  # It was not stored, or the volume was edited.
             object.__setattr__(self, "exact_volume_mm3", float(self.volume_mm3))
@@ -98,18 +102,19 @@ class Nodule:
         values = scan.hu[tuple(map(slice, first, last))][mask]
         corners = scan.grid.to_world(list(product(*zip(first, last))))
         centre = known.pop("center_mm", scan.grid.to_world(np.argwhere(mask).mean(0) + first + 0.5))
+        long_axis, short_axis = round(shape.long_axis_mm, 1), round(shape.short_axis_mm, 1)
         known = {"probability": 1.0, "type": None, "lung": None, **known}
         return cls(
             **known,
             label=label,
-            center_mm=_point(centre),
-            box_mm=(_point(corners.min(0)), _point(corners.max(0))),
+            center_mm=as_point(centre),
+            box_mm=(as_point(corners.min(0)), as_point(corners.max(0))),
             diameter_mm=round(sphere_diameter(shape.volume_mm3), 2),
             volume_mm3=round(shape.volume_mm3),
             exact_volume_mm3=shape.volume_mm3,
-            long_axis_mm=round(shape.long_axis_mm, 1),
-            short_axis_mm=round(shape.short_axis_mm, 1),
-            mean_diameter_mm=round((shape.long_axis_mm + shape.short_axis_mm) / 2, 1),
+            long_axis_mm=long_axis,
+            short_axis_mm=short_axis,
+            mean_diameter_mm=(round(10 * (long_axis + short_axis)) + 1) // 2 / 10,  # half up, as guidelines have it
             mean_hu=round(float(values.mean()), 1),
             min_hu=round(float(values.min()), 1),
             max_hu=round(float(values.max()), 1),
@@ -140,3 +145,12 @@ class Nodule:
         known = {each.name: record[each.name] for each in fields(cls) if each.repr and each.name in record}
         known.update(center_mm=tuple(record["center_mm"]), box_mm=tuple(map(tuple, record["box_mm"])))
         return cls(**known, mask=mask, mask_start=start)
+
+
+@dataclass(frozen=True)
+class Unmeasured:
+    """A point that was given, and has no nodule."""
+
+    label: int
+    center_mm: Point
+    remark: str

@@ -1,12 +1,13 @@
 """Generated chest scans with known nodules, for the demo, smoke runs and tests."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nodulenet.scan import Grid, Scan
 
 _LUNG_HU, _TISSUE_HU, _BONE_HU = -850.0, 40.0, 600.0
+_TABLE_MOVE_MM, _BREATH = np.array([6.0, -14, 85]), np.array([[1.08], [1.03], [1.01]])
 
 
 @dataclass(frozen=True)
@@ -107,3 +108,28 @@ def make_phantom(
     hu += rng.standard_normal(shape, np.float32) * 20
     scan = Scan(hu.round().clip(-1024, None).astype(np.int16), grid, f"phantom-{seed}", "generated phantom")
     return Phantom(scan, labels, np.reshape(centres, (-1, 3)), np.array(diameters_mm, float))
+
+
+def with_nodules(scan: Scan, centers_mm: np.ndarray, diameters_mm: tuple[float, ...]) -> Scan:
+    """With a solid ball at each centre; a diameter of 0 adds none."""
+    hu = scan.hu.copy()
+    for centre, diameter in (pair for pair in zip(centers_mm, diameters_mm) if pair[1]):
+        region, share = ellipsoid_share(scan.grid, centre, np.full(3, diameter / 2))
+        hu[region] = np.maximum(hu[region], hu[region] + share * (_TISSUE_HU - _LUNG_HU) * (hu[region] < -300))
+    return replace(scan, hu=hu)
+
+
+def make_followup(
+    seed: int = 0, extent_mm: tuple[float, float, float] = (170.0, 180.0, 260.0)
+) -> tuple[Scan, Scan, np.ndarray]:
+    """Two scans of one chest, and the nodules' centres in the first: one grows, one stays, one goes and one comes.
+
+    The second has a deeper breath, and another table position.
+    """
+    spacing, earlier_mm, later_mm = (2.0, 1.0, 1.0), (8.0, 10.0, 7.0, 0.0), (10.1, 10.0, 0.0, 8.0)
+    centres = make_phantom(seed, (11.0,) * 4, extent_mm, spacing).centers_mm
+    clear = make_phantom(seed, (), extent_mm, spacing).scan
+    deeper = replace(clear, grid=Grid(clear.grid.shape, clear.grid.origin + _TABLE_MOVE_MM, clear.grid.steps * _BREATH))
+    moved = deeper.grid.to_world(clear.grid.to_voxels(centres))
+    earlier, later = with_nodules(clear, centres, earlier_mm), with_nodules(deeper, moved, later_mm)
+    return replace(earlier, id="earlier"), replace(later, id="later"), centres

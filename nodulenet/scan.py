@@ -28,6 +28,11 @@ _STUDY_KEYWORDS = {
 _PATIENT_KEYWORDS = {"patient_id": "PatientID", "patient_name": "PatientName"}
 
 
+def uid_from(*parts: object) -> str:
+    """A DICOM UID that is the same for the same parts."""
+    return f"2.25.{int(hashlib.sha256(ascii(parts).encode()).hexdigest()[:32], 16)}"
+
+
 @dataclass(frozen=True)
 class Grid:
     """Where an array's voxels lie. `steps[i]` is the LPS vector from one voxel to the next along array axis i."""
@@ -152,6 +157,7 @@ class Scan:
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     dicom: DicomSource | None = field(default=None, compare=False)
+    is_partial: bool = False  # Its files hold lung that it does not.
     # Not an argument, so that a copy with other voxels is checked again.
     checked: bool = field(default=False, init=False, compare=False)
 

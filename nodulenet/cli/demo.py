@@ -1,15 +1,36 @@
-"""Run the bundled model on a generated chest phantom."""
+"""Run the bundled model on a generated chest, and on a generated follow-up."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from nodulenet.cli.compare import show_comparison
 from nodulenet.cli.predict import predict_and_show
+
+if TYPE_CHECKING:
+    from nodulenet.inference.detector import Detector
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, default=Path("out/demo"), metavar="DIR", help="default: %(default)s"
     )
+
+
+def _follow_up(output: Path, detector: "Detector") -> int:
+    from nodulenet.comparison import compare_batch
+    from nodulenet.job import Options
+    from nodulenet.phantom import make_followup
+    from nodulenet.reporting.nifti import write_nifti
+    from nodulenet.terminal import say
+
+    scans = make_followup()[:2]
+    paths = [output / f"{scan.id}.nii.gz" for scan in scans]
+    for path, scan in zip(paths, scans):
+        write_nifti(path, scan.hu, scan.grid)
+    say("\nA generated follow-up, in which one nodule doubles, one stays, one goes and one comes:")
+    options = Options(guideline="lung-rads")
+    return show_comparison(compare_batch(paths, output, detector, options, ["2024-01-15", "2024-07-15"]), output)
 
 
 def run(args: Namespace) -> int:
@@ -25,7 +46,9 @@ def run(args: Namespace) -> int:
     for centre, diameter in zip(phantom.centers_mm, phantom.diameters_mm):
         say("  {:4.1f} mm at {:.1f}, {:.1f}, {:.1f}".format(diameter, *centre))
     say("")
-    status = predict_and_show([str(path)], args.output, Detector.load(), Options(), args.debug)
+    detector = Detector.load()
+    status = predict_and_show([str(path)], args.output, detector, Options(), args.debug)
+    status |= _follow_up(args.output / "followup", detector)
     for report in sorted(args.output.glob("phantom*/report.html"), key=lambda path: path.stat().st_mtime)[-1:]:
         say(f"Open the report: {report.resolve().as_uri()}")
     return status

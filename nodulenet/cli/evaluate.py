@@ -14,6 +14,11 @@ def _columns(text: str) -> dict[str, str]:
     return {pair[0]: pair[1] for pair in pairs}
 
 
+def add_columns_argument(parser: ArgumentParser) -> None:
+    help = "the tables' own names, such as seriesuid=LNDbID,coordX=x; diameter_mm=w+h+d is the mean of a box's sides"
+    parser.add_argument("--columns", type=_columns, default={}, metavar="OURS=THEIRS,...", help=help)
+
+
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -25,13 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--annotations", type=Path, required=True, metavar="CSV", help="the true nodules")
     add("--excluded", type=Path, metavar="CSV", help="findings that are neither hits nor false positives")
     add("--scans", type=Path, metavar="LIST", help="the ids of the scans that were run, such as predict's status.csv")
-    add(
-        "--columns",
-        type=_columns,
-        default={},
-        metavar="OURS=THEIRS,...",
-        help="the tables' own names, such as seriesuid=LNDbID,coordX=x; diameter_mm=w+h+d is the mean of a box's sides",
-    )
+    add_columns_argument(parser)
     add("-o", "--output", type=Path, metavar="DIR", help="write froc.png and evaluation.json here")
     add("--json", action="store_true", help="print JSON instead of a table")
 

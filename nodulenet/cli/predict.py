@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nodulenet.allocator import long_lived
+from nodulenet.errors import listing
 from nodulenet.output_kinds import DEFAULT_OUTPUTS, KINDS
 
 if TYPE_CHECKING:
@@ -35,14 +36,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--precision", default="auto", metavar="P", help="of screening: auto, float32, bfloat16 or float16")
     add("--series", metavar="UID", help="the DICOM series to read (default: the best axial chest CT)")
     add("--identify", action="store_true", help="name the patient in the tables, the JSON and report.html")
+    add("--guideline", choices=("lung-rads", "fleischner"), help="give each nodule and scan its category")
     add("--name", metavar="TEMPLATE", help="for the ids, such as {parent}_{name} or {PatientID}_{StudyDate}")
 
 
 def predict_and_show(scans: list[str], output: Path, detector: "Detector", options: "Options", debug: bool) -> int:
     from nodulenet.batch import predict_batch
-    from nodulenet.cli.printing import show_outcomes
+    from nodulenet.cli.printing import show_outcomes, showing_progress
     from nodulenet.reporting.cohort import FAILED
-    from nodulenet.terminal import printable, progress_bar, say
+    from nodulenet.terminal import say
 
     def on_failure(outcome: "Outcome") -> None:
         if debug:
@@ -50,29 +52,31 @@ def predict_and_show(scans: list[str], output: Path, detector: "Detector", optio
         say(f"error: {outcome.error if outcome.is_incomplete else outcome.messages[0]}", stderr=True)
 
     is_first = os.environ.get("RANK", "0") == "0"
-    with progress_bar(is_first) as bar:
-        task = bar.add_task("Looking for scans", total=None)
-
-        def progress(stage: str, done: int, total: int) -> None:
-            bar.update(task, description=printable(stage), completed=done, total=total)
-            if bar.disable and total > 1 and stage.endswith(": reading"):
-                say(f"[{done + 1}/{total}] {stage}", stderr=True)
-
+    with showing_progress(is_first) as progress:
         outcomes = predict_batch(scans, output, detector, options, progress, on_failure)
     if is_first:
-        show_outcomes(outcomes, output, detector.threshold_for(options.threshold))
+        show_outcomes(
+            outcomes, output, None if options.points is not None else detector.threshold_for(options.threshold)
+        )
+        if unused := [name for name in options.points or () if name not in {outcome.id for outcome in outcomes}]:
+            say(f"warning: these scans have points, and were not given: {listing(unused)}.", stderr=True)
         if options.name is None and any(outcome.is_renamed for outcome in outcomes):
             advice = "--name '{parent}_{name}' or --name '{PatientID}_{StudyDate}' gives ids that say whose they are."
             say(f"warning: some inputs have the same name, and their ids got numbers. {advice}", stderr=True)
     return int(any(outcome.status == FAILED or outcome.is_incomplete for outcome in outcomes))
 
 
-def run(args: Namespace) -> int:
+def detector_and_options(args: Namespace) -> tuple["Detector", "Options"]:
     with long_lived():
-        from nodulenet.batch import Options
         from nodulenet.inference.detector import Detector
+        from nodulenet.job import Options
 
     detector = Detector.load(args.model, args.device, precision=args.precision)
     threshold = detector.threshold_for(args.threshold, args.false_positives)
-    options = Options(threshold, args.write, args.whole_volume, args.series, args.identify, args.name)
-    return predict_and_show(args.scans, args.output, detector, options, args.debug)
+    return detector, Options(
+        threshold, args.write, args.whole_volume, args.series, args.identify, args.name, args.guideline
+    )
+
+
+def run(args: Namespace) -> int:
+    return predict_and_show(args.scans, args.output, *detector_and_options(args), args.debug)

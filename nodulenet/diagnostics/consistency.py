@@ -41,7 +41,7 @@ class _Way:
     autocast: bool = False
 
     def results(self, state: dict[str, Tensor], calls: Sequence[Call]) -> Results:
-        self.owner.load_state_dict(state)
+        self.owner.load_state_dict(state, strict=False)  # TorchScript counts constant buffers as state.
         self.owner.zero_grad()
         results: Results = {}
         terms = []

@@ -100,7 +100,8 @@ class Coverage:
         """Whole lungs are about as tall as the pair is wide."""
         low, high = np.percentile(np.argwhere(self.is_lung), [0.2, 99.8], axis=0)
         height, _, width = (high - low + 1) * self.mask.cell_mm
-        is_whole = not self.is_lung[[0, -1]].any()
+        areas = self.is_lung.sum((1, 2))
+        is_whole = max(areas[0], areas[-1]) < 0.3 * areas.max()
         if height < 440 and width < 420 and not (is_whole and min(self.searched_ml.values()) and height < 0.42 * width):
             return []
         return [f"The lungs come out {height:.0f} mm tall and {width:.0f} mm wide, an impossible size. {CHECK_SPACING}"]

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from nodulenet.errors import ModelError, UsageError
@@ -14,13 +16,18 @@ from nodulenet.findings import Findings
 from nodulenet.inference.coverage import Coverage
 from nodulenet.inference.measuring import border_warnings, measure_nodule
 from nodulenet.inference.model_file import StoredModel, load_model
+from nodulenet.inference.points import same_nodule_warnings, sort_out
 from nodulenet.io.scans import read_scan
+from nodulenet.nodule import Nodule
 from nodulenet.pipeline.devices import choose_device, choose_precision
+from nodulenet.pipeline.pointing import outline_at
 from nodulenet.pipeline.stages import within_memory
 from nodulenet.scan import Scan
 
 _NO_LUNGS = "No lungs were found, as in a crop, so the whole volume was searched."
 _CROWDED = "There are so many findings that some may be missing: the model keeps a limited number of candidates."
+_ONLY_POINTS = "Only the given points were measured; the lungs were not searched."
+_UNCALIBRATED = "This model was calibrated on too few whole scans, so its probabilities and thresholds mean little."
 Progress = Callable[[str], object]
 _progress: ContextVar[Progress] = ContextVar("progress", default=lambda stage: None)  # Each thread has its own.
 
@@ -43,6 +50,10 @@ def _on_host(tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:
     joined = torch.cat([tensor.flatten() for tensor in tensors.values()]).cpu()
     parts = joined.split([tensor.numel() for tensor in tensors.values()])
     return {name: part.view(tensor.shape).numpy() for (name, tensor), part in zip(tensors.items(), parts)}
+
+
+def _rows_of(found: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+    return [{name: values[index] for name, values in found.items()} for index in range(len(found["scores"]))]
 
 
 class Detector:
@@ -103,31 +114,81 @@ class Detector:
         """`scan` is anything that `read_scan` takes. `progress` is told each stage's name as it starts."""
         threshold = self.threshold_for(threshold, false_positives)
         scan = read_scan(scan)
-        found = self._run(scan, threshold, whole_volume, progress)
-        progress("measuring")
+        found = self._run(
+            scan, lambda hu, spacing: self.pipeline.detect(hu, spacing, threshold, whole_volume), progress
+        )
         coverage = Coverage(found.pop("lungs"), self.pipeline.lungs.cell_mm, scan)
-        rows = [{name: values[index] for name, values in found.items()} for index in range(len(found["scores"]))]
-        rows = [row for row in rows if row["scores"] >= threshold]
+        rows = [row for row in _rows_of(found) if row["scores"] >= threshold]
         nodules = tuple(measure_nodule(scan, coverage, self.model.card, *numbered) for numbered in enumerate(rows, 1))
-        crowded = (_CROWDED,) if len(nodules) >= self.model.card.inference.max_candidates / 2 else ()
+        gaps = coverage.warnings(nodules) + (_CROWDED,) * (len(nodules) >= self.model.card.inference.max_candidates / 2)
+        findings = self._findings(scan, coverage, nodules, threshold, gaps)
+        return replace(
+            findings,
+            notes=findings.notes + (() if coverage.found or whole_volume else (_NO_LUNGS,)),
+            searched_ml=coverage.searched_ml if coverage.found else None,
+            lungs_wholly_searched=coverage.found and not gaps and not scan.is_partial,
+        )
+
+    def measure(
+        self, scan: Any, points: ArrayLike, *, reach_mm: float = 1.0, progress: Progress = lambda stage: None
+    ) -> Findings:
+        """Outlines the nodule at each LPS point, or within `reach_mm` of it, whatever its probability.
+
+        A nodule's label is its point's number, from 1. Points with none are in the findings' `unmeasured`.
+        """
+        scan, given = read_scan(scan), np.asarray(points, float)
+        if (given.size and given.shape[-1] != 3) or not np.isfinite(given).all():
+            raise UsageError("Points are rows of three finite numbers: x, y and z in LPS millimetres.")
+        given, axial = given.reshape(-1, 3), scan.grid.axial()
+        inside = np.flatnonzero(axial.contains(given))
+        places = torch.from_numpy(axial.to_voxels(given[inside]) * axial.spacing).float().to(self.device)
+        found = self._run(scan, lambda hu, spacing: outline_at(self.pipeline, hu, spacing, places, reach_mm), progress)
+        coverage = Coverage(found.pop("lungs"), self.pipeline.lungs.cell_mm, scan)
+        rows = zip((inside + 1).tolist(), _rows_of(found))
+        outlined = [measure_nodule(scan, coverage, self.model.card, *numbered) for numbered in rows]
+        nodules, unmeasured = sort_out(scan, given, outlined, reach_mm)
+        warnings = tuple(f"Point {point.label} was not measured: {point.remark}." for point in unmeasured)
+        findings = self._findings(scan, coverage, nodules, 0.0, warnings + same_nodule_warnings(nodules))
+        return replace(
+            findings, unmeasured=unmeasured, notes=(*findings.notes, _ONLY_POINTS), lungs_wholly_searched=False
+        )
+
+    def lung_cells(self, scan: Scan, cell_mm: float) -> np.ndarray:
+        """Which cells of `scan.axial().grid.isotropic(cell_mm)` are lung."""
+        shares = self._run(scan, lambda hu, spacing: {"lungs": self.pipeline.lungs(hu, spacing)}, lambda stage: None)
+        is_lung, shape = shares["lungs"].sum(0) > 0.5, scan.grid.axial().isotropic(cell_mm).shape
+        scale = cell_mm / self.pipeline.lungs.cell_mm
+        cells = [
+            np.minimum((np.arange(side) + 0.5) * scale, own - 1).astype(int) for side, own in zip(shape, is_lung.shape)
+        ]
+        return is_lung[np.ix_(*cells)]
+
+    def _findings(
+        self, scan: Scan, coverage: Coverage, nodules: tuple[Nodule, ...], threshold: float, warnings: tuple[str, ...]
+    ) -> Findings:
         return Findings(
             scan_id=scan.id,
             nodules=nodules,
             grid=scan.grid,
             threshold=threshold,
             model_sha256=self.model.sha256,
-            warnings=scan.warnings + coverage.warnings(nodules) + border_warnings(nodules, scan.grid.shape) + crowded,
-            notes=scan.notes + (() if coverage.found or whole_volume else (_NO_LUNGS,)),
+            warnings=scan.warnings + warnings + border_warnings(nodules, scan.grid.shape) + self._model_warnings(),
+            notes=scan.notes,
             source=scan.describe(),
-            searched_ml=coverage.searched_ml if coverage.found else None,
             lung_mask=coverage.mask,
         )
 
-    def _run(self, scan: Scan, threshold: float, whole: bool, progress: Progress) -> dict[str, np.ndarray]:
+    def _model_warnings(self) -> tuple[str, ...]:
+        return () if self.model.card.calibration.is_reliable else (_UNCALIBRATED,)
+
+    def _run(
+        self, scan: Scan, stages: Callable[[Tensor, Tensor], dict[str, Tensor]], progress: Progress
+    ) -> dict[str, np.ndarray]:
         _progress.set(progress)
         with torch.no_grad():
             hu, spacing = (tensor.to(self.device) for tensor in volume_tensors(scan.axial()))
-            found = within_memory(self.pipeline, lambda: self.pipeline.detect(hu, spacing, threshold, whole))
+            found = within_memory(self.pipeline, lambda: stages(hu, spacing))
+        progress("measuring")
         arrays = _on_host(found)
         if faulty := [name for name, values in arrays.items() if not np.isfinite(values).all()]:
             raise ModelError(

@@ -94,3 +94,10 @@ def read_predictions(
     for row in read_table(path, (*POSITION_COLUMNS, "probability"), aliases, known):
         cases[row.text("seriesuid")].append(Prediction(_centre(row), row.number("probability")))
     return dict(cases)
+
+
+def read_points(path: Path, aliases: Aliases = NO_ALIASES) -> dict[str, list[Point]]:
+    cases = defaultdict(list)
+    for row in read_table(path, POSITION_COLUMNS, aliases):
+        cases[row.text("seriesuid")].append(_centre(row))
+    return dict(cases)

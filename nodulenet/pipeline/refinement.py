@@ -14,6 +14,10 @@ from nodulenet.pipeline.measures import box_of_mask, solid_share
 from nodulenet.pipeline.windows import Views, Windows
 
 
+def _widened(boxes_mm: Tensor, views: Views) -> Tensor:
+    return box_around(centres_of(boxes_mm), sizes_of(with_margin(boxes_mm / views.voxel_mm)) * views.voxel_mm)
+
+
 class Judge(RowMap):
     """From a candidate to the logit of both stages."""
 
@@ -42,6 +46,9 @@ class Outliner(RowMap):
         super().__init__(sum(widths))
         self.widths = widths
         self.windows = windows
+        self.one_view = Windows(windows.network, config, inference.model_copy(update={"views": 1}))
+        self.slack = 1.16  # An irregular nodule reaches past its ellipsoid, and a box that cuts it would shrink on.
+        self.fastest_growth = 1.25
         self.settle = inference.settle
         self.mask_size = config.mask_size
         self.pool_hu = ROIAlign3D(2 * config.mask_size, 1.0, 1)
@@ -59,23 +66,24 @@ class Outliner(RowMap):
         return parts
 
     def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
-        views = self.windows(volume, spacing, rows, self.settle == 0)
-        wide, masks, channels = self._outline(views, rows)
         for _ in range(self.settle):
-            centres, sizes = box_of_mask(masks, wide)
-            # A mask that is all haze would otherwise grow without end.
-            rows = box_around(centres, torch.minimum(sizes + views.voxel_mm, 1.4 * sizes_of(rows)))
-            views = self.windows(volume, spacing, rows, False)
-            wide, masks, channels = self._outline(views, rows)
+            rows = self._centred_on_mask(volume, spacing, rows)
+        views = self.windows(volume, spacing, rows, self.settle == 0)
+        logits, channels = self.windows.network.outline(views.early, views.image, views.rois, views.grain)
+        wide, masks = _widened(rows, views), self.windows.mirror(self.windows.by_view(logits.sigmoid())).mean(0)
         first = views.rois[: rows.size(0)]
         hu = self.pool_hu(views.hu[:, None], as_rois(first[:, 0], with_margin(first[:, 1:])))[:, 0]
         return torch.cat([rows, wide, masks.flatten(1), solid_share(hu, masks)[:, None], self._values(channels)], 1)
 
-    def _outline(self, views: Views, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits, channels = self.windows.network.outline(views.early, views.image, views.rois, views.grain)
-        masks = self.windows.mirror(self.windows.by_view(logits.sigmoid())).mean(0)
-        wide = box_around(centres_of(boxes), sizes_of(with_margin(boxes / views.voxel_mm)) * views.voxel_mm)
-        return wide, masks, channels
+    def _centred_on_mask(self, hu: Tensor, spacing: Tensor, boxes: Tensor) -> Tensor:
+        """Many steps with one view come nearer to rest than a few with all."""
+        view = self.one_view(hu, spacing, boxes, False)
+        wide = as_rois(view.rois[:, 0], with_margin(view.rois[:, 1:]))
+        masks = self.one_view.network.mask_head(view.early, view.image, wide, view.grain)[0].sigmoid()
+        centres, sizes = box_of_mask(masks, _widened(boxes, view))
+        sizes = self.slack * sizes + 0.2 * view.voxel_mm
+        # A mask that is all haze would otherwise grow without end.
+        return box_around(centres, torch.minimum(sizes, self.fastest_growth * sizes_of(boxes)))
 
     def _values(self, channels: Tensor) -> Tensor:
         values: list[Tensor] = []

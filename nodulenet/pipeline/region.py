@@ -44,7 +44,7 @@ class SearchRegion(nn.Module):
 
     def touches(self, table: Tensor, boxes_mm: Tensor) -> Tensor:
         """Whether each box is within the margin of a counted cell."""
-        last = extent_of(table) - 1
+        last, boxes_mm = extent_of(table) - 1, boxes_mm.nan_to_num(0.0)
         low = torch.minimum(((boxes_mm[:, :3] - self.margin_mm) / self.cell_mm).round().clamp(min=0), last).long()
         high = torch.minimum(((boxes_mm[:, 3:] + self.margin_mm) / self.cell_mm).round().clamp(min=0), last).long()
         z, y, x = torch.stack([low, high], 2).unbind(1)

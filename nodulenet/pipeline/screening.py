@@ -65,6 +65,12 @@ class Screener(nn.Module):
         kept = best.index_select(0, self.nms(best[:, 1:], best[:, 0]))
         return kept[~(kept[:, 0] <= self.floor)]  # A NaN stays, for the caller to see.
 
+    def look(self, hu: Tensor, spacing: Tensor) -> Tensor:
+        """The screening map of volumes `[N, D, H, W]` at this scale, cut from a scan of `spacing`."""
+        grain = grain_of(spacing.new_full([1], self.zoom), spacing[:1] / self.voxel_mm).to(hu.device)
+        features = self.network.backbone(self.network.normalise(hu).to(self.dtype))[1]
+        return self.network.screening(features.float(), grain)
+
     def use_precision(self, dtype: torch.dtype) -> None:
         """For the backbone alone, and here alone: the second look, which sets scores and sizes, stays exact."""
         self.network, self.dtype = copy.deepcopy(self.network), dtype
@@ -87,9 +93,7 @@ class Screener(nn.Module):
     def _add_tile(self, hu: Tensor, spacing: Tensor, table: Tensor, plan: Plan, index: Tensor, best: Tensor) -> Tensor:
         start, low, high = locate_tile(index, plan, self.halo)
         size = [size_from(plan[3][axis] // self.alignment, 2) * self.alignment for axis in range(3)]
-        grain = grain_of(spacing.new_full([1], self.zoom), spacing[:1] / self.voxel_mm).to(hu.device)
-        image = self.network.normalise(resample(hu, start.float(), self.voxel_mm / spacing, size)[None])
-        output = self.network.screening(self.network.backbone(image.to(self.dtype))[1].float(), grain)
+        output = self.look(resample(hu, start.float(), self.voxel_mm / spacing, size)[None], spacing)
         stride = self.network.screening.stride
 
         peaks = peak_logits(output[:, 0], self.dropped)[0]

@@ -76,7 +76,7 @@ class Pipeline(nn.Module):
         hu, spacing = hu.contiguous(), spacing.to(hu.device, torch.float32)
         lungs = self.lungs(hu, spacing)
         candidates = self.screen(hu, spacing, torch.zeros_like(lungs) if whole else lungs)
-        logits = self.slope * self.judge(hu, spacing, candidates)[:, 0] + self.intercept
+        logits = self.judged(hu, spacing, candidates)
         if threshold > 0:
             # Written so that a NaN stays, for the caller to see.
             wanted = (~(logits.sigmoid() < min(threshold, self.sure_whole))).nonzero()[:, 0]
@@ -101,6 +101,10 @@ class Pipeline(nn.Module):
         for screener in self.screeners:
             candidates.append(screener(hu, spacing, bounds, table))
         return torch.cat(candidates)
+
+    def judged(self, hu: Tensor, spacing: Tensor, candidates: Tensor) -> Tensor:
+        """Calibrated logits."""
+        return self.slope * self.judge(hu, spacing, candidates)[:, 0] + self.intercept
 
     def outline(self, hu: Tensor, spacing: Tensor, boxes_mm: Tensor, lungs: Tensor) -> dict[str, Tensor]:
         """All that is said of the nodule in each box, but its score."""

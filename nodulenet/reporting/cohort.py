@@ -36,6 +36,8 @@ class Outcome:
     warnings: int = 0  # so many of the first messages
     is_incomplete: bool = False  # It has its nodules, but lacks a file that was asked for.
     is_renamed: bool = False
+    unmeasured: Sequence[dict[str, Any]] = ()
+    assessment: Mapping[str, Any] | None = field(default=None, compare=False)
 
     @classmethod
     def of_document(cls, name: str, document: Mapping[str, Any]) -> "Outcome":
@@ -49,8 +51,14 @@ class Outcome:
             status=DONE if nodules else NO_NODULE,
             messages=[*document["warnings"], *document["notes"]],
             nodules=nodules,
-            study={**document["input"], "run_time": document.get("run_time")},
+            study={
+                **document["input"],
+                **(document.get("assessment") or {}),
+                **{key: document.get(key) for key in ("run_time", "review")},
+            },
             warnings=len(document["warnings"]),
+            unmeasured=document.get("unmeasured", ()),
+            assessment=document.get("assessment"),
         )
 
     @property
@@ -61,13 +69,17 @@ class Outcome:
 def write_tables(folder: Path, outcomes: Sequence[Outcome], with_predictions: bool = True) -> None:
     is_identified = any(column in outcome.study for outcome in outcomes for column in _PATIENT_COLUMNS)
     columns = _STUDY_COLUMNS + _PATIENT_COLUMNS * is_identified
+    columns += ("guideline", "category", "row", "notice") * any(outcome.assessment for outcome in outcomes)
+    columns += ("review",) * any(outcome.study.get("review") for outcome in outcomes)
     rows = [(o.id, o.status, o.count, o.source, " ".join(o.messages), *map(o.study.get, columns)) for o in outcomes]
     # Readers that ignore punctuation, as ours does, would take `series_uid` for the first column.
     names = ["series_instance_uid" if column == "series_uid" else column for column in columns]
     write_table(folder / STATUS, ("seriesuid", "status", "nodules", "input", "messages", *names), rows)
     # With every scan failed, a table of no rows would read as "no nodule", and would replace an earlier run's.
     if with_predictions and any(outcome.status != FAILED for outcome in outcomes):
-        write_predictions(folder / PREDICTIONS, {outcome.id: outcome.nodules for outcome in outcomes})
+        write_predictions(
+            folder / PREDICTIONS, {outcome.id: [*outcome.nodules, *outcome.unmeasured] for outcome in outcomes}
+        )
 
 
 def read_outcome(folder: Path) -> Outcome:
@@ -91,7 +103,7 @@ def _listed_failures(path: Path) -> list[Outcome]:
     ]
 
 
-def _index_row(outcome: Outcome, folder: Path) -> dict[str, Any]:
+def index_row(outcome: Outcome, folder: Path) -> dict[str, Any]:
     has_report = (folder / outcome.id / file_of("html")).exists()
     return {
         "id": outcome.id,
@@ -102,6 +114,7 @@ def _index_row(outcome: Outcome, folder: Path) -> dict[str, Any]:
         "nodules": outcome.count,
         "largest": max((nodule["diameter_mm"] for nodule in outcome.nodules), default=None),
         "best": max((nodule["probability"] for nodule in outcome.nodules), default=None),
+        "category": outcome.study.get("category"),
         "maker": outcome.study.get("maker"),
         "step": outcome.study.get("slice_step_mm"),
         "warnings": " ".join(outcome.messages[: None if outcome.status == FAILED else outcome.warnings]),
@@ -124,6 +137,6 @@ def collect(folder: StrPath) -> list[Outcome]:
             raise DataError(f"{folder}: it holds no results. Give the folder that has one for each scan.")
         outcomes = [found[name] for name in sorted(found)]
         write_tables(folder, outcomes)
-        rows = [_index_row(outcome, folder) for outcome in outcomes]
+        rows = [index_row(outcome, folder) for outcome in outcomes]
         write_text(folder / INDEX, render("index.html", rows=rows, notice=NOTICE))
     return outcomes

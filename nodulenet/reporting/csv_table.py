@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from nodulenet import NOTICE
 from nodulenet.files import write_text
 from nodulenet.io.marks import POSITION_COLUMNS, Prediction
 from nodulenet.io.tables import as_text_cell
@@ -17,6 +18,7 @@ NODULE_COLUMNS = (
 )
 # Empty for a result of the first release.
 _LATER_COLUMNS = ("calcified", "spiculated", "solid_diameter_mm", "pleura_mm", "id", "exact_volume_mm3")
+_OCCASIONAL_COLUMNS = ("remark", "category", "category_row", "notice", "review")
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -32,16 +34,28 @@ def write_marks(path: Path, marks: Mapping[str, Sequence[Prediction]]) -> None:
 
 
 def write_predictions(path: Path, scans: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
-    """`scans` holds each scan's nodules as `nodules.json` has them."""
-    found = [(name, nodule, nodule.get("outputs", {})) for name, nodules in scans.items() for nodule in nodules]
+    """`scans` holds each scan's nodules, and points without one, as `nodules.json` has them."""
+    found = [(name, _cells(record)) for name, records in scans.items() for record in _in_order(records)]
     columns = NODULE_COLUMNS + _LATER_COLUMNS
-    learnt = tuple(dict.fromkeys(column for _, _, outputs in found for column in outputs))
-    rows = [
-        (name, *nodule["center_mm"], *map(nodule.get, columns), *map(outputs.get, learnt))
-        for name, nodule, outputs in found
-    ]
-    write_table(path, POSITION_COLUMNS + columns + learnt, rows)
+    columns += tuple(dict.fromkeys(column for _, cells in found for column in cells["outputs"]))
+    columns += tuple(column for column in _OCCASIONAL_COLUMNS if any(cells.get(column) for _, cells in found))
+    write_table(
+        path,
+        POSITION_COLUMNS + columns,
+        [(name, *cells["center_mm"], *map(cells.get, columns)) for name, cells in found],
+    )
+
+
+def _in_order(records: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+    """Points that have no nodule take their place among those that have."""
+    return sorted(records, key=lambda record: record["label"]) if any("remark" in r for r in records) else records
+
+
+def _cells(record: Mapping[str, Any]) -> dict[str, Any]:
+    cells = {"probability": 0.0, "outputs": {}, **record, **record.get("outputs", {})}
+    return cells | {"notice": NOTICE if record.get("category") else None}
 
 
 def write_csv(result: Result, path: Path) -> None:
-    write_predictions(path, {result.findings.scan_id: [nodule.record() for nodule in result.findings]})
+    document = result.findings.document()
+    write_predictions(path, {result.findings.scan_id: document["nodules"] + document["unmeasured"]})

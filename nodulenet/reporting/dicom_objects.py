@@ -15,9 +15,9 @@ from nodulenet.files import replacing
 from nodulenet.findings import Findings
 from nodulenet.io.dicom.files import ignore_dicom_warnings
 from nodulenet.nodule import Nodule
-from nodulenet.reporting.dicom_sources import add_identity, missing_uids, source_images, uid_from
+from nodulenet.reporting.dicom_sources import add_identity, missing_uids, source_images
 from nodulenet.reporting.result import Result
-from nodulenet.scan import Scan
+from nodulenet.scan import Scan, uid_from
 
 _NODULE = Code("27925004", "SCT", "Nodule")
 _LUNG = Code("39607008", "SCT", "Lung")
@@ -61,7 +61,7 @@ class DicomObjects:
         }
 
     def _tracking_uid(self, nodule: Nodule) -> str:
-        return uid_from(self.series_uid, nodule.id)
+        return nodule.tracking_uid or uid_from(self.series_uid, nodule.id)
 
     def _finished(self, dataset: Dataset) -> Dataset:
         add_identity(dataset, self.scan)
@@ -166,7 +166,12 @@ class DicomObjects:
         evaluations = hd.sr.ContainerContentItem(
             Code("C0034375", "UMLS", "Qualitative Evaluations"), relationship_type=hd.sr.RelationshipTypeValues.CONTAINS
         )
-        remarks = [f"{count} at a threshold of {findings.threshold:.3g}.", *findings.warnings, NOTICE]
+        remarks = [
+            f"{count} at a threshold of {findings.threshold:.3g}.",
+            *_remarks_on_exam(findings),
+            *findings.warnings,
+            NOTICE,
+        ]
         evaluations.ContentSequence = hd.sr.ContentSequence([_comment(remark) for remark in remarks])
         root.ContentSequence.append(evaluations)
         evidence = [*self.sources, *([segmentation] if segmentation else [])]
@@ -182,8 +187,18 @@ def _remarks_on(nodule: Nodule) -> list[str]:
         "Distance from the pleura: {:.1f} mm": nodule.pleura_mm,
         "Probability of calcification: {:.2f}": nodule.calcified,
         "Probability of spiculation: {:.2f}": nodule.spiculated,
+        "Category: {}": nodule.category and f"{nodule.category} ({nodule.category_row}). {NOTICE}",
+        "{}": nodule.review,
     }
     return [text.format(value) for text, value in said.items() if value is not None]
+
+
+def _remarks_on_exam(findings: Findings) -> list[str]:
+    remarks = [findings.review] if findings.review else []
+    if exam := findings.assessment:
+        remarks += [f"{exam['name']}: {exam['category']} ({exam['row']}). {NOTICE}", *exam["for_the_reader"]]
+        remarks.append(f"Not judged: {'; '.join(exam['not_judged'])}.")
+    return remarks
 
 
 def _comment(text: str) -> Any:

@@ -1,7 +1,6 @@
 """What a SEG or an SR takes from its CT, in a form that the standard allows, however the CT's own headers are."""
 
 import copy
-import hashlib
 import re
 from collections.abc import Iterable
 
@@ -11,7 +10,7 @@ from pydicom.uid import CTImageStorage
 from pydicom.valuerep import format_number_as_ds
 
 from nodulenet.io.dicom.files import text_of
-from nodulenet.scan import Scan
+from nodulenet.scan import Scan, uid_from
 
 _DATE = r"[12]\d{3}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 _ANY = r"[^\\]*"
@@ -26,11 +25,6 @@ _IDENTITY = {
 }
 _IF_PRESENT = ("IssuerOfPatientID", "StudyDescription")
 _SHARED_UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
-
-
-def uid_from(*parts: object) -> str:
-    """The same for the same parts."""
-    return f"2.25.{int(hashlib.sha256(ascii(parts).encode()).hexdigest()[:32], 16)}"
 
 
 def _decimals(values: Iterable[float]) -> list[str]:

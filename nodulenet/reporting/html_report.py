@@ -6,9 +6,10 @@ from nodulenet import NOTICE, __version__
 from nodulenet.errors import own_words
 from nodulenet.files import write_text
 from nodulenet.findings import Findings
+from nodulenet.reporting.overview import projections
 from nodulenet.reporting.pages import render
 from nodulenet.reporting.result import Result
-from nodulenet.reporting.views import PIXELS, WINDOW_LEVEL, WINDOW_WIDTH, View, nodule_views, projections
+from nodulenet.reporting.views import PIXELS, WINDOWS, View, nodule_views
 from nodulenet.scan import Scan
 
 _PICTURE_BYTES = 3_500_000  # keeps the page under 5 MB, to go by mail
@@ -27,8 +28,8 @@ def render_report(scan: Scan, findings: Findings, identify: bool = False) -> str
     used = 0
     for nodule in findings:
         views = nodule_views(scan, nodule)
-        used += sum(len(view.image) + sum(map(len, view.outlines)) + 100 * len(view.captions) for view in views)
-        if used > _PICTURE_BYTES:
+        used += sum(sum(map(len, [*view.images.values(), *view.outlines])) + 100 * len(view.captions) for view in views)
+        if used > _PICTURE_BYTES and pictures:
             break
         pictures[nodule.label] = views
     return render(
@@ -42,7 +43,7 @@ def render_report(scan: Scan, findings: Findings, identify: bool = False) -> str
         projections=projections(scan, findings),
         pictures=pictures,
         pixels=PIXELS,
-        window=(WINDOW_LEVEL, WINDOW_WIDTH),
+        windows=WINDOWS,
         notice=NOTICE,
         version=__version__,
     )

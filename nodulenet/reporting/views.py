@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 from contourpy import contour_generator
+from numpy.typing import ArrayLike
 from PIL import Image
 from scipy import ndimage
 
-from nodulenet.findings import Findings
 from nodulenet.nodule import Nodule
 from nodulenet.scan import AIR_HU, Grid, Scan
 
-WINDOW_LEVEL, WINDOW_WIDTH = -600, 1500
+WINDOWS = {"lung": (-600, 1500), "mediastinal": (40, 400)}  # level and width, in HU
 PIXELS = 128
-_SLICES_EACH_SIDE = 8
+_MOST_SLICES = 500  # A JPEG is at most 65,500 pixels tall.
 # The LPS directions of scrolling, down and right; then the letters at the top, right, bottom and left.
 _PLANES = {
     "Axial": ([(0, 0, 1), (0, 1, 0), (1, 0, 0)], "ALPR"),
@@ -28,23 +28,14 @@ _PLANES = {
 class View:
     name: str
     letters: str
-    image: str  # every slice, one above the other, as a data URL
+    images: dict[str, str]  # for each window: every slice, one above the other, as a data URL
     outlines: list[str]  # an SVG path for each slice, in pixels
     captions: list[str]
     centre: int
     field_mm: float
 
 
-@dataclass(frozen=True)
-class Projection:
-    name: str
-    letters: str
-    image: str
-    size_mm: tuple[float, float]
-    marks: list[tuple[Nodule, float, float]]
-
-
-def _jpeg(gray: np.ndarray) -> str:
+def jpeg_url(gray: np.ndarray) -> str:
     buffer = io.BytesIO()
     Image.fromarray((gray.clip(0, 1) * 255).round().astype(np.uint8)).save(buffer, "JPEG", quality=88)
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
@@ -67,43 +58,43 @@ def _outline(shares: np.ndarray) -> str:
     return "".join("M" + " ".join(f"{x:.1f} {y:.1f}" for x, y in np.asarray(loop)[::2] - 0.5) + "Z" for loop in loops)
 
 
+def field_for(nodule: Nodule) -> float:
+    return max(60.0, 10 * float(np.ceil(np.ptp(nodule.box_mm, axis=0).max() * 0.18)))
+
+
+def view_of(
+    scan: Scan, plane: str, centre: ArrayLike, field_mm: float, nodule: Nodule | None, reach_mm: float = 0
+) -> View:
+    """The slices within `reach_mm` of a point, at the scan's own step."""
+    axial, axis, (directions, letters) = scan.grid.axial(), list(_PLANES).index(plane), _PLANES[plane]
+    middle = axial.to_world(np.floor(axial.to_voxels(centre)) + 0.5)  # on the scan's own slices
+    # Across the slices that were acquired, finer steps than the picture's pixels would show nothing more.
+    step = axial.spacing[axis] if plane == "Axial" else max(axial.spacing[axis], field_mm / PIXELS)
+    side = min(int(np.ceil(reach_mm / step)), _MOST_SLICES // 2)
+    steps = np.array(directions) * np.array([step, field_mm / PIXELS, field_mm / PIXELS])[:, None]
+    view = Grid((2 * side + 1, PIXELS, PIXELS), middle - np.array([side, *[PIXELS / 2 - 0.5] * 2]) @ steps, steps)
+    strip = _sample(scan.hu, scan.grid, view, AIR_HU).reshape(-1, PIXELS)
+    is_acquired = abs(scan.grid.axes[0] @ directions[0]) > 0.99
+    captions = [
+        (f"slice {scan.slice_number(point)}, " if is_acquired else "") + f"{'zyx'[axis]} = {point[2 - axis]:.1f} mm"
+        for point in middle + steps[0] * np.arange(-side, side + 1)[:, None]
+    ]
+    outlines = [""] * len(captions)
+    if nodule and nodule.mask.size:
+        shares = _sample(nodule.mask, scan.grid.crop(nodule.mask_start, nodule.mask.shape), view, 0)
+        outlines = [_outline(share) for share in shares]
+    images = {name: jpeg_url((strip - level) / width + 0.5) for name, (level, width) in WINDOWS.items()}
+    return View(plane, letters, images, outlines, captions, side, field_mm)
+
+
 def nodule_views(scan: Scan, nodule: Nodule) -> list[View]:
-    axial = scan.grid.axial()
-    field = max(60.0, 10 * np.ceil(nodule.long_axis_mm * 0.2))
-    centre = axial.to_world(np.floor(axial.to_voxels(nodule.center_mm)) + 0.5)  # on the scan's own slices
-    mask_grid = scan.grid.crop(nodule.mask_start, nodule.mask.shape)
-    views = []
-    for axis, (name, (directions, letters)) in enumerate(_PLANES.items()):
-        reach = (nodule.box_mm[1][2 - axis] - nodule.box_mm[0][2 - axis]) / 2 + 4
-        step = axial.spacing[axis] * np.ceil(reach / _SLICES_EACH_SIDE / axial.spacing[axis])
-        side = int(np.ceil(reach / step))
-        steps = np.array(directions) * np.array([step, field / PIXELS, field / PIXELS])[:, None]
-        view = Grid((2 * side + 1, PIXELS, PIXELS), centre - np.array([side, *[PIXELS / 2 - 0.5] * 2]) @ steps, steps)
-        hu = _sample(scan.hu, scan.grid, view, AIR_HU)
-        points = [centre + steps[0] * offset for offset in range(-side, side + 1)]
-        is_acquired = abs(scan.grid.axes[0] @ directions[0]) > 0.99
-        captions = [
-            (f"slice {scan.slice_number(point)}, " if is_acquired else "") + f"{'zyx'[axis]} = {point[2 - axis]:.1f} mm"
-            for point in points
-        ]
-        image = _jpeg((hu.reshape(-1, PIXELS) - WINDOW_LEVEL) / WINDOW_WIDTH + 0.5)
-        outlines = [_outline(plane) for plane in _sample(nodule.mask, mask_grid, view, 0)]
-        views.append(View(name, letters, image, outlines, captions, side, field))
-    return views
+    """Every slice through a nodule, in three planes."""
+    reaches = np.abs(np.subtract(nodule.box_mm, nodule.center_mm)).max(0)[::-1] + 4
+    return [
+        view_of(scan, plane, nodule.center_mm, field_for(nodule), nodule, reach)
+        for plane, reach in zip(_PLANES, reaches)
+    ]
 
 
-def projections(scan: Scan, findings: Findings) -> list[Projection]:
-    """Frontal and lateral views through the whole scan, like radiographs."""
-    axial = scan.axial()
-    stride = np.maximum(1, np.round(1.4 / axial.grid.spacing)).astype(int)
-    thinned = np.clip(axial.hu[:: stride[0], :: stride[1], :: stride[2]], -1000, 400)
-    size = thinned.shape * stride * axial.grid.spacing
-    places = [(axial.grid.to_voxels(nodule.center_mm) + (stride - 1) / 2) * axial.grid.spacing for nodule in findings]
-    results = []
-    for name, letters, through, across in (("Frontal", "SLIR", 1, 2), ("Lateral", "SPIA", 2, 1)):
-        density = thinned.mean(through, dtype=np.float32)[::-1]
-        low, high = np.percentile(density, [1, 99.8])
-        image = _jpeg(((density - low) / max(high - low, 1)).clip(0, 1) ** 1.5)
-        marks = [(nodule, place[across], size[0] - place[0]) for nodule, place in zip(findings, places)]
-        results.append(Projection(name, letters, image, (size[across], size[0]), marks))
-    return results
+def still_views(scan: Scan, centre: ArrayLike, field_mm: float, nodule: Nodule | None) -> list[View]:
+    return [view_of(scan, plane, centre, field_mm, nodule) for plane in ("Axial", "Coronal")]

@@ -12,7 +12,20 @@ from nodulenet.nodule import Nodule
 from nodulenet.nodule_outputs import BUILT_IN, TYPE, Output, Value
 
 _MOST_CLASSES = 20
-_INNER_NAMES = ("boxes", "scores", "masks", "types", "lungs", "tight", "solid_share", "screening", "box", "roi")
+_INNER_NAMES = (
+    "boxes",
+    "scores",
+    "masks",
+    "types",
+    "lungs",
+    "tight",
+    "solid_share",
+    "screening",
+    "box",
+    "roi",
+    "remark",
+    "notice",
+)
 
 
 def label_of(nodule: Annotation, name: str) -> Value | None:

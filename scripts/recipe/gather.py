@@ -1,6 +1,6 @@
 """Joins the LIDC folder and the partly labelled clinical scans into the one data set that the recipe trains on.
 
-    python scripts/recipe/gather.py LIDC CLINIC OUT [--hold-out ID,...] [--all] [--teacher PREDICTIONS]
+    python scripts/recipe/gather.py LIDC CLINIC OUT [--hold-out ID,...] [--teacher PREDICTIONS]
 
 model_labelled.csv, beside this, adds verdicts on some of a first model's marks. A model gave them from pictures; no
 radiologist has. A teacher's marks are ignored, and the rest of the clinical lungs then counts as free of nodules.
@@ -37,7 +37,6 @@ def main():
     for name in ("lidc", "clinic", "out"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--hold-out", default="", help="clinical scans to leave out")
-    parser.add_argument("--all", action="store_true", help="train on the validation cubes' patients too")
     parser.add_argument("--teacher", type=Path, help="a model's predictions.csv for the clinical scans")
     args = parser.parse_args()
 
@@ -47,9 +46,6 @@ def main():
             (args.out / kind / path.name).symlink_to(path.resolve())
 
     cases = read(args.lidc / "cases.csv")
-    validating = {case["patient"] for case in cases if case["kind"] == "scan" and case["split"] == "val"}
-    if args.all:
-        cases = [case | {"split": "val" if case["patient"] in validating else "train"} for case in cases]
     for case in read(args.clinic / "cases.csv"):
         split = "test" if case["seriesuid"] in args.hold_out.split(",") else "train"
         cases.append(case | {"split": split, "partly_labelled": "no" if args.teacher else "yes"})

@@ -35,7 +35,9 @@ def stored_metadata(kind, path):
     return json.loads(files[formats.METADATA_KEY])
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow, pytest.mark.lowest_versions]) for kind in FILES])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.slow, pytest.mark.lowest_versions]) for kind in FILES]
+)
 def test_agrees_with_the_detector_on_a_real_scan(request, tmp_path, kind):
     path, model = tmp_path / FILES[kind], load_model()
     assert export_model(path, native_ops=kind == "native", all_outputs=kind == "onnx").candidates >= 5

@@ -99,11 +99,11 @@ def test_a_nodule_cut_by_the_border_is_measured_inside_it_and_warns(detector, cr
 
 
 def test_the_lung_filter_and_whole_volume(detector, chest):
-    hu = np.pad(chest.scan.hu, ((0, 0), (0, 0), (0, 50)), constant_values=-850)
+    hu = np.pad(chest.scan.hu, ((0, 0), (0, 0), (0, 50)), constant_values=-1000)
     scan = replace(chest.scan, hu=hu, grid=chest.scan.grid.crop((0, 0, 0), hu.shape))
     centre = scan.grid.to_world((27, 70, hu.shape[2] - 22))
     region, share = ellipsoid_share(scan.grid, centre, np.full(3, 5.0))
-    hu[region] += (share * 900).astype(np.int16)
+    hu[region] += (share * 1040).astype(np.int16)
     assert nearest(detector(scan, whole_volume=True), centre).center_mm == pytest.approx(centre, abs=1)
     assert nearest(detector(scan, 0), centre).center_mm != pytest.approx(centre, abs=10)
 

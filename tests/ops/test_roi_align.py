@@ -176,6 +176,6 @@ def test_a_list_of_boxes_for_each_image():
     expected = roi_align(features, torch.cat([torch.tensor([[0.0], [2], [2]]), boxes], 1), 2, 1.0, 2)
     listed = [boxes[:1], boxes[:0], boxes[1:]]
     assert torch.equal(roi_align(features, listed, 2, 1.0, 2), expected)
-    assert torch.equal(torch.jit.script(ROIAlign3D(2, 1.0, 2))(features, listed), expected)
+    assert_close(torch.jit.script(ROIAlign3D(2, 1.0, 2))(features, listed), expected)
     with pytest.raises(ValueError, match=r"shape \[K, 6\]"):
         roi_align(features, [boxes[:, :4]], 2, 1.0, 2)

@@ -1,33 +1,18 @@
 import base64
-import html
 import io
-import json
-import os
 import re
-import shutil
-import subprocess
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
+from support.browser import HOSTILE, opened
 from support.dicom import save, slices_of
 
 from nodulenet import read_scan
 from nodulenet.reporting.html_report import render_report
 from nodulenet.reporting.outputs import write_results
 from nodulenet.reporting.views import PIXELS, nodule_views
-
-HOSTILE = "<img src=x onerror=document.title='ran'>"
-PROBE = """<script>
-const slider = document.querySelector(".view input"), picture = document.querySelector(".view svg");
-const state = () => [picture.viewBox.baseVal.y, document.querySelector(".view output").value];
-const before = state();
-picture.dispatchEvent(new Event("click"));
-picture.dispatchEvent(new WheelEvent("wheel", {deltaY: 100}));
-const fits = document.documentElement.scrollWidth <= innerWidth;
-document.title = JSON.stringify({before, after: state(), heading: document.querySelector("h1").textContent, fits});
-</script>"""
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +26,7 @@ def test_views_follow_the_radiological_convention(crop, findings):
     hu[tuple(map(slice, marker - 1, marker + 2))] = 100
     quadrants = []
     for view in nodule_views(replace(crop.scan, hu=hu), nodule):
-        strip = np.asarray(Image.open(io.BytesIO(base64.b64decode(view.image.split(",")[1]))))
+        strip = np.asarray(Image.open(io.BytesIO(base64.b64decode(view.images["lung"].split(",")[1]))))
         row, column = np.argwhere(strip.reshape(-1, PIXELS, PIXELS).max(0) > 200).mean(0)
         quadrants.append(view.letters[0 if row < PIXELS / 2 else 2] + view.letters[1 if column > PIXELS / 2 else 3])
         outline = np.array(re.findall(r"[\d.]+", view.outlines[view.centre]), float).reshape(-1, 2)
@@ -79,16 +64,68 @@ def test_hundreds_of_findings_stay_under_5_mb(crop, findings):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
-def test_in_a_browser(tmp_path, crop, findings):
-    page = render_report(replace(crop.scan, id=HOSTILE), replace(findings, warnings=(HOSTILE,)), identify=True)
-    (tmp_path / "report.html").write_text(page.replace("</body>", PROBE + "</body>"), encoding="utf-8")
-    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    flags += ["--no-first-run", f"--user-data-dir={tmp_path / 'profile'}"] + ["--no-sandbox"] * (os.geteuid() == 0)
-    command = ["chromium", *flags, "--dump-dom", (tmp_path / "report.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", dom)[1]))
-    number = findings[0].slice_number
-    assert seen["heading"] == HOSTILE and "<img" not in dom and seen["fits"]
-    assert seen["after"][0] == seen["before"][0] + PIXELS
-    assert seen["before"][1].startswith(f"slice {number},") and seen["after"][1].startswith(f"slice {number + 1},")
+@pytest.mark.parametrize("width", [390, 1280])
+def test_every_ring_opens_its_own_nodule_and_no_number_is_in_a_ring(tmp_path, chest, detector, width):
+    rng, found = np.random.default_rng(0), detector(chest.scan)
+    places = np.array([0, 10, -150]) + rng.uniform(-1, 1, (12, 3)) * (70, 45, 40)
+    nodules = [
+        replace(found[0], label=label, center_mm=tuple(place), diameter_mm=4.0 + label)
+        for label, place in enumerate(places, 1)
+    ]
+    write_results(tmp_path, chest.scan, found.with_nodules(nodules), ["html"])
+    with opened((tmp_path / "report.html").as_uri(), width) as page:
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        rings = page.locator(".projection").first.locator("circle.ring")
+        for ring in rings.all():
+            ring.scroll_into_view_if_needed()
+            box = ring.bounding_box()
+            page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+            assert page.url.endswith(ring.evaluate("ring => ring.parentNode.getAttribute('href')"))
+        circles = [middle_and_radius(ring) for ring in rings.all()]
+        for number in page.locator(".overview figure").first.locator(".number").all():
+            middle, radius = middle_and_radius(number)
+            assert radius >= 9 and all(np.linalg.norm(middle - centre) > reach for centre, reach in circles)
+        page.locator(".nodule").last.scroll_into_view_if_needed()
+        assert 0 <= page.get_by_label("Outlines").bounding_box()["y"] < 50
+
+
+def middle_and_radius(element):
+    box = element.bounding_box()
+    return np.array([box["x"] + box["width"] / 2, box["y"] + box["height"] / 2]), box["height"] / 2
+
+
+@pytest.mark.slow
+def test_scrolling_and_printing(tmp_path, crop, findings):
+    write_results(
+        tmp_path, replace(crop.scan, id=HOSTILE), replace(findings, warnings=(HOSTILE,)), ["html"], identify=True
+    )
+    with opened((tmp_path / "report.html").as_uri()) as page:
+        view = page.locator(".view").first
+
+        def shown():
+            return int(view.locator("output").inner_text().split()[1].rstrip(",")) - findings[0].slice_number
+
+        assert page.locator("h1").inner_text() == HOSTILE and shown() == 0
+        view.locator("svg").click()
+        page.keyboard.press("ArrowDown")
+        view.locator("svg").dispatch_event("wheel", {"deltaY": 100})
+        assert shown() == -2
+        view.locator("svg").evaluate(
+            "svg => { for (let i = 0; i < 40; i++) svg.dispatchEvent(new WheelEvent('wheel', {deltaY: -4})) }"
+        )
+        assert -2 <= shown() <= 0  # a trackpad's flick
+        page.keyboard.press("Home")
+        assert view.locator("svg").evaluate(
+            "svg => svg.dispatchEvent(new WheelEvent('wheel', {deltaY: 100, cancelable: true}))"
+        )
+        page.evaluate("dispatchEvent(new Event('beforeprint'))")
+        page.emulate_media(media="print")
+        assert shown() == 0 and "not a medical device" in page.locator(".nodule").first.inner_text()
+
+
+def test_a_large_nodule_skips_no_slice(crop, findings):
+    tall = replace(
+        findings[0], box_mm=(tuple(np.subtract(findings[0].center_mm, 40)), tuple(np.add(findings[0].center_mm, 40)))
+    )
+    heights = [float(caption.split()[-2]) for caption in nodule_views(crop.scan, tall)[0].captions]
+    assert np.diff(heights) == pytest.approx(2, abs=0.11) and np.ptp(heights) > 80

@@ -68,7 +68,7 @@ def test_resuming_after_a_full_disk_gives_the_unbroken_run(smoke, tmp_path, monk
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(path, content)
 
-    with monkeypatch.context() as patch, pytest.raises(NoduleNetError, match=r"No space.*--resume"):
+    with monkeypatch.context() as patch, pytest.raises(NoduleNetError, match=r"No space.*resume"):
         patch.setattr(Path, "write_bytes", until_full)
         train(config, tmp_path / "broken")
     assert RunFolder(tmp_path / "broken").load_checkpoint("last")["state"]["step"] == 4

@@ -13,6 +13,7 @@ from nodulenet.io.dicom.files import DicomFile, group_by
 from nodulenet.io.dicom.frames import Frame, frames_of, heights_of
 from nodulenet.io.dicom.stack import parallel_groups
 
+LUNG_LEFT_OUT = "Lung beyond this series was not searched"
 _CHEST = re.compile(r"chest|thora|lung|pulm|torax", re.IGNORECASE)
 _ELSEWHERE = re.compile(r"head|brain|skull|neck|abd|pelvi|liver|extrem|spine", re.IGNORECASE)
 _PROJECTION = re.compile(r"(?<![a-z])(mip|minip|maximum)(?![a-z])", re.IGNORECASE)
@@ -138,7 +139,7 @@ def _with_most_lung(rivals: list[Series]) -> tuple[Series, list[str]]:
     most = max((content.litres for content in contents.values()), default=0)
     best = next(s for s in stretches if most < 0.1 or s not in contents or contents[s].litres >= 0.75 * most)
     beyond = [series for series, content in contents.items() if not best.covers(content.heights).all()]
-    return best, [f"Lung beyond this series was not searched: it is in {series}." for series in beyond]
+    return best, [f"{LUNG_LEFT_OUT}: it is in {series}." for series in beyond]
 
 
 def choose_series(files: list[DicomFile]) -> tuple[Series, list[str], list[str]]:

@@ -11,7 +11,7 @@ from nodulenet.errors import ScanError
 from nodulenet.io.dicom.files import DicomFile
 from nodulenet.io.dicom.frames import Frame
 from nodulenet.io.dicom.pixels import is_lossy, read_frames
-from nodulenet.io.dicom.series import choose_series
+from nodulenet.io.dicom.series import LUNG_LEFT_OUT, choose_series
 from nodulenet.io.dicom.stack import Stack, build_stack
 from nodulenet.scan import AIR_HU, DicomSource, Scan
 
@@ -86,5 +86,13 @@ def read_study(files: list[DicomFile]) -> Scan:
         )
     positions, numbers = np.array([frame.position for frame in stack.frames]), _slice_numbers(stack.frames)
     headers = [file.header for file in used]
+    is_partial = any(warning.startswith(LUNG_LEFT_OUT) for warning in warnings)
     source = DicomSource(series.uid, series.description, headers, positions, numbers, stack.resampled)
-    return Scan(_voxels(stack), stack.grid, warnings=(*warnings, *stack.warnings), notes=tuple(notes), dicom=source)
+    return Scan(
+        _voxels(stack),
+        stack.grid,
+        warnings=(*warnings, *stack.warnings),
+        notes=tuple(notes),
+        dicom=source,
+        is_partial=is_partial,
+    )

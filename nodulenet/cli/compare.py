@@ -1,0 +1,44 @@
+"""Follow nodules through two or more scans of a patient, or through a cohort's."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nodulenet import NOTICE
+from nodulenet.cli import predict
+from nodulenet.output_kinds import FOLLOWUP_FILES
+
+if TYPE_CHECKING:
+    from nodulenet.comparison import Comparison
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    predict.add_arguments(parser)
+    parser.add_argument("--dates", metavar="D1,D2,...", help="each scan's date, such as 2024-02-29, in their order")
+
+
+def show_comparison(comparison: "Comparison", output: Path) -> int:
+    from nodulenet.cli.printing import show_followup
+    from nodulenet.terminal import say
+
+    for followup in comparison.followups:
+        show_followup(followup)
+    for name in comparison.alone:
+        say(f"warning: {name} is its patient's only scan, so it was not compared.", stderr=True)
+    for failure in comparison.failures:
+        say(f"error: {failure}", stderr=True)
+    if comparison.followups:
+        say(f"{NOTICE} Open {(output / FOLLOWUP_FILES[-1]).resolve().as_uri()}")
+    return int(bool(comparison.failures) or any(outcome.is_incomplete for outcome in comparison.outcomes))
+
+
+def run(args: Namespace) -> int:
+    detector, options = predict.detector_and_options(args)
+
+    from nodulenet.cli.printing import showing_progress
+    from nodulenet.comparison import compare_batch
+
+    with showing_progress() as progress:
+        dates = args.dates.split(",") if args.dates else ()
+        comparison = compare_batch(args.scans, args.output, detector, options, dates, progress)
+    return show_comparison(comparison, args.output)

@@ -1,0 +1,22 @@
+"""Outline and measure the nodule at each point of a table."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from nodulenet.cli import evaluate, predict
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    predict.add_arguments(parser)
+    help = "a table of seriesuid, coordX, coordY, coordZ, in LPS mm"
+    parser.add_argument("--points", type=Path, required=True, metavar="CSV", help=help)
+    evaluate.add_columns_argument(parser)
+
+
+def run(args: Namespace) -> int:
+    from nodulenet.io.marks import read_points
+
+    points = read_points(args.points, args.columns)
+    detector, options = predict.detector_and_options(args)
+    return predict.predict_and_show(args.scans, args.output, detector, replace(options, points=points), args.debug)

@@ -1,0 +1,1 @@
+"""Following nodules over time: registration, matching, growth, and what guidelines say."""

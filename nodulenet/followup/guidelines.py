@@ -1,0 +1,57 @@
+"""Grading a scan's findings by a guideline."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from types import ModuleType
+
+from nodulenet import NOTICE
+from nodulenet.errors import UsageError
+from nodulenet.findings import Findings
+from nodulenet.followup import fleischner, lung_rads
+from nodulenet.followup.history import Sighting
+from nodulenet.nodule import Nodule
+
+GUIDELINES = {"lung-rads": lung_rads, "fleischner": fleischner}
+
+
+def guideline_named(name: str) -> ModuleType:
+    if name not in GUIDELINES:
+        raise UsageError(f"There is no guideline '{name}'. Choose from {', '.join(GUIDELINES)}.")
+    return GUIDELINES[name]
+
+
+def graded(findings: Findings, guideline: str, histories: Mapping[str, Sequence[Sighting]] | None = None) -> Findings:
+    """With a category for each nodule and for the exam. `histories`, by id, end with the nodule as it is here."""
+    rules = guideline_named(guideline)
+    known = {nodule.id: (histories or {}).get(nodule.id) or [Sighting.of(nodule)] for nodule in findings}
+    grades = [
+        rules.grade_nodule(known[nodule.id], [history[-1] for id, history in known.items() if id != nodule.id])
+        for nodule in findings
+    ]
+    exam = rules.grade_exam(grades, bool(findings.lungs_wholly_searched) and not findings.unmeasured)
+    assessment = {
+        "guideline": guideline,
+        "name": rules.NAME,
+        "category": exam.category,
+        "row": exam.row,
+        "next_step": rules.NEXT_STEP.get(exam.category),
+        "for_the_reader": [
+            f"Nodule {nodule.label} {text}."
+            for nodule, grade in zip(findings, grades)
+            for text in (*rules.offers(nodule, grade), *_assumptions(nodule))
+        ],
+        "not_judged": list(rules.NOT_JUDGED),
+        "notice": NOTICE,
+    }
+    nodules = [
+        replace(nodule, category=grade.category, category_row=grade.row) for nodule, grade in zip(findings, grades)
+    ]
+    return replace(findings, nodules=tuple(nodules), assessment=assessment)
+
+
+def _assumptions(nodule: Nodule) -> list[str]:
+    if nodule.type is None:
+        return ["has no type, and was graded as solid"]
+    if nodule.type == "part-solid" and nodule.solid_diameter_mm is None:
+        return ["has no measured solid component, and was graded as if all of it were one"]
+    return []

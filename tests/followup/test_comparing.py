@@ -1,0 +1,167 @@
+import csv
+import json
+from dataclasses import replace
+
+import numpy as np
+import pydicom
+import pytest
+from support.browser import HOSTILE, opened
+from support.dicom import save, slices_of
+from support.scans import write_scan
+
+from nodulenet import Detector, Findings, NoduleNetError, read_scan
+from nodulenet.followup.comparing import compare
+from nodulenet.followup.matching import chains_of
+from nodulenet.phantom import make_followup, make_phantom
+
+DATES = ["2024-01-01", "2024-07-19"]  # 200 days
+CHANGES = ["growing", "stable", "resolved", "new"]
+EXTENT = (130.0, 150.0, 220.0)
+
+
+def table(path):
+    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
+
+
+@pytest.fixture(scope="module")
+def pair():
+    return make_followup(0, EXTENT)
+
+
+def at(followup, centres):
+    return [min(followup.tracks, key=lambda t: np.linalg.norm(t.entries[0].center_mm - centre)) for centre in centres]
+
+
+def test_a_patients_dicom_in_any_order(cli, tmp_path, pair, monkeypatch):
+    earlier, later, centres = pair
+    for name, scan, day in (("b", earlier, "20240101"), ("a", later, "20240719")):
+        save(slices_of(scan, StudyDate=day, StudyInstanceUID=f"2.25.{day}"), tmp_path / "cohort" / name)
+    save(slices_of(later, PatientID="other", StudyDate="20240101")[:9], tmp_path / "cohort/c")
+    out = tmp_path / "out"
+    cli("predict", tmp_path / "cohort", "-o", out, "--write", "json")
+    monkeypatch.setattr(Detector, "__call__", None)  # Results are reused.
+    status, _, errors = cli(
+        "compare", tmp_path / "cohort", "-o", out, "--guideline", "lung-rads", "--write", "csv,json,dicom"
+    )
+    assert status == 0 and "c is its patient's only scan" in errors
+
+    moved = later.grid.to_world(earlier.grid.to_voxels(centres))
+    rows = [row for row in table(out / "followup.csv") if row["seriesuid"] == "a"]
+    rows = [
+        min(rows, key=lambda row: np.linalg.norm([float(row[f"coord{a}"]) for a in "XYZ"] - place)) for place in moved
+    ]
+    assert [row["change"] for row in rows] == CHANGES and len(
+        {row["track"] for row in table(out / "followup.csv")}
+    ) == 4
+    np.testing.assert_allclose([[float(row[f"coord{axis}"]) for axis in "XYZ"] for row in rows], moved, atol=1.5)
+    assert float(rows[0]["doubling_days"]) == pytest.approx(200, rel=0.2) and rows[2]["diameter_mm"] == ""
+    assert [row["category"] for row in rows[:3]] == ["4B", "3", ""] and "not a medical device" in rows[0]["notice"]
+    assert (
+        Findings.load(out / "a").assessment["category"] == "4B"
+        and b"Lung-RADS v2022: 4B" in (out / "a/sr.dcm").read_bytes()
+    )
+    before, after = (
+        {one.TrackingUID for one in pydicom.dcmread(out / name / "seg.dcm").SegmentSequence} for name in "ba"
+    )
+    assert (len(before), len(before & after), len(after)) == (3, 2, 3)
+    assert json.loads((out / "followup.json").read_text())["schema_version"] == 1
+
+
+def test_a_nodule_under_the_threshold_is_the_same_nodule(pair, detector, monkeypatch):
+    detect = Detector.__call__
+    monkeypatch.setattr(
+        Detector, "__call__", lambda self, scan: detect(self, scan)[: 0 if scan.id == "earlier" else None]
+    )
+    followup = compare(pair[:2], detector, DATES)
+    tracks = at(followup, pair[2][[0, 1, 3]])
+    assert [track.change for track in tracks] == ["growing", "stable", "new"] and not tracks[0].entries[0].is_detected
+
+
+def test_what_a_scan_does_not_cover_is_neither_new_nor_resolved(pair, detector):
+    earlier, later, centres = pair
+    lowest = centres[:3, 2].argmin()
+    first = int(earlier.grid.to_voxels(centres[lowest])[0]) + 5
+    short = replace(later, hu=later.hu[first:], grid=later.grid.crop((first, 0, 0), later.hu[first:].shape))
+    followup = compare([earlier, short, earlier], detector, [DATES[0], DATES[0], DATES[1]])
+    assert [entry.change for entry in at(followup, centres)[lowest].entries] == ["baseline", "not covered", "stable"]
+    assert "no doubling times" in followup.warnings[-1]
+    assert not any(track.entries[1].growth and track.entries[1].growth.doubling_days for track in followup.tracks)
+
+
+def test_two_patients_are_refused(cli, tmp_path, pair):
+    paths = [
+        write_scan(tmp_path / f"{seed}.nii", scan)
+        for seed, scan in enumerate([pair[0], make_phantom(7, (9,), EXTENT, (2, 1, 1)).scan])
+    ]
+    status, _, errors = cli("compare", *paths, "-o", tmp_path / "out", "--dates", ",".join(DATES), "--write", "json")
+    assert status == 1 and "two patients" in errors and not (tmp_path / "out/followup.csv").exists()
+    status, _, errors = cli("compare", *paths, "-o", tmp_path / "out")
+    assert status == 2 and "no study date" in errors and "--dates" in errors
+
+
+@pytest.mark.slow
+def test_real_scans(detector, shared):
+    def scans(*names):
+        return [read_scan(shared / f"clinic/images/{name}.nii.gz") for name in names]
+
+    kernels = compare(scans("petctdx-a0001-lung", "petctdx-a0001-soft"), detector, DATES)
+    assert {track.change for track in kernels.tracks} == {"stable"}
+    assert compare(scans("flt-breast-001-day0", "flt-breast-001-day64"), detector, DATES).agreements[0] > 0.5
+    with pytest.raises(NoduleNetError, match="two patients"):
+        compare(scans("qin-lsc-0049", "qin-lsc-0055"), detector, DATES)
+
+
+def test_a_hundred_nodules_13_mm_apart_are_matched_one_to_one(detector, crop):
+    class Shift:
+        def forward(self, points):
+            return points + 40
+
+    rng, nodule = np.random.default_rng(0), detector(crop.scan)[0]
+    places = np.indices((4, 5, 5)).reshape(3, -1).T * 13.0
+    earlier = [replace(nodule, center_mm=tuple(place), label=label) for label, place in enumerate(places, 1)]
+    later = [
+        replace(one, center_mm=tuple(np.add(one.center_mm, 40) + rng.uniform(-2.5, 2.5, 3))) for one in earlier[:4:-1]
+    ]
+    chains = chains_of([earlier, later], [Shift()])
+    assert len(chains) == 100 and [len({one.label for one in chain.nodules.values()}) for chain in chains] == [1] * 100
+    assert [len(chain.nodules) for chain in chains] == [1] * 5 + [2] * 95
+
+
+def test_measuring_gives_a_row_for_each_point(cli, tmp_path, chest):
+    near = chest.centers_mm + chest.diameters_mm[:, None] / 6 * np.array([1, -1, 1])
+    points = [near[1], (0, 0, 900), (0, -20, -150), near[0], np.add(chest.centers_mm[0], (0, 0, 14))]
+    (tmp_path / "points.csv").write_text(
+        "seriesuid,coordX,coordY,coordZ\n" + "".join("ct,{},{},{}\n".format(*p) for p in points)
+    )
+    command = [
+        "measure",
+        write_scan(tmp_path / "ct.nii", chest.scan),
+        "--points",
+        tmp_path / "points.csv",
+        "-o",
+        tmp_path / "out",
+    ]
+    assert cli(*command, "--threshold", "1")[0] == 0
+    rows = table(tmp_path / "out/predictions.csv")
+    assert [row["remark"] for row in rows] == ["", "it is outside the scan", "nothing is there", "", "nothing is there"]
+    assert [float(rows[index]["diameter_mm"]) for index in (3, 0)] == pytest.approx(chest.diameters_mm, abs=0.7)
+    assert set(np.unique(Findings.load(tmp_path / "out/ct").instance_mask())) == {0, 1, 4}
+    (tmp_path / "points.csv").write_text("seriesuid,coordX,coordY,coordZ\nCT,1,2,3")
+    assert "Mend the ids" in cli(*command)[2]
+
+
+def test_a_mass_is_measured_whole_from_a_point_in_it(detector):
+    phantom = make_phantom(4, (50,), (160, 200, 280), (2.5, 1.2, 1.2))
+    (mass,) = detector.measure(phantom.scan, phantom.centers_mm + 8)
+    assert mass.diameter_mm == pytest.approx(50, rel=0.1) and len(detector.measure(phantom.scan, [])) == 0
+
+
+@pytest.mark.slow
+def test_the_page_shows_what_changed_first(cli, tmp_path, pair):
+    paths = [write_scan(tmp_path / f"{HOSTILE}{scan.id}.nii", scan) for scan in pair[:2]]
+    cli("compare", *paths, "-o", tmp_path, "--dates", ",".join(DATES), "--guideline", "fleischner", "--identify")
+    with opened((tmp_path / "followup.html").as_uri(), 390) as page:
+        assert page.locator("h3 .change").all_inner_texts() == ["growing", "new", "resolved", "stable"]
+        assert page.locator(".picture").count() == 16 and page.evaluate("document.documentElement.scrollWidth") <= 390
+        page.get_by_label("Mediastinal window").check()
+        assert page.locator("image.mediastinal").first.is_visible()
