@@ -34,8 +34,8 @@ test-oldest: $(READY)
 	git ls-files --cached --others --exclude-standard | tar -cf - -T - | tar -xf - -C build/oldest
 	$(BIN)/uv venv --quiet --python $(OLDEST_PYTHON) build/oldest/.venv
 	cd build/oldest && export VIRTUAL_ENV=$$PWD/.venv && uv="$(abspath $(BIN))/uv pip install --quiet" \
-		&& $$uv --resolution lowest-direct -r pyproject.toml --extra dicom --extra onnx --extra tensorboard \
-		&& $$uv "setuptools>=77" pytest pytest-xdist dcmqi playwright && $$uv --no-build-isolation --no-deps --editable . \
+		&& $$uv --resolution lowest-direct -r pyproject.toml --extra dicom --extra onnx --extra serve --extra tensorboard \
+		&& $$uv "setuptools>=77" pytest pytest-xdist dcmqi playwright httpx && $$uv --no-build-isolation --no-deps --editable . \
 		&& NODULENET_TEST_DATA=$${NODULENET_TEST_DATA:-$(abspath ../shared/data)} OMP_NUM_THREADS=1 \
 		.venv/bin/python -m pytest -n 2 -m "not slow or lowest_versions"
 

@@ -8,8 +8,9 @@ from datetime import date
 from functools import lru_cache, partial
 from pathlib import Path
 
-from nodulenet.errors import NoduleNetError, UsageError, listing
+from nodulenet.errors import NoduleNetError, ScanError, UsageError, listing
 from nodulenet.files import StrPath, locked
+from nodulenet.findings import Findings
 from nodulenet.followup.comparing import Visit, date_of, follow
 from nodulenet.followup.tracks import FollowUp
 from nodulenet.inference.detector import Detector
@@ -72,6 +73,17 @@ class PatientJobs:
         for findings in followup.findings if first.options.guideline or "dicom" in first.options.write else ():
             self.outcomes[findings.scan_id] = self.jobs[findings.scan_id].finish(self.read(findings.scan_id), findings)
         return followup
+
+    def compared_with(self, job: Job, scan: Scan, findings: Findings) -> FollowUp:
+        """These scans, and a later one that is in memory. Nothing of the later one is written."""
+        visits = [visit for earlier in self.jobs.values() if (visit := self._visit(earlier, None))]
+        if not visits:
+            raise ScanError("no earlier scan can be read")
+        return follow(
+            [*visits, Visit.of(scan, findings, date_of(scan), job.detector, lambda: scan)],
+            job.detector,
+            job.options.guideline,
+        )
 
 
 def _numbered_on(followup: FollowUp, earlier: Sequence[Pictured]) -> FollowUp:

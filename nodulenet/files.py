@@ -14,6 +14,16 @@ from nodulenet.errors import UsageError
 StrPath = str | os.PathLike[str]
 
 
+def sync_folder(folder: Path) -> None:
+    """A new name survives a power cut only once its folder is on the disk too. Windows has no such call."""
+    if os.name == "posix":
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+
 @contextmanager
 def replacing(path: StrPath, durable: bool = False) -> Iterator[Path]:
     """Yields a name beside `path`, with its suffix, and renames it to `path` if the block succeeds.
@@ -29,6 +39,8 @@ def replacing(path: StrPath, durable: bool = False) -> Iterator[Path]:
             with open(partial, "rb+") as file:
                 os.fsync(file.fileno())
         os.replace(partial, path)
+        if durable:
+            sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -46,6 +46,7 @@ class Findings:
     lungs_wholly_searched: bool | None = None
     unmeasured: tuple[Unmeasured, ...] = ()  # of the points that `Detector.measure` was given
     assessment: Mapping[str, Any] | None = field(default=None, hash=False)  # the exam's category by a guideline
+    comparison: tuple[str, ...] = ()  # with the scan before, in words
     review: str | None = None  # that a reader has changed these findings, in words
 
     def __post_init__(self) -> None:
@@ -117,6 +118,7 @@ class Findings:
             "lungs_wholly_searched": self.lungs_wholly_searched,
             "unmeasured": [asdict(point) for point in self.unmeasured],
             "assessment": self.assessment,
+            "comparison": self.comparison,
             "review": self.review,
         }
 
@@ -160,6 +162,7 @@ class Findings:
                 for point in document.get("unmeasured", ())
             ),
             assessment=document.get("assessment"),
+            comparison=tuple(document.get("comparison", ())),
             review=document.get("review"),
         )
 

@@ -69,7 +69,8 @@ class Job:
         with suppress(NoduleNetError):
             if read_marker(self.folder).get("settings") == self.settings:
                 findings = Findings.load(self.folder)
-                return findings.with_nodules(findings) if findings.lung_mask or "lungs" not in self.write else None
+                plain = replace(findings, comparison=()).with_nodules(replace(each, change=None) for each in findings)
+                return plain if findings.lung_mask or "lungs" not in self.write else None
         return None
 
     def read(self) -> Scan:

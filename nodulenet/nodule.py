@@ -68,6 +68,7 @@ class Nodule:
     category: str | None = None  # by a guideline, if one was asked for
     category_row: str | None = None
     tracking_uid: str | None = None  # shared with the same nodule in other scans, once they are compared
+    change: str | None = None  # since the scan before, in words
     review: str | None = None  # what a reader decided, in words
 
     def __post_init__(self) -> None:

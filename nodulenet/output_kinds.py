@@ -30,6 +30,7 @@ RESULT_FILES = tuple(file for name, kind in KINDS.items() if name != "csv" for f
 MARKER = ".nodulenet.json"
 # What a results folder holds for all its scans together.
 PREDICTIONS, STATUS, INDEX = *KINDS["csv"].files, "status.csv", "index.html"
+REVIEW_LOG, REVIEWED = "review.json", "reviewed"
 FOLLOWUP_FILES = ("followup.json", "followup.csv", "followup.html")
 
 

@@ -11,6 +11,10 @@ SCHEMA_VERSION = 1
 MARKER_VERSION = 1
 
 
+def is_result(folder: Path) -> bool:
+    return (folder / file_of("json")).exists() or (folder / MARKER).exists()
+
+
 def read_marker(folder: Path) -> dict[str, Any]:
     """Empty if there is none that can be trusted."""
     try:

@@ -8,7 +8,7 @@ from support.paths import RELEASE_1, ROOT
 LAYERS = [
     *("errors", "files", "allocator", "terminal", "output_kinds", "result_folder", "scan", "shape", "nodule"),
     *("findings", "config", "nodule_outputs", "migration", "phantom", "ops", "ranks", "model", "pipeline", "io"),
-    *("datasets", "inference", "followup", "evaluation", "reporting", "training", "export", "diagnostics"),
+    *("datasets", "inference", "followup", "evaluation", "reporting", "review", "training", "export", "diagnostics"),
     *("naming", "job", "batch", "comparison", "web", "service", "cli", "__main__"),
 ]
 TENSORS_ONLY = {"ops": {"ops"}, "model": {"ops", "model", "config", "errors", "nodule_outputs"}}

@@ -8,12 +8,42 @@ from collections.abc import Sequence
 
 from nodulenet import __version__
 from nodulenet.allocator import keep_freed_memory
-from nodulenet.cli import collect, compare, demo, evaluate, export, info, measure, predict, preview, train, verify
+from nodulenet.cli import (
+    collect,
+    compare,
+    dataset,
+    demo,
+    evaluate,
+    export,
+    info,
+    measure,
+    predict,
+    preview,
+    review,
+    serve,
+    train,
+    verify,
+)
 from nodulenet.errors import NoduleNetError
 
 _COMMANDS = {
     command.__name__.split(".")[-1]: command
-    for command in (demo, predict, measure, compare, collect, evaluate, train, preview, export, verify, info)
+    for command in (
+        demo,
+        predict,
+        measure,
+        compare,
+        collect,
+        review,
+        serve,
+        dataset,
+        evaluate,
+        train,
+        preview,
+        export,
+        verify,
+        info,
+    )
 }
 
 

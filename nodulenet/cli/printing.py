@@ -66,7 +66,7 @@ def show_followup(followup: "FollowUp") -> None:
         show_table(header, map(_track_row, sorted(followup.tracks, key=lambda track: track.rank())), text_columns=3)
     else:
         say("  No nodule was found in any of them.")
-    _show_assessment(followup.assessments[-1])
+    _show_assessment(followup.findings[-1].assessment)
     say("")
 
 

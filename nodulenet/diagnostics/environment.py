@@ -2,12 +2,13 @@
 
 import platform
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from nodulenet import __version__
-from nodulenet.inference.model_file import BUNDLED
+from nodulenet.inference.model_file import BUNDLED, load_model
 from nodulenet.ops import library
 
 _PACKAGES = ("numpy", "scipy", "SimpleITK", "pydicom", "nibabel", "highdicom", "onnx", "onnxruntime", "tensorboard")
@@ -35,3 +36,8 @@ def environment() -> dict[str, Any]:
         "bundled_model": str(BUNDLED),
         "packages": {package: _version(package) for package in _PACKAGES},
     }
+
+
+def model_card(path: Path) -> dict[str, Any]:
+    model = load_model(None if str(path) == "bundled" and not path.exists() else path)
+    return {"sha256": model.sha256, **model.card.model_dump(mode="json")}

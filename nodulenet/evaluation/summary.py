@@ -23,14 +23,18 @@ def score_tables(
     excluded: StrPath | None = None,
     scans: StrPath | None = None,
     columns: Aliases = NO_ALIASES,
+    beside: StrPath | None = None,
 ) -> tuple[Froc, list[str]]:
-    """The curve, and warnings about the tables. `columns` give the tables' own names for ours."""
+    """The curve, and warnings about the tables. `columns` give the tables' own names for ours.
+
+    `beside` is a second table of predictions, whose scans are counted too, so that the two can be compared.
+    """
     listed = read_ids(Path(scans), aliases=columns) if scans else []
     marks = read_predictions(Path(predictions), columns, listed)
-    known = {*listed, *marks}
+    known = {*listed, *marks, *(read_predictions(Path(beside), columns, listed) if beside else ())}
     nodules = read_annotations(Path(annotations), aliases=columns, known=known)
     ignored = read_annotations(Path(excluded), excluded=True, aliases=columns, known=known) if excluded else {}
-    listed = listed if scans else sorted({*marks, *nodules})
+    listed = listed if scans else sorted({*known, *nodules})
     if scans and (failed := read_ids(Path(scans), ("status", "failed"), columns)):
         raise DataError(
             f"{scans}: these scans could not be processed: {listing(failed)}. Mend them, or remove their rows."
@@ -104,3 +108,19 @@ def summarise(froc: Froc) -> dict[str, Any]:
         "marks_on_excluded": sum(outcome.on_excluded for outcome in froc.outcomes),
         "double_detections": sum(outcome.doubles for outcome in froc.outcomes),
     }
+
+
+def paired_difference(old: Froc, new: Froc) -> dict[str, Any]:
+    """Of two curves over the same scans. Both are drawn with the same bootstrap samples."""
+    differences = new.bootstrap().mean(1) - old.bootstrap().mean(1)
+    return {
+        "other_cpm": old.cpm,
+        "cpm": new.cpm,
+        "difference_interval": np.percentile(differences, [2.5, 97.5]).tolist(),
+    }
+
+
+def difference_in_words(paired: dict[str, Any]) -> str:
+    old, new, (low, high) = paired["other_cpm"], paired["cpm"], paired["difference_interval"]
+    meaning = "better" if low > 0 else "worse" if high < 0 else "no difference is shown"
+    return f"CPM {old:.3f} to {new:.3f}, {new - old:+.3f} (95% interval {low:+.3f} to {high:+.3f}): {meaning}."

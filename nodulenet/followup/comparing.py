@@ -1,6 +1,7 @@
 """Comparing the scans of one patient."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
@@ -32,7 +33,7 @@ class Visit:
     """A scan with its findings. Its voxels are asked for only when needed, so that many visits fit in memory."""
 
     findings: Findings
-    date: date
+    day: date
     sketch: Sketch
     read: Callable[[], Scan]
 
@@ -46,7 +47,7 @@ class Visit:
 
     @property
     def name(self) -> str:
-        return f"{quoted(self.findings.scan_id)} of {self.date}"
+        return f"{quoted(self.findings.scan_id)} of {self.day}"
 
 
 def date_of(scan: Scan, given: date | str | None = None) -> date:
@@ -81,14 +82,14 @@ def _protocol_changes(earlier: Visit, later: Visit) -> list[str]:
 
 def _warnings(earlier: Visit, later: Visit, mapping: Mapping) -> list[str]:
     pair, warnings = f"{earlier.name} and {later.name}", []
-    if mapping.agreement < registration.DOUBTED_BELOW:
+    if mapping.is_doubted:
         warnings.append(
             f"{pair} register poorly (their vessels agree by {mapping.agreement:.2f}). Check that they are of one "
-            "patient, and look at each nodule that is called new or resolved."
+            "patient. No nodule is called new or resolved; one that was not matched is `not covered`."
         )
     if changes := _protocol_changes(earlier, later):
         warnings.append(f"{pair} differ in {' and '.join(changes)}, so intervals are {OTHER_PROTOCOL} times as wide.")
-    if earlier.date == later.date:
+    if earlier.day == later.day:
         warnings.append(f"{pair} are of one day, so there are no doubling times.")
     return warnings
 
@@ -116,13 +117,19 @@ def _is_covered(scan: Scan, place: np.ndarray, diameter_mm: float) -> bool:
     return bool(np.ptp(around) > 0 or around.max() > -1000)
 
 
+def _rests_on_doubt(index: int, chain: Chain, mappings: list[Mapping]) -> bool:
+    """Whether a poor registration lies between a scan and the nearest one that shows the nodule."""
+    first, last = sorted((index, min(chain.nodules, key=lambda other: abs(other - index))))
+    return any(mapping.is_doubted for mapping in mappings[first:last])
+
+
 def _entries_of(
     index: int, visit: Visit, chains: list[Chain], mappings: list[Mapping], detector: Detector
 ) -> list[Entry]:
     """Looks at the expected place of every nodule that was not detected here. Changes are not settled yet."""
     name, missing = visit.findings.scan_id, [chain for chain in chains if index not in chain.nodules]
     entries = {
-        id(chain): Entry(name, visit.date, BASELINE, chain.nodules[index].center_mm, chain.nodules[index], True)
+        id(chain): Entry(name, visit.day, BASELINE, chain.nodules[index].center_mm, chain.nodules[index], True)
         for chain in chains
         if index in chain.nodules
     }
@@ -131,12 +138,14 @@ def _entries_of(
         measured = {nodule.label: nodule for nodule in detector.measure(scan, places, reach_mm=SLACK_MM - 2)}
         taken, faintest = list(visit.findings), _FAINT_SHARE * detector.threshold_for()
         for number, (chain, place) in enumerate(zip(missing, places), 1):
-            found, entry = measured.get(number), Entry(name, visit.date, ABSENT, as_point(place))
+            found, entry = measured.get(number), Entry(name, visit.day, ABSENT, as_point(place))
             if not _is_covered(scan, place, chain.latest.diameter_mm):
                 entry = replace(entry, change=NOT_COVERED)
             elif found and _is_same_nodule(found, chain.latest, place, faintest) and not _is_taken(found, taken):
                 taken.append(replace(found, label=1 + max((other.label for other in taken), default=0), id=""))
                 entry = replace(entry, change=BASELINE, center_mm=found.center_mm, nodule=taken[-1])
+            elif _rests_on_doubt(index, chain, mappings):
+                entry = replace(entry, change=NOT_COVERED)
             entries[id(chain)] = entry
     return [entries[id(chain)] for chain in chains]
 
@@ -151,7 +160,7 @@ def _with_changes(entries: Sequence[Entry], visits: Sequence[Visit]) -> tuple[En
             interval = (nodule.exact_volume_mm3 / margin, nodule.exact_volume_mm3 * margin)
             entry = replace(entry, change=NEW if was_absent else BASELINE, volume_interval=interval)
             if last:
-                days, steps = (visit.date - last[1].date).days, (last[1].step_mm, visit.step_mm)
+                days, steps = (visit.day - last[1].day).days, (last[1].step_mm, visit.step_mm)
                 growth = growth_between(last[0], nodule, days, steps, not _protocol_changes(last[1], visit))
                 entry = replace(entry, change=growth.change, growth=growth)
             last, was_seen, was_absent = (nodule, visit), True, False
@@ -188,26 +197,42 @@ def _graded_scan(index: int, visit: Visit, tracks: list[list[Entry]], guideline:
     return findings.assessment
 
 
+def _summary(before: Visit, entries: Sequence[Entry]) -> list[str]:
+    counts = Counter(entry.change for entry in entries if entry.change != ABSENT)
+    changes = ", ".join(f"{count} {change}" for change, count in counts.items()) or "no nodule in either"
+    return [f"Compared with the study of {before.day}: {changes}."]
+
+
+def _landmarks(index: int, mapping: Mapping, tracks: list[list[Entry]]) -> list[Any]:
+    """Enough for a viewer to link the two scans: the nodules, and a lattice over the lungs."""
+    lattice = np.stack([mapping.lattice, mapping.forward(mapping.lattice)], 1).round(1).tolist()
+    return [[entries[index].center_mm, entries[index + 1].center_mm] for entries in tracks] + lattice
+
+
 def follow(visits: Sequence[Visit], detector: Detector, guideline: str | None = None) -> FollowUp:
     """Each scan is registered with the next alone, so the cost grows with their number and no faster."""
-    visits = sorted(visits, key=lambda visit: visit.date)
+    visits = sorted(visits, key=lambda visit: visit.day)
     mappings = [_mapping(*pair) for pair in pairwise(visits)]
     chains = chains_of([visit.findings.nodules for visit in visits], mappings)
     by_scan = [_entries_of(index, visit, chains, mappings, detector) for index, visit in enumerate(visits)]
     tracks = [list(_with_tracking(_with_changes(entries, visits), visits)) for entries in zip(*by_scan)]
     assessments = [guideline and _graded_scan(index, visit, tracks, guideline) for index, visit in enumerate(visits)]
+    warnings = [_warnings(*pair, mapping) for pair, mapping in zip(pairwise(visits), mappings)]
     findings = []
-    for index, visit in enumerate(visits):
-        own = {nodule.id: nodule for entries in tracks if (nodule := entries[index].nodule)}
+    for index, (visit, entries) in enumerate(zip(visits, zip(*tracks) if tracks else [()] * len(visits))):
+        own = {entry.nodule.id: replace(entry.nodule, change=entry.in_words) for entry in entries if entry.nodule}
+        comparison = (*_summary(visits[index - 1], entries), *warnings[index - 1]) if index else ()
         nodules = tuple(own[nodule.id] for nodule in visit.findings)
-        findings.append(replace(visit.findings, nodules=nodules, assessment=assessments[index] or None))
+        findings.append(
+            replace(visit.findings, nodules=nodules, assessment=assessments[index] or None, comparison=comparison)
+        )
     return FollowUp(
         findings=tuple(findings),
-        dates=tuple(visit.date for visit in visits),
+        dates=tuple(visit.day for visit in visits),
         tracks=tuple(Track(number, tuple(entries)) for number, entries in enumerate(tracks, 1)),
-        warnings=tuple(text for pair, mapping in zip(pairwise(visits), mappings) for text in _warnings(*pair, mapping)),
+        warnings=tuple(text for of_pair in warnings for text in of_pair),
         agreements=tuple(round(mapping.agreement, 3) for mapping in mappings),
-        assessments=tuple(each.assessment for each in findings),
+        landmarks=tuple(_landmarks(index, mapping, tracks) for index, mapping in enumerate(mappings)),
     )
 
 
@@ -222,6 +247,6 @@ def compare(
     read = [read_scan(source) for source in scans]
     if len({scan.dicom.text("PatientID") for scan in read if scan.dicom} - {None}) > 1:
         raise RegistrationError("The scans have different patient ids, so they were not compared.")
-    days = [date_of(scan, given) for scan, given in zip(read, dates or [None] * len(read))]
+    days = list(map(date_of, read, dates) if dates else map(date_of, read))
     visits = [Visit.of(scan, detector(scan), day, detector, partial(read_scan, scan)) for scan, day in zip(read, days)]
     return follow(visits, detector, guideline)

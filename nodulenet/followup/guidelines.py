@@ -1,8 +1,9 @@
 """Grading a scan's findings by a guideline."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from types import ModuleType
+from typing import Any
 
 from nodulenet import NOTICE
 from nodulenet.errors import UsageError
@@ -42,11 +43,21 @@ def graded(findings: Findings, guideline: str, histories: Mapping[str, Sequence[
         ],
         "not_judged": list(rules.NOT_JUDGED),
         "notice": NOTICE,
+        "histories": {id: [asdict(sighting) for sighting in history] for id, history in known.items()},
     }
     nodules = [
         replace(nodule, category=grade.category, category_row=grade.row) for nodule, grade in zip(findings, grades)
     ]
     return replace(findings, nodules=tuple(nodules), assessment=assessment)
+
+
+def regraded(findings: Findings, assessment: Mapping[str, Any]) -> Findings:
+    """Edited findings, by the guideline of an earlier assessment and with what that knew of each nodule's past."""
+    histories = {}
+    for nodule in (nodule for nodule in findings if nodule.id in assessment["histories"]):
+        *past, last = (Sighting(**sighting) for sighting in assessment["histories"][nodule.id])
+        histories[nodule.id] = [*past, Sighting.of(nodule, last.day, last.is_new, last.gains_volume)]
+    return graded(findings, assessment["guideline"], histories)
 
 
 def _assumptions(nodule: Nodule) -> list[str]:

@@ -14,7 +14,7 @@ CELL_MM = 4.0
 _WINDOW_HU = (-1000.0, 200.0)
 _MARGIN_CELLS = 6
 # The correlation of the lungs' vessels. docs/followup.md gives what one patient, and what two, come to.
-REFUSED_BELOW, DOUBTED_BELOW = 0.4, 0.55
+REFUSED_BELOW, DOUBTED_BELOW = 0.1, 0.3
 
 
 class RegistrationError(NoduleNetError):
@@ -83,7 +83,7 @@ def _best_shift(fixed: Sketch, moving: Sketch) -> np.ndarray:
     for image in (*images, *masks):
         image.SetOrigin([0.0] * 3)
     fewest = min(int(sitk.GetArrayViewFromImage(mask).sum()) for mask in masks)
-    correlation = sitk.MaskedFFTNormalizedCorrelation(*images, *masks, int(0.45 * fewest), 0.0)
+    correlation = sitk.MaskedFFTNormalizedCorrelation(images[0], images[1], masks[0], masks[1], int(0.45 * fewest), 0.0)
     scores = sitk.GetArrayViewFromImage(correlation)
     best = np.array(np.unravel_index(np.nan_to_num(scores).argmax(), scores.shape))[::-1]
     return origins[1] - origins[0] - (best - np.array(images[1].GetSize()) + 1) * 2 * CELL_MM
@@ -111,7 +111,8 @@ def _affine(fixed: Sketch, moving: Sketch) -> sitk.AffineTransform:
 
 
 def _demons(fixed: sitk.Image, moving: sitk.Image) -> sitk.Image:
-    field = None
+    field = sitk.Image(fixed.GetSize(), sitk.sitkVectorFloat64)
+    field.CopyInformation(fixed)
     for shrink, iterations in ((4, 30), (2, 40), (1, 20)):
         if min(fixed.GetSize()) < 4 * shrink and shrink > 1:
             continue
@@ -119,18 +120,17 @@ def _demons(fixed: sitk.Image, moving: sitk.Image) -> sitk.Image:
         demons = sitk.FastSymmetricForcesDemonsRegistrationFilter()
         demons.SetNumberOfIterations(iterations)
         demons.SetStandardDeviations(1.3 if shrink > 1 else 1.8)
-        start = [] if field is None else [sitk.Resample(field, pair[0], useNearestNeighborExtrapolator=True)]
-        field = demons.Execute(*pair, *start)
+        field = demons.Execute(*pair, sitk.Resample(field, pair[0], useNearestNeighborExtrapolator=True))
     return field
 
 
 def _vessel_agreement(fixed: Sketch, warped: np.ndarray, is_shared: np.ndarray) -> float:
     """Any two chests can be bent to one outline. Only one patient's have the same vessels."""
-    inner = ndimage.binary_erosion(sitk.GetArrayViewFromImage(fixed.lungs) & is_shared, iterations=2)
+    inner = ndimage.binary_erosion(sitk.GetArrayViewFromImage(fixed.lungs) & is_shared, iterations=3)
     if inner.sum() < 200:
         inner = is_shared
     soft = [np.minimum(image, -550) for image in (sitk.GetArrayViewFromImage(fixed.image), warped)]
-    first, second = ((image - ndimage.gaussian_filter(image, 1.5))[inner] for image in soft)
+    first, second = ((image - ndimage.gaussian_filter(image, 0.7))[inner] for image in soft)
     return float(first @ second / (np.sqrt((first @ first) * (second @ second)) + 1e-9))
 
 
@@ -150,11 +150,18 @@ class Mapping:
         except RuntimeError as error:
             raise RegistrationError("they have too little in common to be registered") from error
         self._field = np.moveaxis(sitk.GetArrayFromImage(field), -1, 0)
+        self.lattice = self._cells.to_world(
+            (np.indices((5, 4, 5)).reshape(3, -1).T + 0.5) / (5, 4, 5) * self._cells.shape
+        )
         self._matrix = np.reshape(affine.GetMatrix(), (3, 3))
         self._offset = np.array(affine.TransformPoint((0.0, 0.0, 0.0)))
         both = sitk.CompositeTransform([affine, sitk.DisplacementFieldTransform(field)])
         warped = sitk.GetArrayFromImage(sitk.Resample(later.image, earlier.image, both, sitk.sitkLinear, np.nan))
         self.agreement = _vessel_agreement(earlier, np.nan_to_num(warped, nan=-850), is_shared & np.isfinite(warped))
+
+    @property
+    def is_doubted(self) -> bool:
+        return self.agreement < DOUBTED_BELOW
 
     def _displacements(self, points: np.ndarray) -> np.ndarray:
         cells = (self._cells.to_voxels(points) - 0.5).T

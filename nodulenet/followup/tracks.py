@@ -1,6 +1,5 @@
 """A patient's nodules over time."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from datetime import date
 from typing import Any
@@ -26,6 +25,16 @@ class Entry:
     is_detected: bool = False  # If not, it was measured at the expected place, and is not among its scan's findings.
     growth: Growth | None = None  # since the last scan that showed it
     volume_interval: tuple[float, float] | None = None
+
+    @property
+    def in_words(self) -> str | None:
+        if self.growth is None:
+            return self.change if self.change == NEW else None
+        growth, (low, high) = self.growth, self.growth.volume_change_interval
+        volume = f"volume {growth.volume_change_percent:+.0f}% ({low:+.0f} to {high:+.0f}) in {growth.days} days"
+        if self.change == "growing" and growth.doubling_days:
+            return f"growing, {volume}; doubling time {growth.doubling_days:.0f} days"
+        return f"{self.change}, {volume}"
 
     def record(self) -> dict[str, Any]:
         nodule = {key: value for key, value in self.nodule.record().items() if key != "mask"} if self.nodule else None
@@ -65,15 +74,21 @@ class FollowUp:
     tracks: tuple[Track, ...]
     warnings: tuple[str, ...]
     agreements: tuple[float, ...]  # of each scan's vessels with the next one's
-    assessments: tuple[Mapping[str, Any] | None, ...]
+    landmarks: tuple[list[Any], ...]  # for each scan and the next, pairs of points that are the same in both
 
     def record(self) -> dict[str, Any]:
         scans = [
-            {"seriesuid": findings.scan_id, "date": day.isoformat(), "assessment": assessment}
-            for findings, day, assessment in zip(self.findings, self.dates, self.assessments)
+            {"seriesuid": findings.scan_id, "date": day.isoformat(), "assessment": findings.assessment}
+            for findings, day in zip(self.findings, self.dates)
         ]
         tracks = [
             {"track": track.number, "entries": [entry.record() for entry in track.entries if entry.change != ABSENT]}
             for track in self.tracks
         ]
-        return {"scans": scans, "warnings": self.warnings, "agreements": self.agreements, "tracks": tracks}
+        return {
+            "scans": scans,
+            "warnings": self.warnings,
+            "agreements": self.agreements,
+            "tracks": tracks,
+            "landmarks": self.landmarks,
+        }

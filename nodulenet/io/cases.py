@@ -12,7 +12,8 @@ from nodulenet.io.dicom.files import DicomFile, Location, is_zip, read_headers, 
 from nodulenet.io.dicom.studies import Study, find_studies, short_digest
 from nodulenet.io.itk_files import data_file
 from nodulenet.io.volumes import SUFFIXES, volume_suffix
-from nodulenet.output_kinds import MARKER, RESULT_FILES, file_of
+from nodulenet.output_kinds import RESULT_FILES
+from nodulenet.result_folder import is_result
 
 _UNREAD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".7z", ".rar", ".hdr", ".mnc", ".mgz")
 _LUNA16_LUNGS = "seg-lungs-LUNA16"
@@ -116,9 +117,9 @@ def is_scan_file(path: Path) -> bool:
     return bool(volume_suffix(path)) or path.name.lower().endswith((".zip", *_UNREAD_SUFFIXES))
 
 
-def _is_result(path: Path) -> bool:
+def _is_result_file(path: Path) -> bool:
     """An earlier run's mask is no scan, though its folder may lie among the inputs."""
-    return path.name in RESULT_FILES and any((path.parent / name).exists() for name in (MARKER, file_of("json")))
+    return path.name in RESULT_FILES and is_result(path.parent)
 
 
 def _without_labels(paths: list[Path], root: Path) -> list[Path]:
@@ -133,7 +134,7 @@ def _without_labels(paths: list[Path], root: Path) -> list[Path]:
 
 
 def _cases_in_folder(folder: Path, series: str | None) -> list[Case]:
-    paths = _without_labels([path for path in walk(folder) if not _is_result(path)], folder)
+    paths = _without_labels([path for path in walk(folder) if not _is_result_file(path)], folder)
     cases = [case for path in paths if is_scan_file(path) for case in _cases_in_file(path, series)]
     rest = [Location(path) for path in paths if not is_scan_file(path)]
     return _dicom_cases(folder, rest, series, alone=not cases) + cases

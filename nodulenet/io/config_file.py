@@ -60,15 +60,20 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    if path.resolve() in children:
-        raise UsageError(f"{path}: this config inherits from itself. Remove a `base`.")
+def read_yaml(path: Path) -> dict[str, Any]:
     try:
         values = _parse(path.read_bytes(), path) or {}
     except OSError as error:
         raise UsageError(f"{path}: the config cannot be read ({error.strerror}). Check the path.") from error
     if not isinstance(values, dict):
-        raise UsageError(f"{path}: a config is a mapping of keys to values. See configs/starter.yaml.")
+        raise UsageError(f"{path}: a config is a mapping of keys to values. The manual has examples.")
+    return values
+
+
+def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    if path.resolve() in children:
+        raise UsageError(f"{path}: this config inherits from itself. Remove a `base`.")
+    values = read_yaml(path)
     base = values.pop("base", None)
     inherited = _read(path.parent / str(base), (*children, path.resolve())) if base else {}
     return _merge(inherited, _anchor_paths(values, path.parent))

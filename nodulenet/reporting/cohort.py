@@ -10,10 +10,10 @@ from nodulenet import NOTICE
 from nodulenet.errors import DataError, NoduleNetError, UsageError
 from nodulenet.files import StrPath, locked, write_text
 from nodulenet.io.tables import read_table
-from nodulenet.output_kinds import INDEX, MARKER, PREDICTIONS, STATUS, file_of
+from nodulenet.output_kinds import INDEX, PREDICTIONS, STATUS, file_of
 from nodulenet.reporting.csv_table import NODULE_COLUMNS, write_predictions, write_table
 from nodulenet.reporting.pages import render
-from nodulenet.result_folder import damaged, read_document
+from nodulenet.result_folder import damaged, is_result, read_document
 
 DONE, NO_NODULE, FAILED = "done", "no nodule", "failed"
 _STUDY_COLUMNS = (
@@ -93,7 +93,7 @@ def read_outcome(folder: Path) -> Outcome:
         return Outcome(folder.name, "", FAILED, [str(error)], error=error)
 
 
-def _listed_failures(path: Path) -> list[Outcome]:
+def listed_failures(path: Path) -> list[Outcome]:
     """A scan that failed has no folder, so only the last table knows of it."""
     rows = read_table(path, ("seriesuid", "status")) if path.exists() else []
     return [
@@ -103,11 +103,10 @@ def _listed_failures(path: Path) -> list[Outcome]:
     ]
 
 
-def index_row(outcome: Outcome, folder: Path) -> dict[str, Any]:
-    has_report = (folder / outcome.id / file_of("html")).exists()
+def index_row(outcome: Outcome, link: str | None) -> dict[str, Any]:
     return {
         "id": outcome.id,
-        "link": f"./{quote(outcome.id, errors='surrogateescape')}/{file_of('html')}" if has_report else None,
+        "link": link,
         "patient": " ".join(filter(None, map(outcome.study.get, _PATIENT_COLUMNS))),
         "date": outcome.study.get("study_date"),
         "status": outcome.status,
@@ -121,15 +120,23 @@ def index_row(outcome: Outcome, folder: Path) -> dict[str, Any]:
     }
 
 
+def _link_to_report(folder: Path, name: str) -> str | None:
+    return (
+        f"./{quote(name, errors='surrogateescape')}/{file_of('html')}"
+        if (folder / name / file_of("html")).exists()
+        else None
+    )
+
+
 def collect(folder: StrPath) -> list[Outcome]:
     """Writes both tables and `index.html` for every result in a folder, whichever command put it there."""
     folder = Path(folder)
     if not folder.is_dir():
         raise UsageError(f"{folder}: there is no such folder. Give the one that results were written to.")
     with locked(folder):
-        found = {outcome.id: outcome for outcome in _listed_failures(folder / STATUS)}
+        found = {outcome.id: outcome for outcome in listed_failures(folder / STATUS)}
         for path in folder.iterdir():
-            if (path / file_of("json")).exists() or (path / MARKER).exists():
+            if is_result(path):
                 outcome = read_outcome(path)
                 if outcome.status != FAILED or path.name not in found:  # The table has the first cause.
                     found[path.name] = outcome
@@ -137,6 +144,6 @@ def collect(folder: StrPath) -> list[Outcome]:
             raise DataError(f"{folder}: it holds no results. Give the folder that has one for each scan.")
         outcomes = [found[name] for name in sorted(found)]
         write_tables(folder, outcomes)
-        rows = [index_row(outcome, folder) for outcome in outcomes]
+        rows = [index_row(outcome, _link_to_report(folder, outcome.id)) for outcome in outcomes]
         write_text(folder / INDEX, render("index.html", rows=rows, notice=NOTICE))
     return outcomes

@@ -36,7 +36,7 @@ def write_marks(path: Path, marks: Mapping[str, Sequence[Prediction]]) -> None:
 def write_predictions(path: Path, scans: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
     """`scans` holds each scan's nodules, and points without one, as `nodules.json` has them."""
     found = [(name, _cells(record)) for name, records in scans.items() for record in _in_order(records)]
-    columns = NODULE_COLUMNS + _LATER_COLUMNS
+    columns: tuple[str, ...] = NODULE_COLUMNS + _LATER_COLUMNS
     columns += tuple(dict.fromkeys(column for _, cells in found for column in cells["outputs"]))
     columns += tuple(column for column in _OCCASIONAL_COLUMNS if any(cells.get(column) for _, cells in found))
     write_table(

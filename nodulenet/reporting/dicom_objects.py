@@ -35,6 +35,39 @@ _COMMENT = Code("121106", "DCM", "Comment")
 _COLOURS = ((255, 196, 0), (0, 200, 255), (255, 90, 160), (120, 230, 90), (255, 130, 40), (180, 140, 255))
 
 
+def new_series(content: str, number: int, description: str, instance: int = 1) -> dict[str, Any]:
+    """highdicom's arguments for an object whose UIDs follow from `content`."""
+    return {
+        "series_instance_uid": uid_from(content, "series", number),
+        "sop_instance_uid": uid_from(content, "instance", number, instance),
+        "series_number": number,
+        "instance_number": instance,
+        "series_description": f"{description} (research, not for clinical use)",
+        "manufacturer": "nodulenet",
+        "manufacturer_model_name": "nodulenet",
+        "software_versions": __version__,
+    }
+
+
+def report_root(device_uid: str, groups: list[Any], remarks: list[str]) -> Any:
+    device = hd.sr.ObserverContext(codes.DCM.Device, hd.sr.DeviceObserverIdentifyingAttributes(device_uid, "nodulenet"))
+    # highdicom needs a measurement group, so a report with none is made with one, and that is then removed.
+    placeholder = hd.sr.MeasurementsAndQualitativeEvaluations(hd.sr.TrackingIdentifier(hd.UID(), "none"))
+    root = hd.sr.MeasurementReport(
+        observation_context=hd.sr.ObservationContext(observer_device_context=device),
+        procedure_reported=Code("24627-2", "LN", "CT Chest"),
+        imaging_measurements=groups or [placeholder],
+    )[0]
+    if not groups:
+        root.ContentSequence.pop()
+    evaluations = hd.sr.ContainerContentItem(
+        Code("C0034375", "UMLS", "Qualitative Evaluations"), relationship_type=hd.sr.RelationshipTypeValues.CONTAINS
+    )
+    evaluations.ContentSequence = hd.sr.ContentSequence([_comment(remark) for remark in remarks])
+    root.ContentSequence.append(evaluations)
+    return root
+
+
 class DicomObjects:
     """Builds the objects of one result. Their UIDs follow from their content, so sending them twice adds nothing."""
 
@@ -42,30 +75,22 @@ class DicomObjects:
         assert scan.dicom is not None
         ignore_dicom_warnings()
         self.scan, self.findings, self.sources = scan, findings, source_images(scan)
+        self.header = scan.dicom.headers[0]
         self.is_on_source_slices = not scan.dicom.resampled and len(self.sources) == scan.grid.shape[0]
         self.series_uid = self.sources[0].SeriesInstanceUID
         said = {key: value for key, value in findings.document().items() if key not in ("input", "run_time", "notes")}
         instances = [source.SOPInstanceUID for source in self.sources]
         self.content = uid_from(self.series_uid, instances, json.dumps(said, default=str))
 
-    def _new_series(self, number: int, description: str) -> dict[str, Any]:
-        return {
-            "series_instance_uid": uid_from(self.content, "series", number),
-            "sop_instance_uid": uid_from(self.content, "instance", number),
-            "series_number": number,
-            "instance_number": 1,
-            "series_description": f"{description} (research, not for clinical use)",
-            "manufacturer": "nodulenet",
-            "manufacturer_model_name": "nodulenet",
-            "software_versions": __version__,
-        }
+    def new_series(self, number: int, description: str, instance: int = 1) -> dict[str, Any]:
+        return new_series(self.content, number, description + ", reviewed" * bool(self.findings.review), instance)
 
     def _tracking_uid(self, nodule: Nodule) -> str:
         return nodule.tracking_uid or uid_from(self.series_uid, nodule.id)
 
-    def _finished(self, dataset: Dataset) -> Dataset:
-        add_identity(dataset, self.scan)
-        dataset.SeriesDate, dataset.SeriesTime = dataset.ContentDate, dataset.ContentTime
+    def finished(self, dataset: Dataset) -> Dataset:
+        add_identity(dataset, self.header)
+        dataset.SeriesDate, dataset.SeriesTime = dataset.InstanceCreationDate, dataset.InstanceCreationTime
         return dataset
 
     def _segment(self, number: int, nodule: Nodule) -> hd.seg.SegmentDescription:
@@ -106,11 +131,11 @@ class DicomObjects:
             segment_descriptions=[self._segment(*numbered) for numbered in enumerate(self.findings, 1)],
             device_serial_number=self.findings.model_sha256[:16],
             content_label="NODULES",
-            **self._new_series(9001, "Lung nodules"),
+            **self.new_series(9001, "Lung nodules"),
         )
         for item in (*segmentation.DimensionOrganizationSequence, *segmentation.DimensionIndexSequence):
             item.DimensionOrganizationUID = uid_from(self.content, "dimensions")
-        return self._finished(segmentation)
+        return self.finished(segmentation)
 
     def _measurement_group(self, number: int, nodule: Nodule, segmentation: Dataset) -> Any:
         values = [
@@ -143,43 +168,26 @@ class DicomObjects:
             self.sources[0].FrameOfReferenceUID,
             relationship_type=hd.sr.RelationshipTypeValues.CONTAINS,
         )
-        group[0].ContentSequence.extend([centre, *map(_comment, _remarks_on(nodule))])
+        group[0].ContentSequence.extend([centre, *map(_comment, remarks_on(nodule))])
         return group
 
     def report(self, segmentation: Dataset | None) -> Dataset:
         findings = self.findings
         numbered = enumerate(findings, 1)
         groups = [self._measurement_group(*pair, segmentation) for pair in numbered] if segmentation else []
-        device = hd.sr.DeviceObserverIdentifyingAttributes(f"2.25.{int(findings.model_sha256[:32], 16)}", "nodulenet")
-        # highdicom needs a measurement group, so a report of no nodule is made with one, and that is then removed.
-        placeholder = hd.sr.MeasurementsAndQualitativeEvaluations(hd.sr.TrackingIdentifier(hd.UID(), "none"))
-        root = hd.sr.MeasurementReport(
-            observation_context=hd.sr.ObservationContext(
-                observer_device_context=hd.sr.ObserverContext(codes.DCM.Device, device)
-            ),
-            procedure_reported=Code("24627-2", "LN", "CT Chest"),
-            imaging_measurements=groups or [placeholder],
-        )[0]
-        if not groups:
-            root.ContentSequence.pop()
         count = f"Nodules found: {len(findings)}" if groups else "No nodule was found"
-        evaluations = hd.sr.ContainerContentItem(
-            Code("C0034375", "UMLS", "Qualitative Evaluations"), relationship_type=hd.sr.RelationshipTypeValues.CONTAINS
-        )
         remarks = [
             f"{count} at a threshold of {findings.threshold:.3g}.",
-            *_remarks_on_exam(findings),
+            *remarks_on_exam(findings),
             *findings.warnings,
-            NOTICE,
         ]
-        evaluations.ContentSequence = hd.sr.ContentSequence([_comment(remark) for remark in remarks])
-        root.ContentSequence.append(evaluations)
+        root = report_root(f"2.25.{int(findings.model_sha256[:32], 16)}", groups, [*remarks, NOTICE])
         evidence = [*self.sources, *([segmentation] if segmentation else [])]
-        series = self._new_series(9002, "Nodule report")
-        return self._finished(hd.sr.Comprehensive3DSR(evidence=evidence, content=root, is_complete=True, **series))
+        series = self.new_series(9002, "Nodule report")
+        return self.finished(hd.sr.Comprehensive3DSR(evidence=evidence, content=root, is_complete=True, **series))
 
 
-def _remarks_on(nodule: Nodule) -> list[str]:
+def remarks_on(nodule: Nodule) -> list[str]:
     """What the standard has no code for."""
     said = {
         "Type: {}": nodule.type,
@@ -188,13 +196,14 @@ def _remarks_on(nodule: Nodule) -> list[str]:
         "Probability of calcification: {:.2f}": nodule.calcified,
         "Probability of spiculation: {:.2f}": nodule.spiculated,
         "Category: {}": nodule.category and f"{nodule.category} ({nodule.category_row}). {NOTICE}",
+        "Change: {}": nodule.change,
         "{}": nodule.review,
     }
     return [text.format(value) for text, value in said.items() if value is not None]
 
 
-def _remarks_on_exam(findings: Findings) -> list[str]:
-    remarks = [findings.review] if findings.review else []
+def remarks_on_exam(findings: Findings) -> list[str]:
+    remarks = [*filter(None, [findings.review]), *findings.comparison]
     if exam := findings.assessment:
         remarks += [f"{exam['name']}: {exam['category']} ({exam['row']}). {NOTICE}", *exam["for_the_reader"]]
         remarks.append(f"Not judged: {'; '.join(exam['not_judged'])}.")

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from pydicom import Dataset
@@ -61,19 +62,28 @@ def source_images(scan: Scan) -> list[Dataset]:
     shared = {keyword: scan.dicom.text(keyword) or uid_from(keyword, scan.reference) for keyword in _SHARED_UIDS}
     own = [text_of(header, "SOPInstanceUID") for header in headers]
     are_distinct = len(set(own) - {""}) == len(own)
+    tags: dict[str, Any] = {**shared, **dict.fromkeys(_IDENTITY, ""), "SpecificCharacterSet": "ISO_IR 192"}
     for index, source in enumerate(sources):
-        source.update({**shared, **dict.fromkeys(_IDENTITY, ""), "SpecificCharacterSet": "ISO_IR 192"})
+        source.update(tags)
         source.SOPInstanceUID = own[index] if are_distinct else uid_from(index, scan.reference)
         source.Rows, source.Columns = sources[0].Rows, sources[0].Columns  # Parts may differ; highdicom allows no such.
     return sources
 
 
-def add_identity(dataset: Dataset, scan: Scan) -> None:
-    """In UTF-8, which holds the text of every character set."""
-    assert scan.dicom is not None
+def bare_source(header: Dataset) -> Dataset:
+    """Enough of any image for a report to name it."""
+    source = Dataset()
+    source.update({**dict.fromkeys(_IDENTITY, ""), "SOPClassUID": text_of(header, "SOPClassUID") or CTImageStorage})
+    for keyword in ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID"):
+        setattr(source, keyword, text_of(header, keyword) or uid_from(keyword, text_of(header, "SOPInstanceUID")))
+    return source
+
+
+def add_identity(dataset: Dataset, header: Dataset) -> None:
+    """The patient's and the study's, in UTF-8, which holds the text of every character set."""
     dataset.SpecificCharacterSet = "ISO_IR 192"
     for keyword, form in _IDENTITY.items():
-        text = scan.dicom.text(keyword) or ""
+        text = text_of(header, keyword)
         setattr(dataset, keyword, text if re.fullmatch(form, text) else "")
-    for keyword in filter(scan.dicom.text, _IF_PRESENT):
-        setattr(dataset, keyword, scan.dicom.text(keyword))
+    for keyword in (keyword for keyword in _IF_PRESENT if text_of(header, keyword)):
+        setattr(dataset, keyword, text_of(header, keyword))

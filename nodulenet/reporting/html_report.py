@@ -37,6 +37,7 @@ def render_report(scan: Scan, findings: Findings, identify: bool = False) -> str
         title=scan.id if identify else f"Chest CT {scan.reference}",
         patient=_patient(scan) if identify else {},
         warnings=[shown(warning) for warning in findings.warnings],
+        comparison=[shown(line) for line in findings.comparison],
         notes=[shown(note) for note in findings.notes],
         scan=scan,
         findings=findings,

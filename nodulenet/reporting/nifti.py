@@ -11,13 +11,14 @@ from nodulenet.reporting.result import Result
 from nodulenet.scan import RAS_TO_LPS, Grid
 
 
-def write_nifti(path: Path, values: np.ndarray, grid: Grid) -> None:
+def write_nifti(path: Path, values: np.ndarray, grid: Grid, description: str = "") -> None:
     affine = np.eye(4)
     affine[:3] = np.column_stack([grid.steps[::-1].T, grid.origin]) * RAS_TO_LPS[:, None]
     image = nibabel.Nifti1Image(values.T, affine)
     image.set_sform(affine, code="scanner")
     image.set_qform(affine, code="scanner")
     image.header.set_xyzt_units("mm")
+    image.header["descrip"] = description
     with replacing(path) as partial, open(partial, "wb") as file, gzip.GzipFile("", "wb", 1, file, mtime=0) as packed:
         image.to_stream(packed)
 
@@ -25,7 +26,8 @@ def write_nifti(path: Path, values: np.ndarray, grid: Grid) -> None:
 def write_mask(result: Result, path: Path) -> str | None:
     if any(not nodule.mask.size for nodule in result.findings):
         return "Some nodules have no outline, so no mask was written."
-    write_nifti(path, result.findings.instance_mask(), result.scan.grid)
+    description = "nodulenet, reviewed" if result.findings.review else ""
+    write_nifti(path, result.findings.instance_mask(), result.scan.grid, description)
     return None
 
 

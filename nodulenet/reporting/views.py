@@ -17,7 +17,7 @@ WINDOWS = {"lung": (-600, 1500), "mediastinal": (40, 400)}  # level and width, i
 PIXELS = 128
 _MOST_SLICES = 500  # A JPEG is at most 65,500 pixels tall.
 # The LPS directions of scrolling, down and right; then the letters at the top, right, bottom and left.
-_PLANES = {
+PLANES = {
     "Axial": ([(0, 0, 1), (0, 1, 0), (1, 0, 0)], "ALPR"),
     "Coronal": ([(0, 1, 0), (0, 0, -1), (1, 0, 0)], "SLIR"),
     "Sagittal": ([(1, 0, 0), (0, 0, -1), (0, 1, 0)], "SPIA"),
@@ -41,7 +41,7 @@ def jpeg_url(gray: np.ndarray) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def _sample(values: np.ndarray, source: Grid, view: Grid, outside: float) -> np.ndarray:
+def sample(values: np.ndarray, source: Grid, view: Grid, outside: float) -> np.ndarray:
     """Linear samples of `values` on the view's grid. Only the part in view is touched."""
     corners = source.to_voxels(view.to_world(np.indices((2, 2, 2)).reshape(3, -1).T * view.shape))
     low = np.clip(np.floor(corners.min(0)) - 1, 0, np.subtract(source.shape, 1)).astype(int)
@@ -62,29 +62,37 @@ def field_for(nodule: Nodule) -> float:
     return max(60.0, 10 * float(np.ceil(np.ptp(nodule.box_mm, axis=0).max() * 0.18)))
 
 
+def view_grid(scan: Scan, plane: str, centre: ArrayLike, field_mm: float, pixels: int, reach_mm: float = 0) -> Grid:
+    """The slices within `reach_mm` of a point, at the scan's own step."""
+    axial, axis = scan.grid.axial(), list(PLANES).index(plane)
+    middle = axial.to_world(np.floor(axial.to_voxels(centre)) + 0.5)  # on the scan's own slices
+    # Across the slices that were acquired, finer steps than the picture's pixels would show nothing more.
+    step = axial.spacing[axis] if plane == "Axial" else max(axial.spacing[axis], field_mm / pixels)
+    side = min(int(np.ceil(reach_mm / step)), _MOST_SLICES // 2)
+    steps = np.array(PLANES[plane][0]) * np.array([step, field_mm / pixels, field_mm / pixels])[:, None]
+    return Grid((2 * side + 1, pixels, pixels), middle - np.array([side, *[pixels / 2 - 0.5] * 2]) @ steps, steps)
+
+
 def view_of(
     scan: Scan, plane: str, centre: ArrayLike, field_mm: float, nodule: Nodule | None, reach_mm: float = 0
 ) -> View:
-    """The slices within `reach_mm` of a point, at the scan's own step."""
-    axial, axis, (directions, letters) = scan.grid.axial(), list(_PLANES).index(plane), _PLANES[plane]
-    middle = axial.to_world(np.floor(axial.to_voxels(centre)) + 0.5)  # on the scan's own slices
-    # Across the slices that were acquired, finer steps than the picture's pixels would show nothing more.
-    step = axial.spacing[axis] if plane == "Axial" else max(axial.spacing[axis], field_mm / PIXELS)
-    side = min(int(np.ceil(reach_mm / step)), _MOST_SLICES // 2)
-    steps = np.array(directions) * np.array([step, field_mm / PIXELS, field_mm / PIXELS])[:, None]
-    view = Grid((2 * side + 1, PIXELS, PIXELS), middle - np.array([side, *[PIXELS / 2 - 0.5] * 2]) @ steps, steps)
-    strip = _sample(scan.hu, scan.grid, view, AIR_HU).reshape(-1, PIXELS)
+    view, axis, (directions, letters) = (
+        view_grid(scan, plane, centre, field_mm, PIXELS, reach_mm),
+        list(PLANES).index(plane),
+        PLANES[plane],
+    )
+    strip = sample(scan.hu, scan.grid, view, AIR_HU).reshape(-1, PIXELS)
     is_acquired = abs(scan.grid.axes[0] @ directions[0]) > 0.99
     captions = [
         (f"slice {scan.slice_number(point)}, " if is_acquired else "") + f"{'zyx'[axis]} = {point[2 - axis]:.1f} mm"
-        for point in middle + steps[0] * np.arange(-side, side + 1)[:, None]
+        for point in view.to_world([(index + 0.5, PIXELS / 2, PIXELS / 2) for index in range(view.shape[0])])
     ]
     outlines = [""] * len(captions)
     if nodule and nodule.mask.size:
-        shares = _sample(nodule.mask, scan.grid.crop(nodule.mask_start, nodule.mask.shape), view, 0)
+        shares = sample(nodule.mask, scan.grid.crop(nodule.mask_start, nodule.mask.shape), view, 0)
         outlines = [_outline(share) for share in shares]
     images = {name: jpeg_url((strip - level) / width + 0.5) for name, (level, width) in WINDOWS.items()}
-    return View(plane, letters, images, outlines, captions, side, field_mm)
+    return View(plane, letters, images, outlines, captions, len(captions) // 2, field_mm)
 
 
 def nodule_views(scan: Scan, nodule: Nodule) -> list[View]:
@@ -92,7 +100,7 @@ def nodule_views(scan: Scan, nodule: Nodule) -> list[View]:
     reaches = np.abs(np.subtract(nodule.box_mm, nodule.center_mm)).max(0)[::-1] + 4
     return [
         view_of(scan, plane, nodule.center_mm, field_for(nodule), nodule, reach)
-        for plane, reach in zip(_PLANES, reaches)
+        for plane, reach in zip(PLANES, reaches)
     ]
 
 

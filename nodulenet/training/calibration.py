@@ -9,6 +9,8 @@ from nodulenet.evaluation.froc import MISSED, RATES, Froc
 from nodulenet.io.marks import Prediction
 from nodulenet.training.cached_case import CachedCase
 
+FEWEST_CHESTS, FEWEST_NODULES = 3, 20
+
 
 def _logits(scores: np.ndarray) -> np.ndarray:
     return logit(np.clip(scores, 1e-12, 1 - 1e-7))
@@ -29,7 +31,23 @@ def has_masks(cases: list[CachedCase]) -> bool:
     return any(nodule.label is not None for case in cases for nodule in case.nodules)
 
 
-def calibrate(froc: Froc, training_cases: list[CachedCase]) -> Calibration:
+def can_calibrate(froc: Froc) -> bool:
+    nodules = sum(len(outcome.nodule_scores) for outcome in froc.outcomes)
+    return sum(outcome.is_whole for outcome in froc.outcomes) >= FEWEST_CHESTS and nodules >= FEWEST_NODULES
+
+
+def calibration_for(froc: Froc, training_cases: list[CachedCase], start: Calibration | None) -> Calibration:
+    """With too little to validate on, a starting model's calibration is better than a new one."""
+    fitted = start if start and not can_calibrate(froc) else _fitted(froc)
+    kinds = {nodule.type for case in training_cases for nodule in case.nodules} - {None}
+    learnt = {
+        "has_masks": has_masks(training_cases) or bool(start and start.has_masks),
+        "has_types": len(kinds) > 1 or bool(start and start.has_types),
+    }
+    return fitted.model_copy(update=learnt)
+
+
+def _fitted(froc: Froc) -> Calibration:
     """False marks come from whole scans. Nodules in crops count too, but only to the weight of those in whole scans."""
     whole = [outcome for outcome in froc.outcomes if outcome.is_whole] or froc.outcomes
     nodules = np.concatenate([outcome.nodule_scores for outcome in froc.outcomes])
@@ -41,14 +59,12 @@ def calibrate(froc: Froc, training_cases: list[CachedCase]) -> Calibration:
     ranks = np.array(RATES) * len(whole)
     cuts = np.interp(ranks, np.arange(len(false)) + 0.5, false) if len(false) else np.zeros(len(RATES))
     thresholds = dict(zip(RATES, expit(slope * cuts + intercept).tolist()))
-    taught = [nodule for case in training_cases for nodule in case.nodules]
     return Calibration(
         slope=slope,
         intercept=intercept,
         thresholds=thresholds,
         default_threshold=thresholds[1.0],
-        has_masks=has_masks(training_cases),
-        has_types=len({nodule.type for nodule in taught} - {None}) > 1,
+        is_reliable=can_calibrate(froc),
     )
 
 

@@ -131,7 +131,9 @@ def prepare_data(config: Config, dataset: Dataset, advance: Callable[[], None] =
         problems.append(f"These patients are on both sides of the split: {listing(both)}.")
     if not train or not validation:
         problems.append(f"The split leaves {len(train)} cases to train on and {len(validation)} to validate on.")
-    elif not problems and not any(cases[record.id].nodules for record in train):
+    elif not problems and not any(
+        cases[r.id].nodules or (config.train.init_from and cases[r.id].has_lungs) for r in train
+    ):
         problems.append("No training case has a nodule.")
     off_mask, is_usual = _off_their_masks(train + validation, cases)
     (problems if is_usual else notes).extend(off_mask)

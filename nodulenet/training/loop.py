@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from nodulenet.config import Calibration, Config
 from nodulenet.errors import NoduleNetError, UsageError
 from nodulenet.evaluation.froc import RATES, Froc
 from nodulenet.inference.model_file import ModelCard, load_model, save_model
+from nodulenet.io.marks import read_predictions
 from nodulenet.model.network import NoduleNet
 from nodulenet.nodule_outputs import Output
 from nodulenet.pipeline.stages import Pipeline
@@ -22,7 +24,7 @@ from nodulenet.pipeline.windows import full_window
 from nodulenet.ranks import Ranks
 from nodulenet.reporting.csv_table import write_marks
 from nodulenet.terminal import progress_bar, say
-from nodulenet.training.calibration import calibrate, calibrated, has_masks
+from nodulenet.training.calibration import calibrated, calibration_for, has_masks
 from nodulenet.training.data import TrainingData
 from nodulenet.training.faults import first_fault, tap_modules
 from nodulenet.training.labels import declare_outputs
@@ -31,8 +33,9 @@ from nodulenet.training.optimisation import Optimisation
 from nodulenet.training.patch_batch import PatchBatch
 from nodulenet.training.run_folder import RunFolder
 from nodulenet.training.sampling import EMPTY_POOL, PatchSampler
-from nodulenet.training.search import mine, outcome_of, predict_cases
+from nodulenet.training.search import mine, predict_cases
 from nodulenet.training.starting_point import starting_model, take_weights
+from nodulenet.training.validation import froc_of, verdict
 
 
 @dataclass
@@ -58,6 +61,10 @@ class Trainer:
             self.outputs = declare_outputs(config.model.outputs, nodules, start.card.outputs if start else ())
         torch.manual_seed(config.seed)
         network = NoduleNet(config.model, self.outputs)
+        self.start_calibration = start.card.calibration if start else None
+        if checkpoint and checkpoint.get("start_calibration"):
+            self.start_calibration = Calibration(**checkpoint["start_calibration"])
+        self.credit = checkpoint.get("credit", "") if checkpoint else start.card.credit if start else ""
         if start:
             take_weights(network, self.outputs, start, config)
         # More context than training ever showed would be new to the heads.
@@ -94,6 +101,8 @@ class Trainer:
         train, state = self.config.train, self.state
         if state.step == 0:  # From here on there is always a checkpoint, so a missing one is never a fresh start.
             self._checkpoint("last")
+            if train.init_from:
+                self._score_starting_model()
             if train.init_from and train.mine_every:  # A trained model has false marks to learn from at once.
                 self._mine()
         with progress_bar(self.ranks.is_first) as bar:
@@ -111,6 +120,28 @@ class Trainer:
                         self._validate()
                     if is_last or state.step % train.checkpoint_every == 0:
                         self._checkpoint("last")
+        self.ranks.on_first(self._say_verdict)
+
+    def _score_starting_model(self) -> None:
+        start, cases = starting_model(self.config), self.data.validation
+        assert start is not None
+        marks = predict_cases(start.pipeline().to(self.ranks.device), cases, self.ranks)
+
+        def record() -> None:
+            say(f"The starting model: validation CPM {froc_of(cases, marks).cpm:.3f}")
+            write_marks(self.folder.starting_marks, {case.id: found for case, found in zip(cases, marks)})
+
+        self.ranks.on_first(record)
+
+    def _say_verdict(self) -> None:
+        def scored(path: Path) -> Froc:
+            marks = read_predictions(path, known=[case.id for case in self.data.validation])
+            return froc_of(self.data.validation, [marks.get(case.id, []) for case in self.data.validation])
+
+        old = scored(self.folder.starting_marks) if self.folder.starting_marks.exists() else None
+        calibration = load_model(self.folder.model).card.calibration
+        for line in verdict(scored(self.folder.validation), calibration, old, self.start_calibration):
+            say(line)
 
     def _batches_until_mining(self) -> Iterator[tuple[list[PatchBatch], float]]:
         """Each step's batches, with the seconds waited for them. Workers start anew with each new pool."""
@@ -177,7 +208,9 @@ class Trainer:
     def _pipeline(self, network: NoduleNet, **changes: float) -> Pipeline:
         """With uncalibrated scores."""
         inference = self.inference.model_copy(update=changes)
-        calibration = Calibration(has_masks=has_masks(self.data.train))
+        calibration = Calibration(
+            has_masks=has_masks(self.data.train) or bool(self.start_calibration and self.start_calibration.has_masks)
+        )
         return Pipeline(network, self.lungs, self.config.model, inference, self.outputs, calibration).to(
             self.ranks.device
         )
@@ -192,7 +225,7 @@ class Trainer:
     def _validate(self) -> None:
         config, state, cases, average = self.config, self.state, self.data.validation, self._shared_average()
         marks = predict_cases(self._pipeline(average), cases, self.ranks)
-        froc = Froc([outcome_of(case, found) for case, found in zip(cases, marks)])
+        froc = froc_of(cases, marks)
         is_best = froc.cpm >= state.best_cpm
         state.best_cpm = max(state.best_cpm, froc.cpm)
 
@@ -204,9 +237,9 @@ class Trainer:
             }
             self.folder.log(state.step, {"validation/cpm": froc.cpm, **curve})
             if is_best or config.train.keep == "last":
-                fitted = calibrate(froc, self.data.train)
+                fitted = calibration_for(froc, self.data.train, self.start_calibration)
                 card = ModelCard(
-                    credit=config.credit,
+                    credit=config.credit if self.credit in config.credit else f"{config.credit} {self.credit}".strip(),
                     lungs_credit=self.lungs_credit,
                     model=config.model,
                     inference=self.inference,
@@ -225,4 +258,6 @@ class Trainer:
     def _checkpoint(self, name: str) -> None:
         parts = {key: part.state_dict() for key, part in self.optimisation.parts().items()}
         content = {"state": asdict(self.state), "outputs": [output.model_dump() for output in self.outputs], **parts}
+        start = self.start_calibration
+        content |= {"start_calibration": start and start.model_dump(), "credit": self.credit}
         self.ranks.on_first(lambda: self.folder.save_checkpoint(name, content))

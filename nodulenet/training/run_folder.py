@@ -35,7 +35,15 @@ _FREE_KEYS = (
 )
 _FIXED_SECTIONS = ("model", "inference", "augment", "train")
 # Deleted in this order, so that a kill in between leaves a folder that can still be resumed.
-_OWN_FILES = ("model.safetensors", "validation.csv", "checkpoints", "tensorboard", "log.jsonl", "config.yaml")
+_OWN_FILES = (
+    "model.safetensors",
+    "validation.csv",
+    "starting.csv",
+    "checkpoints",
+    "tensorboard",
+    "log.jsonl",
+    "config.yaml",
+)
 
 
 def _value(config: Config, key: str) -> Any:
@@ -58,6 +66,7 @@ class RunFolder:
         self.path = path
         self.model = path / "model.safetensors"
         self.validation = path / "validation.csv"
+        self.starting_marks = path / "starting.csv"
         self._board: Any = None
 
     def checked(self, config: Config, resume: bool, overwrite: bool) -> Config:

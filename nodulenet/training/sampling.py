@@ -20,7 +20,8 @@ from nodulenet.training.patch_batch import PatchBatch
 from nodulenet.training.patches import Patch, box_of, cut_patch, place
 
 EMPTY_POOL = torch.zeros(0, 6, dtype=torch.float64)  # a row: case, z, y, x, size, weight
-_REJECTED_SHARE = 0.15  # of the patches without a nodule, at most
+_ENOUGH_NODULES = 30
+_REJECTED_SHARE = 0.3  # of the patches without a nodule, at most
 _COARSE_SHARE = 0.45  # of those from anywhere
 _MASS_SHARE = 0.6  # of generated lesions
 
@@ -90,8 +91,12 @@ class PatchSampler(Dataset):
         if int((turn + 1) * train.nodule_share) == int(turn * train.nodule_share):
             patch = self._background(rng)
         else:
-            is_generated = self.chests and rng.random() < self.config.augment.generate
-            patch = (self._generated(rng) if is_generated else None) or self._nodule(rng)
+            # A handful of real nodules would be learnt by heart, so then generated ones make up the number.
+            share = self.config.augment.generate and max(
+                self.config.augment.generate, 1 - len(self.nodules) / _ENOUGH_NODULES
+            )
+            generated = self._generated(rng) if self.chests and rng.random() < share else None
+            patch = generated or (self._nodule(rng) if self.nodules else self._background(rng))
         vary_appearance(patch, self.config.augment, patch.zoom * self.config.model.spacing_mm, rng)
         return patch
 
@@ -116,7 +121,7 @@ class PatchSampler(Dataset):
         return self.chests[rng.integers(len(self.chests))]
 
     def _background(self, rng: np.random.Generator) -> Patch:
-        if rng.random() < min(_REJECTED_SHARE, 0.02 * len(self.rejected)):
+        if rng.random() < min(_REJECTED_SHARE, 0.015 * len(self.rejected)):
             case, mark = self.rejected[rng.integers(len(self.rejected))]
             zoom = self._zoom_for(1.2 * mark.diameter_mm / self.config.model.spacing_mm, rng)
             return self._cut(case, case.grid.to_voxels(mark.center_mm), zoom, rng)

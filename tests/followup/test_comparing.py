@@ -12,6 +12,7 @@ from support.scans import write_scan
 from nodulenet import Detector, Findings, NoduleNetError, read_scan
 from nodulenet.followup.comparing import compare
 from nodulenet.followup.matching import chains_of
+from nodulenet.followup.registration import REFUSED_BELOW
 from nodulenet.phantom import make_followup, make_phantom
 
 DATES = ["2024-01-01", "2024-07-19"]  # 200 days
@@ -106,7 +107,7 @@ def test_real_scans(detector, shared):
 
     kernels = compare(scans("petctdx-a0001-lung", "petctdx-a0001-soft"), detector, DATES)
     assert {track.change for track in kernels.tracks} == {"stable"}
-    assert compare(scans("flt-breast-001-day0", "flt-breast-001-day64"), detector, DATES).agreements[0] > 0.5
+    assert compare(scans("flt-breast-001-day0", "flt-breast-001-day64"), detector, DATES).agreements[0] > REFUSED_BELOW
     with pytest.raises(NoduleNetError, match="two patients"):
         compare(scans("qin-lsc-0049", "qin-lsc-0055"), detector, DATES)
 

@@ -1,5 +1,5 @@
 // A table of scans that sorts and filters. Only a page of rows is in the document, so that thousands stay quick.
-function showCohort(rows) {
+function showCohort(rows, onRetry) {
   const PAGE = 200;
   const columns = [
     { key: "id", title: "Scan", style: "text" },
@@ -20,6 +20,12 @@ function showCohort(rows) {
   const [heading, body] = [table.createTHead().insertRow(), table.createTBody()];
   const collator = new Intl.Collator(undefined, { numeric: true });
   let limit = PAGE;
+  filters.innerHTML = `
+    <label>Search <input type="search" name="text" placeholder="id, date, review, warning"></label>
+    <label>Status <select name="status"><option value="">any</option></select></label>
+    <label>Largest at least <input type="number" name="size" min="0" step="any"> mm</label>
+    <label><input type="checkbox" name="warned"> With warnings</label>`;
+  for (const status of new Set(rows.map((row) => row.status).filter(Boolean))) filters.elements.status.add(new Option(status));
 
   function isEmpty(value) {
     return value === null || value === undefined || value === "";
@@ -54,6 +60,10 @@ function showCohort(rows) {
         const text = isEmpty(row[key]) ? "–" : digits ? Number(row[key]).toFixed(digits) : String(row[key]);
         const isLink = key === "id" && row.link;
         cell.append(isLink ? Object.assign(document.createElement("a"), { href: row.link, textContent: text }) : text);
+        if (key !== "state" || !row.retry) continue;
+        const button = Object.assign(document.createElement("button"), { type: "button", textContent: "Retry" });
+        button.addEventListener("click", () => onRetry(row));
+        cell.append(" ", button);
       }
     }
     more.hidden = wanted.length <= limit;

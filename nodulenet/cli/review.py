@@ -1,0 +1,52 @@
+"""Review a results folder in a browser."""
+
+import getpass
+import os
+import threading
+from argparse import ArgumentParser, Namespace
+from importlib.util import find_spec
+from pathlib import Path
+
+from nodulenet.errors import UsageError
+
+
+def add_address_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", help="the address to listen on (default: 127.0.0.1); any other needs a token")
+    add("--port", type=int, metavar="N", help="default: 8080; 0 takes any that is free")
+    add(
+        "--token",
+        default=os.environ.get("NODULENET_TOKEN"),
+        help="better given as NODULENET_TOKEN, which others cannot list",
+    )
+    add("--model", type=Path, metavar="FILE", help="a model file (default: the bundled model)")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a results folder")
+    add_address_arguments(parser)
+    parser.add_argument("--reviewer", metavar="NAME", help="whose decisions these are (default: your login)")
+    parser.set_defaults(host="127.0.0.1", port=8080)
+
+
+def check_extra(*packages: str) -> None:
+    if missing := [name for name in ("fastapi", "uvicorn", *packages) if find_spec(name) is None]:
+        raise UsageError(f"This needs {' and '.join(missing)}: pip install 'nodulenet[serve]'")
+
+
+def run(args: Namespace) -> None:
+    check_extra()
+
+    from nodulenet.terminal import say
+    from nodulenet.web.app import review_app
+    from nodulenet.web.desk import Desk
+    from nodulenet.web.server import Address, Server, stop_on_signals
+
+    address = Address(args.host, args.port, args.token)
+    desk = Desk(args.folder, args.reviewer or getpass.getuser(), args.model)
+    server = Server(review_app(desk), address)
+    stopping = threading.Event()
+    stop_on_signals(stopping)
+    say(f"Open {server.url}{'?token=YOUR_TOKEN' * bool(args.token)} to review. Ctrl-C stops.")
+    server.run(stopping)
+    desk.close()

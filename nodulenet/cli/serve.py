@@ -1,0 +1,61 @@
+"""Run a node that takes scans from a PACS, and sends the results back."""
+
+import getpass
+import threading
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from nodulenet.cli.review import add_address_arguments, check_extra
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "-o", "--output", type=Path, metavar="DIR", help="the results folder, which also holds the queue and the images"
+    )
+    add("--config", type=Path, metavar="YAML", help="these settings and more, such as limits; docs/pacs.md lists them")
+    add_address_arguments(parser)
+    add("--dicom-port", type=int, metavar="N", help="default: 11112")
+    add("--ae-title", metavar="AET", help="default: NODULENET")
+    add("--allow", action="append", metavar="AET[@ADDRESS]", help="a caller to let in; needed beyond loopback")
+    add("--send-to", action="append", metavar="AET@HOST:PORT", help="or a DICOMweb address; may be repeated")
+    add("--settle", type=float, metavar="SECONDS", help="the quiet after which a study is taken up (default: 10)")
+    add(
+        "--hold-for-review",
+        action="store_true",
+        default=None,
+        help="send a result only once it is marked as fully read",
+    )
+    add("--keep-days", type=float, metavar="N", help="how long images are kept, also as priors (default: 400)")
+    add("--guideline", choices=("lung-rads", "fleischner"))
+    add("--threshold", type=float, metavar="P", help="the lowest probability to report (default: the model's)")
+    add("--device", metavar="D", help="auto, cpu, cuda or cuda:N")
+    add("--identify", action="store_true", default=None, help="name the patient in the worklist and the pages")
+    add("--tls-cert", type=Path, metavar="PEM", help="use TLS on both ports")
+    add("--tls-key", type=Path, metavar="PEM")
+
+
+def run(args: Namespace) -> None:
+    check_extra("pynetdicom", "prometheus_client", "highdicom")
+
+    from nodulenet.service.node import Node
+    from nodulenet.service.routes import node_app
+    from nodulenet.service.settings import NodeSettings, node_settings
+    from nodulenet.web.desk import Desk
+    from nodulenet.web.server import Address, Server, stop_on_signals
+
+    settings = node_settings(
+        args.config, {key: value for key, value in vars(args).items() if key in NodeSettings.model_fields}
+    )
+    address, stopping = (
+        Address(settings.host, settings.port, settings.token, settings.tls_cert, settings.tls_key),
+        threading.Event(),
+    )
+    stop_on_signals(stopping)
+    with Node.running(settings, stopping) as node:
+        desk = Desk(settings.output, getpass.getuser(), settings.model)
+        server = Server(node_app(node, desk), address)
+        node.monitor.log("listening", url=server.url, dicom_port=node.dicom_port, ae_title=settings.ae_title)
+        server.run(stopping)
+        desk.close()
+    node.monitor.log("stopped")

@@ -1,0 +1,1 @@
+"""A reader's decisions on a scan's findings, and what follows from them."""

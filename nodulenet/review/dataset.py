@@ -1,0 +1,123 @@
+"""From reviews to a training set, with a config that fine-tunes on it."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from nodulenet.config import CONFIG_VERSION
+from nodulenet.errors import DataError, NoduleNetError, UsageError, listing
+from nodulenet.files import StrPath, make_output_folder, write_text
+from nodulenet.io.marks import POSITION_COLUMNS
+from nodulenet.nodule import Nodule
+from nodulenet.output_kinds import FOLLOWUP_FILES
+from nodulenet.reporting.csv_table import write_table
+from nodulenet.reporting.nifti import write_nifti
+from nodulenet.review.decisions import ACCEPTED, ADDED, REJECTED, UNDECIDED, Review
+from nodulenet.review.store import Store
+from nodulenet.scan import Scan
+
+_VALIDATION_SHARE = 0.25
+_TABLES = {
+    "annotations.csv": (ACCEPTED, ADDED),
+    "annotations_rejected.csv": (REJECTED,),
+    "annotations_excluded.csv": (UNDECIDED,),
+}
+_FINE_TUNING = {
+    "steps": 400,
+    "learning_rate": 3e-4,
+    "roi_start": 0.0,
+    "mask_start": 0.0,
+    "mine_every": 200,
+    "validate_every": 400,
+    "keep": "last",
+}
+
+
+@dataclass(frozen=True)
+class Summary:
+    config: Path
+    splits: dict[str, str]  # by scan
+    warnings: list[str]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(ascii(text).encode()).hexdigest()[:12]
+
+
+def _compared_with(root: Path) -> dict[str, str]:
+    """For each scan that `compare` has put with others, the first of them."""
+    path = root / FOLLOWUP_FILES[0]
+    patients = json.loads(path.read_bytes())["patients"] if path.exists() else []
+    return {scan["seriesuid"]: patient["scans"][0]["seriesuid"] for patient in patients for scan in patient["scans"]}
+
+
+def _write_volumes(folder: Path, scan: Scan, review: Review) -> None:
+    """NIfTI holds no header of the patient's."""
+    write_nifti(folder / "images" / f"{scan.id}.nii.gz", scan.hu, scan.grid)
+    outlined = [nodule for nodule in review.with_verdict(ACCEPTED, ADDED) if nodule.mask.size]
+    if outlined:
+        write_nifti(
+            folder / "masks" / f"{scan.id}.nii.gz", review.findings.with_nodules(outlined).instance_mask(), scan.grid
+        )
+
+
+def _splits(patients: dict[str, str]) -> dict[str, str]:
+    ordered = sorted(set(patients.values()), key=_digest)
+    held_out = set(ordered[: max(1, round(_VALIDATION_SHARE * len(ordered)))] if len(ordered) > 1 else ())
+    return {name: "val" if patient in held_out else "train" for name, patient in patients.items()}
+
+
+def _row(name: str, nodule: Nodule) -> tuple[object, ...]:
+    return name, *nodule.center_mm, nodule.diameter_mm, nodule.label, nodule.type
+
+
+def make_dataset(results: StrPath, output: StrPath, model: StrPath | None = None) -> Summary:
+    """Accepted and added findings are nodules, rejected ones hard negatives, and undecided ones ignored."""
+    store, folder = Store(Path(results)), Path(output)
+    if folder.is_dir() and any(folder.iterdir()):
+        raise UsageError(
+            f"{folder}: it is not empty, and an old data set must not mix with a new one. Give another.", "-o"
+        )
+    make_output_folder(folder)
+    reviews: dict[str, Review] = {}
+    patients, nameless, warnings, compared = {}, [], [], _compared_with(store.root)
+    for name in store.reviewed_names():
+        try:
+            review = Review.load(store.folder(name))
+            if review.progress == "not begun":
+                continue
+            scan = store.scan(name, review)
+        except (NoduleNetError, LookupError) as error:
+            warnings.append(f"{name} is left out: {error}")
+            continue
+        _write_volumes(folder, scan, review)
+        patient_id = scan.dicom.text("PatientID") if scan.dicom else None
+        nameless += [name] * (not patient_id and name not in compared)
+        reviews[name], patients[name] = review, "p" + _digest(patient_id or compared.get(name) or scan.reference)
+    if not reviews:
+        raise DataError(" ".join([f"{store.root}: it holds no reviewed scan that can be read.", *warnings]))
+    if nameless:
+        warnings.append(
+            f"These scans name no patient, so each counts as one; mend cases.csv if not: {listing(nameless)}."
+        )
+    if len(set(patients.values())) < 2:
+        warnings.append(
+            "All scans are of one patient, so none is left to validate on. Review another's before training."
+        )
+
+    splits = _splits(patients)
+    cases = [
+        (name, patients[name], splits[name], "no" if review.progress == "fully read" else "yes")
+        for name, review in reviews.items()
+    ]
+    write_table(folder / "cases.csv", ("seriesuid", "patient", "split", "partly_labelled"), cases)
+    for table, verdicts in _TABLES.items():
+        rows = [_row(name, nodule) for name, review in reviews.items() for nodule in review.with_verdict(*verdicts)]
+        write_table(folder / table, (*POSITION_COLUMNS, "diameter_mm", "label", "type"), rows)
+    start = str(Path(model).resolve()) if model else "bundled"
+    config = {"version": CONFIG_VERSION, "data": {"root": "."}, "train": {"init_from": start, **_FINE_TUNING}}
+    write_text(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    return Summary(folder / "config.yaml", splits, warnings)

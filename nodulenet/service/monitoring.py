@@ -1,0 +1,45 @@
+"""What the node shows of itself: a JSON line for each step, and Prometheus metrics. Neither names a patient."""
+
+import json
+import sys
+from datetime import datetime, timezone
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+
+from nodulenet.service import queue
+
+
+class Monitor:
+    def __init__(self, studies: queue.Queue) -> None:
+        self._queue, self._registry = studies, CollectorRegistry()
+        own: dict[str, Any] = {"namespace": "nodulenet", "registry": self._registry}
+        self.images = Counter("images_received", "Images that were stored", **own)
+        self.seconds = Histogram("study_seconds", "From taking a study up to its result", **own)
+        self._steps = Counter("steps", "Steps, as the log names them", ["step"], **own)
+        self._studies = Gauge("studies", "Studies in each state", ["state"], **own)
+        self._deliveries = Gauge("deliveries", "Objects that are not delivered", ["state"], **own)
+        ProcessCollector(registry=self._registry)
+
+    def log(self, step: str, study: str = "", **facts: object) -> None:
+        """`facts` must hold no text from a scan."""
+        self._steps.labels(step).inc()
+        line = {
+            "time": datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
+            "step": step,
+            "study": study,
+            **facts,
+        }
+        try:
+            sys.stdout.write(json.dumps(line) + "\n")
+            sys.stdout.flush()
+        except OSError:  # A full or closed log must not stop the work.
+            self._steps.labels("not logged").inc()
+
+    def metrics(self) -> bytes:
+        counts, undelivered = self._queue.counts(), [row["state"] for row in self._queue.deliveries()]
+        for state in (queue.WAITING, queue.PROCESSING, queue.HELD, queue.DONE, queue.SKIPPED, queue.FAILED):
+            self._studies.labels(state).set(counts.get(state, 0))
+        for state in (queue.PENDING, queue.REFUSED):
+            self._deliveries.labels(state).set(undelivered.count(state))
+        return generate_latest(self._registry)

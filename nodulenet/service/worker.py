@@ -1,0 +1,112 @@
+"""A process that keeps the model warm. A study that crashes or exhausts it takes nothing else down."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from nodulenet.errors import NoduleNetError
+from nodulenet.service.queue import Queue, Verdict
+from nodulenet.service.settings import NodeSettings
+
+_START_SECONDS = 300
+
+
+class WorkerError(NoduleNetError):
+    """The worker ended, took too long, or met a fault that may pass. Its message names no patient."""
+
+
+def _end_with_parent() -> None:
+    """After a `kill -9` of the node, a worker that went on would write beside the next node's."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _work(settings: NodeSettings, pipe: Connection) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    for number in (signal.SIGINT, signal.SIGTERM):  # The node decides when this ends.
+        signal.signal(number, signal.SIG_IGN)
+    with suppress(OSError):  # When memory runs out, Linux should end this process, and not the node.
+        Path("/proc/self/oom_score_adj").write_text("500")
+
+    from nodulenet.allocator import keep_freed_memory
+
+    keep_freed_memory()
+
+    from nodulenet.inference.detector import Detector
+    from nodulenet.phantom import make_phantom
+    from nodulenet.service.processing import StudyRun, Task
+
+    def earlier_studies(patient: str, date: str) -> Any:
+        pipe.send((patient, date))
+        return pipe.recv()
+
+    try:
+        detector = Detector.load(settings.model, settings.device)
+        detector(make_phantom(0, (8.0,), (48, 60, 90)).scan)  # The first call of each kernel is slow.
+    except NoduleNetError as error:
+        pipe.send(error)
+        return
+    pipe.send(None)
+    while True:
+        task = Task(**pipe.recv())
+        try:
+            pipe.send(StudyRun(task, settings, detector, earlier_studies).verdict())
+        except Exception as error:
+            pipe.send(WorkerError(f"The worker met an unexpected {type(error).__name__}."))
+
+
+class Worker:
+    def __init__(self, settings: NodeSettings, queue: Queue, stopping: threading.Event) -> None:
+        self.settings, self.queue, self.stopping = settings, queue, stopping
+        self._process: Any = None
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process is not None and self._process.is_alive()
+
+    def start(self) -> None:
+        """Returns once the model is warm."""
+        self.stop()
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_work, args=(self.settings, theirs), daemon=True)
+        self._process.start()
+        theirs.close()
+        self._answer(time.monotonic() + _START_SECONDS)
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.join()
+
+    def _answer(self, deadline: float) -> Any:
+        try:
+            while not self._pipe.poll(0.2):
+                if time.monotonic() > deadline or self.stopping.is_set():
+                    self.stop()
+                    raise WorkerError(f"It took over {self.settings.max_seconds:g} seconds.")
+            answer = self._pipe.recv()
+        except (EOFError, OSError) as error:
+            self.stop()
+            raise WorkerError(f"The worker ended with the status {self._process.exitcode}.") from error
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def run(self, study: dict[str, Any], failure: str = "") -> Verdict:
+        # A notice of failure reads only headers, and must go out however short the limit is.
+        deadline = time.monotonic() + (_START_SECONDS if failure else self.settings.max_seconds)
+        with suppress(OSError):  # A worker that has ended gives no answer.
+            self._pipe.send({"study": study["id"], "content": study["content"], "failure": failure})
+        while not isinstance(answer := self._answer(deadline), Verdict):
+            with suppress(OSError):
+                self._pipe.send(self.queue.earlier_studies(*answer))
+        return answer

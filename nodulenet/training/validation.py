@@ -1,0 +1,40 @@
+"""Scoring weights on the validation cases, and saying honestly what that shows."""
+
+from collections.abc import Sequence
+
+from nodulenet.config import Calibration
+from nodulenet.evaluation.froc import Froc
+from nodulenet.evaluation.summary import difference_in_words, paired_difference
+from nodulenet.io.marks import Prediction
+from nodulenet.training.cached_case import CachedCase
+from nodulenet.training.calibration import FEWEST_CHESTS, FEWEST_NODULES, can_calibrate
+from nodulenet.training.search import outcome_of
+
+
+def froc_of(cases: Sequence[CachedCase], marks: Sequence[list[Prediction]]) -> Froc:
+    return Froc([outcome_of(case, found) for case, found in zip(cases, marks)])
+
+
+def _at_threshold(froc: Froc, calibration: Calibration) -> str:
+    found, false = (
+        sum(int((getattr(outcome, kind) >= calibration.default_threshold).sum()) for outcome in froc.outcomes)
+        for kind in ("nodule_scores", "false_scores")
+    )
+    return f"{found} of {froc.true_positives + froc.false_negatives} nodules and {false} false marks"
+
+
+def verdict(new: Froc, calibration: Calibration, old: Froc | None, old_calibration: Calibration | None) -> list[str]:
+    """The last lines of a run. Scores are calibrated."""
+    lines = []
+    if old and old_calibration:
+        difference = difference_in_words(paired_difference(old, new))
+        before, after = _at_threshold(old, old_calibration), _at_threshold(new, calibration)
+        lines.append(f"Starting model against new, on the same cases: {difference}")
+        lines.append(f"At their default thresholds: {before}; now {after}.")
+    if not can_calibrate(new):
+        scant = f"under {FEWEST_CHESTS} fully labelled whole scans or under {FEWEST_NODULES} nodules"
+        kept, void = "the starting model's calibration was kept", "the model's thresholds mean nothing"
+        lines.append(
+            f"Validation has {scant}, so its CPM says little, and {kept if calibration.is_reliable else void}."
+        )
+    return lines
