@@ -53,7 +53,7 @@ class PatientJobs:
         name = job.case.id
         try:
             scan = self.read(name)
-            day, findings = date_of(scan, given), job.stored() or job.detect(scan)
+            day, findings = date_of(scan, given), job.stored_or_detected(scan)
         except UsageError:
             raise
         except Exception as error:  # The patient's other scans can still be compared.

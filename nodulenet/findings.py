@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
-import nibabel
 import numpy as np
 
 from nodulenet import NOTICE, __version__
@@ -167,14 +166,20 @@ class Findings:
         )
 
 
-_SIGNS_OF_DAMAGE = (
-    *(ValueError, KeyError, TypeError, UsageError),
-    *(OSError, EOFError, zlib.error, nibabel.filebasedimages.ImageFileError),
-)
+_SIGNS_OF_DAMAGE = (ValueError, KeyError, TypeError, UsageError, OSError, EOFError, zlib.error)
+
+
+def _nifti(path: Path) -> Any:
+    import nibabel
+
+    try:
+        return nibabel.load(path)
+    except nibabel.filebasedimages.ImageFileError as error:
+        raise ValueError(error) from error
 
 
 def _labels(path: Path) -> np.ndarray:
-    return np.asarray(nibabel.Nifti1Image.from_filename(path).dataobj).T
+    return np.asarray(_nifti(path).dataobj).T
 
 
 def _stored_grid(source: Mapping[str, Any], mask_file: Path) -> Grid:
@@ -183,6 +188,6 @@ def _stored_grid(source: Mapping[str, Any], mask_file: Path) -> Grid:
         return Grid.of_lists(size[::-1], origin, (np.array(axes) * np.array(spacing)[:, None])[::-1].tolist())
     if not mask_file.exists():
         raise DataError(f"{mask_file.parent}: it was written with neither JSON nor a mask. Run the scan again.")
-    image = nibabel.Nifti1Image.from_filename(mask_file)
+    image = _nifti(mask_file)
     columns = image.affine[:3] * RAS_TO_LPS[:, None]
     return Grid(image.shape[::-1], columns[:, 3], columns[:, 2::-1].T)

@@ -64,14 +64,15 @@ class Job:
         outcome = read_outcome(self.folder)
         return None if outcome.status == FAILED else replace(outcome, reused=True)
 
-    def stored(self) -> Findings | None:
-        """An earlier run's findings, if they are what `detect` would give, whatever was written of them."""
+    def stored_or_detected(self, scan: Scan) -> Findings:
+        """An earlier run's findings serve if they are what `detect` would give, whatever was written of them."""
         with suppress(NoduleNetError):
             if read_marker(self.folder).get("settings") == self.settings:
                 findings = Findings.load(self.folder)
                 plain = replace(findings, comparison=()).with_nodules(replace(each, change=None) for each in findings)
-                return plain if findings.lung_mask or "lungs" not in self.write else None
-        return None
+                if findings.lung_mask or "lungs" not in self.write:
+                    return plain
+        return self.detect(scan)
 
     def read(self) -> Scan:
         return read_case(self.case)

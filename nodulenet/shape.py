@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from contourpy import contour_generator
+from scipy import ndimage
 
 # The outline is traced on this many cells, z, y, x, whatever the mask's own size.
 _FINE = (32, 48, 48)
+_CHORDS = 80
 _ANGLES = np.radians(np.arange(0, 180, 2))
 _DIRECTIONS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)])
 
@@ -25,8 +26,8 @@ def _interpolation(coarse: int, fine: int, sharpening: float) -> np.ndarray:
     return (1 + 2 * sharpening) * spline[1:-1] - sharpening * (spline[2:] + spline[:-2])
 
 
-def _outlines(shares: np.ndarray, spacing: np.ndarray) -> list[list[np.ndarray]]:
-    """Each axial plane's closed loops, in millimetres, at the level that keeps the volume.
+def _axial_planes(shares: np.ndarray, spacing: np.ndarray) -> np.ndarray:
+    """The fine planes that hold the nodule, positive inside it, at the level that keeps the volume.
 
     A fixed level of 0.5 would shrink what is small or blurred.
     """
@@ -35,20 +36,30 @@ def _outlines(shares: np.ndarray, spacing: np.ndarray) -> list[list[np.ndarray]]
     for coarse, cells, sharpening in zip(shares.shape, _FINE, np.minimum(0.24 * spacing / spacing.min(), 0.9)):
         fine = np.tensordot(fine, _interpolation(coarse, cells, sharpening), (0, 0))
     level = min(np.quantile(fine, 1 - shares.mean()), 0.9 * fine.max())
-    cell_xy = (spacing * shares.shape / _FINE)[:0:-1]
-    planes = [contour_generator(z=np.pad(plane, 1)).lines(level) for plane in fine if plane.max() > level]
-    return [[np.asarray(loop) * cell_xy for loop in loops] for loops in planes]
+    return np.pad(fine[fine.max((1, 2)) > level], ((0, 0), (1, 1), (1, 1))) - level
 
 
-def _longest_chord(loops: list[np.ndarray], along: np.ndarray) -> float:
+def _crossings(plane: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each row of a plane enters or leaves the nodule: the rows, and the places along them."""
+    rows, columns = np.nonzero((plane[:, :-1] > 0) != (plane[:, 1:] > 0))
+    before, after = plane[rows, columns], plane[rows, columns + 1]
+    return rows, columns + before / (before - after)
+
+
+def _outline(plane: np.ndarray) -> np.ndarray:
+    """Points on it, as row and column."""
+    return np.concatenate([np.column_stack(_crossings(plane)), np.column_stack(_crossings(plane.T)[::-1])])
+
+
+def _longest_chord(plane: np.ndarray, cell_mm: np.ndarray, along: np.ndarray) -> float:
     """The longest span of the outline across the direction `along`."""
-    frame = np.stack([along, [-along[1], along[0]]], 1)
-    starts, ends = (np.concatenate([loop[part] for loop in loops]) @ frame for part in (np.s_[:-1], np.s_[1:]))
-    stations = np.linspace(starts[:, 0].min(), starts[:, 0].max(), 64)[:, None]
-    crosses = (starts[:, 0] <= stations) != (ends[:, 0] <= stations)
-    share = (stations - starts[:, 0]) / np.where(crosses, ends[:, 0] - starts[:, 0], 1)
-    across = starts[:, 1] + share * (ends[:, 1] - starts[:, 1])
-    return float((across.max(1, where=crosses, initial=-np.inf) - across.min(1, where=crosses, initial=np.inf)).max())
+    frame = np.stack([along, [-along[1], along[0]]])
+    points = _outline(plane) * cell_mm @ frame.T
+    stations, across = np.linspace(points.min(0) - cell_mm.max(), points.max(0) + cell_mm.max(), _CHORDS).T
+    places = np.stack(np.meshgrid(stations, across, indexing="ij"), -1) @ frame / cell_mm
+    rows, ends = _crossings(ndimage.map_coordinates(plane, np.moveaxis(places, -1, 0), order=1, mode="nearest"))
+    spans = np.abs(ends[:, None] - ends)[rows[:, None] == rows]
+    return float(spans.max(initial=0) * (across[1] - across[0]))
 
 
 def measure_shape(shares: np.ndarray, spacing_zyx: np.ndarray) -> Shape:
@@ -59,8 +70,9 @@ def measure_shape(shares: np.ndarray, spacing_zyx: np.ndarray) -> Shape:
     if not shares.any():
         return Shape(0.0, 0.0, 0.0)
     filled = np.argwhere(shares > 0.01 * shares.max())
-    planes = _outlines(np.pad(shares[tuple(map(slice, filled.min(0), filled.max(0) + 1))], 1), spacing_zyx)
-    widths = np.array([np.ptp(np.concatenate(loops) @ _DIRECTIONS, axis=0) for loops in planes])
+    padded = np.pad(shares[tuple(map(slice, filled.min(0), filled.max(0) + 1))], 1)
+    planes, cell_mm = _axial_planes(padded, spacing_zyx), (spacing_zyx * padded.shape / _FINE)[1:]
+    widths = np.array([np.ptp(_outline(plane) * cell_mm @ _DIRECTIONS, axis=0) for plane in planes])
     plane, angle = np.unravel_index(widths.argmax(), widths.shape)
-    short = _longest_chord(planes[plane], _DIRECTIONS[:, angle])
+    short = _longest_chord(planes[plane], cell_mm, _DIRECTIONS[:, angle])
     return Shape(float(shares.sum() * np.prod(spacing_zyx)), float(widths.max()), min(short, float(widths.max())))

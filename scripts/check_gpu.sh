@@ -1,20 +1,63 @@
 #!/usr/bin/env bash
-# Builds, tests and benchmarks the operators on a GPU machine. Offline; needs only torch, nvcc and pytest.
-set -euo pipefail
+# The whole product's check on a GPU, offline and on phantoms. A step that fails stops no other.
+# Usage: scripts/check_gpu.sh [DEVICE], where DEVICE is cuda (the default) or cpu. The report goes to $OUT.
+# It needs torch, nvcc, pytest, scipy, rich, PyYAML, safetensors and pydantic, and no DICOM library.
+set -uo pipefail
 cd "$(dirname "$0")/.."
-python=${PYTHON:-python3}
+python=${PYTHON:-python3} device=${1:-cuda} limit=${LIMIT_SECONDS:-520}
+report=${OUT:-$PWD/out}/check_$device.txt
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+mkdir -p "$(dirname "$report")" && : >"$report" || exit 2
 
-if [[ -z ${TORCH_CUDA_ARCH_LIST:-} ]]; then
+# Built in a copy: the checkout's libraries may be in use, and pyproject.toml needs a newer setuptools than may be here.
+cp -r setup.py csrc nodulenet configs scripts tests "$work"
+printf '[pytest]\npythonpath = tests\naddopts = --import-mode=importlib\nmarkers = slow\n' >"$work/pytest.ini"
+cd "$work"
+export PYTHONPATH=$work${PYTHONPATH:+:$PYTHONPATH} XDG_CACHE_HOME=$work/cache
+summary=() status=0
+
+step() {
+  local name=$1 left=$((limit - SECONDS)) started=$SECONDS verdict=ok
+  local allowed=$(($2 < left ? $2 : left))
+  shift 2
+  echo "== $name" | tee -a "$report"
+  if ((left <= 0)); then
+    verdict="FAILED: no time was left"
+  else
+    timeout -k 2 "$allowed" "$@" >>"$report" 2>&1 || verdict="FAILED with status $?"
+  fi
+  [[ $verdict == ok ]] || status=1
+  summary+=("$name: $verdict ($((SECONDS - started)) s)")
+}
+
+if [[ $device == cuda && -z ${TORCH_CUDA_ARCH_LIST:-} ]]; then
   TORCH_CUDA_ARCH_LIST=$("$python" -c 'import torch; print("%d.%d" % torch.cuda.get_device_capability())')
+  export TORCH_CUDA_ARCH_LIST
 fi
-export TORCH_CUDA_ARCH_LIST NODULENET_OPS=compiled PYTHONPATH=$PWD
+rm -f nodulenet/ops/*.so
+step "building the operators" 180 "$python" setup.py --quiet build_ext --inplace
+step "loading them" 40 env NODULENET_OPS=compiled "$python" -m nodulenet info
+step "the operators' tests" 120 "$python" -m pytest -q tests/ops -k "$device" -m "not slow"
+step "the detector against the CPU" 90 "$python" scripts/check_device.py detector "$device"
+for amp in off bf16 fp16; do
+  step "training with amp=$amp" 90 "$python" -m nodulenet train --config configs/smoke.yaml -o "run-$amp" \
+    "device=$device" "train.amp=$amp" "data.cache=$work/cache" train.steps=12 train.mine_every=6
+done
+step "verify" 120 "$python" -m nodulenet verify --device "$device" \
+  --backends fallback,torchscript,recompute,cuda,autocast-ops,autocast
+step "a TorchScript export on the device" 120 "$python" scripts/check_device.py export "$device"
+step "a scan's time" 90 "$python" scripts/check_device.py timing "$device"
+if [[ $device == cuda ]]; then
+  for tool in memcheck racecheck; do
+    step "the operators under $tool" 60 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" \
+      --kernel-name kns=nodulenet --error-exitcode 1 "$python" scripts/check_device.py operators cuda
+  done
+else
+  step "the operators, with no sanitizer" 60 "$python" scripts/check_device.py operators cpu
+fi
+step "the operators' times" 90 "$python" scripts/benchmarks/ops.py --device "$device"
 
-# Built apart from pyproject.toml, which needs a newer setuptools than such a machine may have.
-build=$(mktemp -d)
-trap 'rm -rf "$build"' EXIT
-ln -s "$PWD/setup.py" "$PWD/csrc" "$PWD/nodulenet" "$build"
-(cd "$build" && "$python" setup.py --quiet build_ext --inplace)
-
-"$python" -c 'from nodulenet.ops import library; assert library.CUDA, library.PROBLEMS["cuda"]'
-"$python" -m pytest -q tests/ops -k cuda
-"$python" scripts/benchmarks/ops.py --device cuda
+printf '%s\n' "== summary" "${summary[@]}" | tee -a "$report"
+echo "The report is $report"
+exit $status

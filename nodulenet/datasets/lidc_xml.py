@@ -5,7 +5,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
-from PIL import Image, ImageDraw
 from scipy.sparse.csgraph import connected_components
 
 from nodulenet.errors import DataError
@@ -58,6 +57,8 @@ def _slice_of(element: ElementTree.Element, grid: Grid) -> int:
 
 def _enclosed(contour: list[tuple[int, int]], grid: Grid, with_outline: bool) -> np.ndarray:
     """A contour runs through the first pixels outside the nodule: so it is not part of that, and is part of a hole."""
+    from PIL import Image, ImageDraw
+
     image = Image.new("1", (grid.shape[2], grid.shape[1]))
     if len(contour) > 2:
         ImageDraw.Draw(image).polygon(contour, fill=1)

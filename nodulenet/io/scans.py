@@ -11,7 +11,6 @@ from nodulenet.errors import ScanError, listing
 from nodulenet.io.cases import Case, find_cases
 from nodulenet.io.checks import check_grid, grid_warnings
 from nodulenet.io.dicom.files import read_headers
-from nodulenet.io.dicom.volume import read_study
 from nodulenet.io.hounsfield import as_hounsfield
 from nodulenet.io.itk_files import itk_grid
 from nodulenet.io.volumes import open_volume
@@ -43,6 +42,8 @@ def read_case(case: Case) -> Scan:
         if case.problem:
             raise ScanError(case.problem)
         if case.locations:
+            from nodulenet.io.dicom.volume import read_study
+
             # A damaged file names no series, so it may be a slice of this one.
             if case.damaged:
                 raise ScanError(case.damaged[0])

@@ -11,8 +11,6 @@ from pathlib import Path
 from statistics import fmean
 from types import MappingProxyType
 
-from charset_normalizer import from_bytes
-
 from nodulenet.errors import DataError
 from nodulenet.io.volumes import volume_suffix
 
@@ -80,6 +78,8 @@ def plain_name(name: str) -> str:
 
 
 def _decode(path: Path) -> str:
+    from charset_normalizer import from_bytes
+
     try:
         raw = path.read_bytes()
     except OSError as error:

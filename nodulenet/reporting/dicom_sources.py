@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from pydicom import Dataset
-from pydicom.uid import CTImageStorage
+from pydicom.uid import UID, CTImageStorage
 from pydicom.valuerep import format_number_as_ds
 
 from nodulenet.io.dicom.files import text_of
@@ -24,6 +24,7 @@ _IDENTITY = {
     "StudyDate": _DATE,
     "StudyTime": r"(\d\d){1,3}(\.\d+)?",
 }
+_NO_IDENTITY: dict[str, Any] = dict.fromkeys(_IDENTITY, "")
 _IF_PRESENT = ("IssuerOfPatientID", "StudyDescription")
 _SHARED_UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
 
@@ -62,7 +63,7 @@ def source_images(scan: Scan) -> list[Dataset]:
     shared = {keyword: scan.dicom.text(keyword) or uid_from(keyword, scan.reference) for keyword in _SHARED_UIDS}
     own = [text_of(header, "SOPInstanceUID") for header in headers]
     are_distinct = len(set(own) - {""}) == len(own)
-    tags: dict[str, Any] = {**shared, **dict.fromkeys(_IDENTITY, ""), "SpecificCharacterSet": "ISO_IR 192"}
+    tags: dict[str, Any] = {**shared, **_NO_IDENTITY, "SpecificCharacterSet": "ISO_IR 192"}
     for index, source in enumerate(sources):
         source.update(tags)
         source.SOPInstanceUID = own[index] if are_distinct else uid_from(index, scan.reference)
@@ -73,7 +74,8 @@ def source_images(scan: Scan) -> list[Dataset]:
 def bare_source(header: Dataset) -> Dataset:
     """Enough of any image for a report to name it."""
     source = Dataset()
-    source.update({**dict.fromkeys(_IDENTITY, ""), "SOPClassUID": text_of(header, "SOPClassUID") or CTImageStorage})
+    source.update(_NO_IDENTITY)
+    source.SOPClassUID = UID(text_of(header, "SOPClassUID") or CTImageStorage)
     for keyword in ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID"):
         setattr(source, keyword, text_of(header, keyword) or uid_from(keyword, text_of(header, "SOPInstanceUID")))
     return source

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydicom import Dataset
 
 from nodulenet.comparison import PatientJobs
@@ -32,6 +33,7 @@ from nodulenet.service.queue import DONE, FAILED, HELD, SKIPPED, Verdict
 from nodulenet.service.settings import NodeSettings
 
 _MOST_PRIORS = 2
+_CELL_MM, _AERATED_HU, _LEAST_LUNG_MM3 = 4.0, -400, 10e3
 _REPLACES = "This result replaces an earlier one for this study."
 EarlierStudies = Callable[[str, str], list[dict[str, Any]]]
 
@@ -82,13 +84,20 @@ class StudyRun:
         keywords = ("PatientID", "IssuerOfPatientID", "PatientBirthDate")
         return digest_of(*map(scan.dicom.text, keywords)) if scan.dicom and scan.dicom.text("PatientID") else ""
 
+    def _lacks_lungs(self, scan: Scan) -> bool:
+        """As a head or a pelvis does. A crop is too narrow to tell, and is searched."""
+        axial = scan.axial()
+        if (axial.grid.spacing * axial.grid.shape)[1:].min() < NARROWEST_CHEST_MM:
+            return False
+        cells = np.argwhere(self.detector.lung_cells(scan, _CELL_MM))
+        voxels = np.minimum((cells + 0.5) * _CELL_MM / axial.grid.spacing, np.subtract(axial.grid.shape, 1))
+        aerated = np.count_nonzero(axial.hu[tuple(voxels.astype(int).T)] < _AERATED_HU)
+        return bool(aerated * _CELL_MM**3 < _LEAST_LUNG_MM3)
+
     def _processed(self) -> Verdict:
         job = Job(self.case, self.settings.output, self.detector, self.options)
         scan = job.read()
-        axial = scan.grid.axial()
-        if (axial.spacing * axial.shape)[1:].min() >= NARROWEST_CHEST_MM and not self.detector.lung_cells(
-            scan, 8
-        ).any():
+        if self._lacks_lungs(scan):
             return Verdict(SKIPPED, "Its CT shows no lungs.")
         patient, date = self._patient(scan), scan.describe()["study_date"] or ""
         findings = self._compared(job, scan, self.earlier_studies(patient, date))
@@ -123,7 +132,7 @@ class StudyRun:
 
     def _compared(self, job: Job, scan: Scan, priors: list[dict[str, Any]]) -> Findings:
         """With the patient's earlier studies, if there are any. A comparison that fails leaves the plain result."""
-        findings = job.stored() or job.detect(scan)
+        findings = job.stored_or_detected(scan)
         kept = [prior for prior in priors if prior["has_images"]][:_MOST_PRIORS]
         for name in FOLLOWUP_FILES:
             (job.folder / name).unlink(missing_ok=True)

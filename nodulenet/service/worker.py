@@ -56,7 +56,10 @@ def _work(settings: NodeSettings, pipe: Connection) -> None:
         return
     pipe.send(None)
     while True:
-        task = Task(**pipe.recv())
+        try:
+            task = Task(**pipe.recv())
+        except EOFError:  # The node has ended.
+            return
         try:
             pipe.send(StudyRun(task, settings, detector, earlier_studies).verdict())
         except Exception as error:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 import torch
 from scipy import ndimage
 
@@ -26,6 +25,12 @@ from nodulenet.scan import AIR_HU, Grid
 from nodulenet.training.cached_case import ARRAY_TYPES, CachedCase
 
 CACHE_VERSION = 2
+
+
+def _usual_folder() -> Path:
+    import platformdirs
+
+    return platformdirs.user_cache_path("nodulenet")
 
 
 def _digest(*parts: object) -> str:
@@ -45,7 +50,7 @@ class Cache:
     """A folder's summary is written last: one without it was cut short, and is made again."""
 
     def __init__(self, folder: Path | None, spacing_mm: float) -> None:
-        self.folder = folder or platformdirs.user_cache_path("nodulenet")
+        self.folder = folder or _usual_folder()
         self.spacing_mm = spacing_mm
         self.pipeline = load_model().pipeline()
 

@@ -18,7 +18,6 @@ from nodulenet.model.network import NoduleNet
 from nodulenet.pipeline.devices import choose_device
 from nodulenet.ranks import Ranks, joined
 from nodulenet.reporting.csv_table import write_marks
-from nodulenet.reporting.froc_files import write_evaluation
 from nodulenet.terminal import progress_bar, say
 from nodulenet.training.data import TrainingData, folds_of, prepare_data, validation_folds
 from nodulenet.training.loop import Trainer
@@ -111,5 +110,7 @@ def cross_validate(config: Config, output: StrPath, resume: bool = False, overwr
         froc = Froc(outcomes)
         summary = summarise(froc)
         ranks.on_first(lambda: write_marks(Path(output, "validation.csv"), pooled))
+        from nodulenet.reporting.froc_files import write_evaluation
+
         ranks.on_first(lambda: write_evaluation(Path(output), froc, summary))
     return summary

@@ -44,7 +44,7 @@ def test_a_patients_dicom_in_any_order(cli, tmp_path, pair, monkeypatch):
     status, _, errors = cli(
         "compare", tmp_path / "cohort", "-o", out, "--guideline", "lung-rads", "--write", "csv,json,dicom"
     )
-    assert status == 0 and "c is its patient's only scan" in errors
+    assert status == 0 and "c is its patient's only scan" in errors, errors
 
     moved = later.grid.to_world(earlier.grid.to_voxels(centres))
     rows = [row for row in table(out / "followup.csv") if row["seriesuid"] == "a"]

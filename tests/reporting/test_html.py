@@ -80,7 +80,7 @@ def test_every_ring_opens_its_own_nodule_and_no_number_is_in_a_ring(tmp_path, ch
             ring.scroll_into_view_if_needed()
             box = ring.bounding_box()
             page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-            assert page.url.endswith(ring.evaluate("ring => ring.parentNode.getAttribute('href')"))
+            page.wait_for_url("**/*" + ring.evaluate("ring => ring.parentNode.getAttribute('href')"), timeout=5000)
         circles = [middle_and_radius(ring) for ring in rings.all()]
         for number in page.locator(".overview figure").first.locator(".number").all():
             middle, radius = middle_and_radius(number)

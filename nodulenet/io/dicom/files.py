@@ -10,18 +10,17 @@ from collections.abc import MutableSequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import IO
-
-import pydicom
-from pydicom import uid
-from pydicom.datadict import dictionary_VR
-from pydicom.tag import BaseTag, Tag
+from typing import IO, TYPE_CHECKING
 
 from nodulenet.errors import ScanError
 
+if TYPE_CHECKING:  # Whoever reads no DICOM need not load the library, nor have it.
+    from pydicom import Dataset
+    from pydicom.tag import BaseTag
+
 MAX_UNPACKED_BYTES = 16 * 2**30
 MAX_ZIP_MEMBERS = 200_000
-CT_CLASSES = (uid.CTImageStorage, uid.EnhancedCTImageStorage, uid.LegacyConvertedEnhancedCTImageStorage)
+CT_CLASSES = tuple(f"1.2.840.10008.5.1.4.1.1.{end}" for end in ("2", "2.1", "2.2"))  # classic, enhanced, converted
 _ASCII_VRS = ("DS", "IS", "UI", "CS", "DA", "TM")
 _BINARY_VRS = ("FD", "FL", "US", "SS", "UL", "SL", "SV", "UV")
 
@@ -62,7 +61,7 @@ class Location:
         return self.member or self.path.name
 
 
-def text_of(dataset: pydicom.Dataset, keyword: str) -> str:
+def text_of(dataset: "Dataset", keyword: str) -> str:
     """A value as text, with backslashes between several; numbers as they were written, whatever VR the file claims."""
     tag, proper_vr = _entry(keyword)
     element = dataset.get_item(tag, keep_deferred=True)
@@ -77,14 +76,17 @@ def text_of(dataset: pydicom.Dataset, keyword: str) -> str:
 
 
 @lru_cache
-def _entry(keyword: str) -> tuple[BaseTag, str]:
+def _entry(keyword: str) -> tuple["BaseTag", str]:
+    from pydicom.datadict import dictionary_VR
+    from pydicom.tag import Tag
+
     return Tag(keyword), dictionary_VR(keyword)
 
 
 @dataclass(frozen=True, eq=False)
 class DicomFile:
     location: Location
-    header: pydicom.Dataset
+    header: "Dataset"
 
     def text(self, keyword: str) -> str:
         return text_of(self.header, keyword)
@@ -152,7 +154,7 @@ def zip_members(path: Path) -> list[Location]:
     return [Location(path, member.filename) for member in members if not member.filename.startswith("__MACOSX")]
 
 
-def _check_whole(dataset: pydicom.Dataset) -> None:
+def _check_whole(dataset: "Dataset") -> None:
     """A slice that ends before it names its series may be one of any."""
     kind = text_of(dataset, "SOPClassUID") or text_of(dataset.file_meta, "MediaStorageSOPClassUID")
     is_cut_class = any(name.startswith(kind) for name in CT_CLASSES)
@@ -160,8 +162,10 @@ def _check_whole(dataset: pydicom.Dataset) -> None:
         raise ValueError("it ends before its pixels")
 
 
-def parse(location: Location, with_pixels: bool) -> pydicom.Dataset | None:
+def parse(location: Location, with_pixels: bool) -> "Dataset | None":
     """The data set, which says if it `has_pixels`; or None if the file is not DICOM."""
+    from pydicom import dcmread, uid
+
     ignore_dicom_warnings()
     with location.open() as file:
         start = file.read(132)
@@ -171,7 +175,7 @@ def parse(location: Location, with_pixels: bool) -> pydicom.Dataset | None:
             return None
         file.seek(0)
         try:
-            dataset = pydicom.dcmread(file, stop_before_pixels=not with_pixels, force=True)
+            dataset = dcmread(file, stop_before_pixels=not with_pixels, force=True)
             is_deflated = dataset.file_meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian
             dataset.has_pixels = "PixelData" in dataset or bool(file.read(1)) or (is_deflated and "Rows" in dataset)
             _check_whole(dataset)

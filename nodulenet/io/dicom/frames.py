@@ -4,12 +4,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pydicom
 
 from nodulenet.errors import ScanError
 from nodulenet.io.dicom.files import DicomFile, text_of
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
 
 # What differs between the phases or reconstructions of one series, each with its functional group.
 _ACQUISITION = (
@@ -83,7 +86,7 @@ def _seconds(text: str) -> float:
     return 3600 * int(time[1]) + 60 * int(time[2]) + float(time[3]) if time else 0.0
 
 
-def _groups(header: pydicom.Dataset, index: int) -> list[pydicom.Dataset]:
+def _groups(header: "Dataset", index: int) -> list["Dataset"]:
     """The frame's own functional groups, then the shared ones."""
     own, shared = header.get("PerFrameFunctionalGroupsSequence"), header.get("SharedFunctionalGroupsSequence")
     return [*(own or ())[index : index + 1], *(shared or ())[:1]]

@@ -8,7 +8,6 @@ import numpy as np
 
 from nodulenet.errors import ScanError
 from nodulenet.io.dicom.frames import Frame, heights_of
-from nodulenet.io.dicom.pixels import read_plane
 
 ROUNDING_MM = 0.11  # Some archives write positions to one decimal.
 _PAUSE_S = 4
@@ -99,6 +98,8 @@ def _check_unambiguous(places: list[list[Frame]]) -> None:
     tied = [place for place in places if len(place) > 1 and place[0].order[:2] == place[1].order[:2]]
     if 2 * len(tied) <= len(places):
         return
+    from nodulenet.io.dicom.pixels import read_plane
+
     first, second, *_ = tied[len(tied) // 2]
     if not np.array_equal(read_plane(first), read_plane(second)):
         raise ScanError(

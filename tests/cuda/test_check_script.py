@@ -1,0 +1,30 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from support.paths import ROOT
+
+NOT_ON_A_GPU_MACHINE = (
+    *("pydicom", "nibabel", "SimpleITK", "highdicom", "imagecodecs", "matplotlib", "contourpy", "PIL"),
+    *("platformdirs", "charset_normalizer", "tensorboard"),
+)
+
+
+def check(tmp_path, **variables):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({NOT_ON_A_GPU_MACHINE}))")
+    environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path), "OUT": str(tmp_path)} | variables
+    status = subprocess.run([ROOT / "scripts/check_gpu.sh", "cpu"], env=environment).returncode
+    report = (tmp_path / "check_cpu.txt").read_text()
+    return status, report, report.split("== summary\n")[1].splitlines()
+
+
+@pytest.mark.slow
+def test_it_runs_to_its_end_on_the_cpu(tmp_path):
+    status, report, summary = check(tmp_path, LIMIT_SECONDS="1500")
+    assert status == 0 and len(summary) == 12, report[-8000:]
+
+
+def test_a_failure_stops_no_other_step(tmp_path):
+    status, _, summary = check(tmp_path, PYTHON="false")
+    assert status == 1 and sum("FAILED with status 1" in line for line in summary) == 12

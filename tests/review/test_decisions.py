@@ -1,0 +1,167 @@
+import csv
+import json
+import shutil
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pydicom
+import pytest
+from pydicom.uid import generate_uid
+from starlette.testclient import TestClient
+from support.browser import HOSTILE
+from support.dicom import save, slices_of
+
+from nodulenet import Findings
+from nodulenet.inference.model_file import load_model
+from nodulenet.review.decisions import Review
+from nodulenet.web.app import review_app
+from nodulenet.web.desk import Desk
+from nodulenet.web.guard import Guard
+
+TOKEN = "sixteen-or-more-letters"
+
+
+@contextmanager
+def reviewing(folder, token=None):
+    """On leaving, the reviewed outputs are written."""
+    desk = Desk(folder, "reader")
+    yield TestClient(Guard(review_app(desk), token), base_url="http://localhost")
+    desk.close()
+
+
+def by_size(about):
+    return sorted(about["items"], key=lambda item: -item["diameter_mm"])
+
+
+def decide(client, action, scan="ct", **content):
+    answer = client.post(f"/api/scans/{scan}/decisions", json={"action": action, **content})
+    assert answer.status_code == 200, answer.text
+    return answer.json()
+
+
+def table(path):
+    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
+
+
+def test_every_output_follows_the_decisions_and_the_models_stay(results):
+    before = {path: path.read_bytes() for path in results.rglob("*") if path.is_file()}
+    with reviewing(results) as client:
+        large, small = by_size(client.get("/api/scans/ct").json())
+        decide(client, "reject", id=large["id"], who="second reader")
+        decide(client, "accept", id=small["id"])
+        decide(client, "type", id=small["id"], text="non-solid")
+        decide(client, "comment", id=small["id"], text=HOSTILE)
+        decide(client, "fully read")
+        (row,) = client.get("/api/scans").json()
+    assert (row["review"], row["nodules"], row["category"]) == ("fully read", 1, "2")
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+    (row,) = table(results / "reviewed/predictions.csv")
+    assert (row["id"], row["type"]) == (small["id"], "non-solid") and "Reviewed by reader" in row["review"]
+    folder = results / "reviewed/ct"
+    assert set(np.unique(Findings.load(folder).instance_mask())) == {0, small["label"]}
+    assert len(pydicom.dcmread(folder / "seg.dcm").SegmentSequence) == 1
+    assert b"Reviewed by second reader and reader" in (folder / "sr.dcm").read_bytes()
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    assert "Reviewed by" in page and HOSTILE not in page
+
+
+def test_outlines_are_added_resized_and_undone(results, chest):
+    findings = Findings.load(results / "ct")
+    findings.with_nodules(each for each in findings if each.diameter_mm > 12).save(results / "ct")
+    with reviewing(results) as client:
+        for point, reason in (((0, 0, 900), "outside the scan"), (chest.centers_mm[0].tolist(), "That is finding")):
+            assert reason in client.post("/api/scans/ct/decisions", json={"action": "add", "point": point}).text
+        added = by_size(decide(client, "add", point=(chest.centers_mm[1] + 1).tolist()))[1]
+        assert added["verdict"] == "added" and added["diameter_mm"] == pytest.approx(9, abs=0.7)
+        grown = decide(client, "grow", id=added["id"])
+        assert by_size(grown)[1]["volume_mm3"] / added["volume_mm3"] == pytest.approx(1.2, abs=0.03)
+        shrunk = decide(client, "shrink", id=added["id"])
+        stale = {"action": "undo", "target": grown["last"]["number"]}  # as a second tab would ask
+        assert "newer decision" in client.post("/api/scans/ct/decisions", json=stale).text
+        decide(client, "undo", target=shrunk["last"]["number"])
+        assert by_size(decide(client, **stale))[1]["mask"] == added["mask"]
+
+
+def test_decisions_outlive_another_models_result(results, predicted, cli):
+    with reviewing(results) as client:
+        large, small = by_size(client.get("/api/scans/ct").json())
+        decide(client, "reject", id=large["id"])
+        decide(client, "accept", id=small["id"])
+    assert cli("predict", predicted / "ct", "-o", results, "--threshold", "1")[0] == 0
+    assert [item.verdict for item in Review.load(results / "ct").items] == ["rejected", "accepted"]
+    findings = Findings.load(predicted / "out/ct")
+    moved = [replace(each, id="", center_mm=tuple(np.add(each.center_mm, 1))) for each in findings]
+    findings.with_nodules(moved).save(results / "ct")
+    assert {item.nodule.id: item.verdict for item in Review.load(results / "ct").items} == {
+        large["id"]: "rejected",
+        small["id"]: "accepted",
+    }
+
+
+def test_a_scan_that_has_moved_can_be_pointed_to(tmp_path, crop, predicted, cli):
+    cli("predict", save(slices_of(crop.scan), tmp_path / "ct"), "-o", tmp_path / "out", "--write", "json")
+    shutil.move(tmp_path / "ct", tmp_path / "elsewhere")
+    with reviewing(tmp_path / "out") as client:
+        plane = "/api/scans/ct/plane?axis=1&index=30&slab_mm=3.2"
+        assert client.get(plane).status_code == 410
+        wrong = {"action": "move", "text": str(predicted / "ct")}
+        assert client.post("/api/scans/ct/decisions", json=wrong).status_code == 400
+        decide(client, "move", text=str(tmp_path / "elsewhere"))
+        assert client.get(plane).content == crop.scan.hu[:, 28:33].max(1).astype("<i2").tobytes()
+
+
+def test_no_one_else_gets_in(results):
+    (results / "secret.txt").write_text("secret")
+    (results / "ct/lungs.nii.gz").symlink_to(results / "secret.txt")
+    with reviewing(results) as client:
+        for headers in ({"origin": "http://other.test"}, {"sec-fetch-site": "same-site"}, {"host": "rebound.test"}):
+            assert client.get("/api/scans", headers=headers).status_code == 403
+            answer = client.post("/api/scans/ct/decisions", json={"action": "fully read"}, headers=headers)
+            assert answer.status_code == 403
+        for path in ("ct/files/..%2Fsecret.txt", "%2E%2E/files/nodules.json", "ct/files/lungs.nii.gz", "ct%00"):
+            assert client.get(f"/api/scans/{path}").status_code == 404
+        assert "sandbox" in client.get("/api/scans/ct/files/report.html").headers["content-security-policy"]
+    assert not (results / "ct/review.json").exists()
+    with reviewing(results, TOKEN) as client:
+        assert client.get("/api/scans").status_code == client.get("/?token=wrong").status_code == 401
+        assert client.get("/api/scans", headers={"authorization": f"Bearer {TOKEN}"}).status_code == 200
+        assert client.get(f"/?token={TOKEN}").status_code == client.get("/api/scans").status_code == 200
+
+
+def test_another_address_needs_a_token(results, cli):
+    status, _, errors = cli("review", results, "--host", "0.0.0.0")
+    assert status == 2 and "needs a token" in errors
+
+
+def test_a_newer_or_damaged_log_is_never_overwritten(results):
+    for content, reason in ((json.dumps({"version": 2, "events": []}), "Upgrade"), ("{", "cannot be read")):
+        (results / "ct/review.json").write_text(content)
+        with reviewing(results) as client:
+            assert reason in client.post("/api/scans/ct/decisions", json={"action": "fully read"}).text
+        assert (results / "ct/review.json").read_text() == content
+
+
+def test_reviews_become_a_training_set(tmp_path, crop, cli):
+    for name, patient in (("a1", "A"), ("a2", "A"), ("b", "B"), ("unread", "C")):
+        save(slices_of(crop.scan, PatientID=patient, StudyInstanceUID=generate_uid()), tmp_path / "in" / name)
+    cli("predict", tmp_path / "in", "-o", tmp_path / "out", "--write", "json")
+    with reviewing(tmp_path / "out") as client:
+        for name, action in (("a1", "accept"), ("a2", "reject"), ("b", "accept")):
+            decide(client, action, name, id=client.get(f"/api/scans/{name}").json()["items"][0]["id"])
+        decide(client, "fully read", "b")
+    assert cli("dataset", tmp_path / "out", "-o", tmp_path / "set")[0] == 0
+    cases = {row["seriesuid"]: row for row in table(tmp_path / "set/cases.csv")}
+    assert {name: row["partly_labelled"] for name, row in cases.items()} == {"a1": "yes", "a2": "yes", "b": "no"}
+    assert cases["a1"]["split"] == cases["a2"]["split"] != cases["b"]["split"]
+    assert [row["seriesuid"] for row in table(tmp_path / "set/annotations_rejected.csv")] == ["a2"]
+    assert sorted(path.name for path in (tmp_path / "set/masks").iterdir()) == ["a1.nii.gz", "b.nii.gz"]
+
+    quick = ["train.steps=2", "train.batch_size=2", "train.workers=0", "train.patch_size=32", "device=cpu"]
+    status, said, errors = cli("train", "--config", tmp_path / "set/config.yaml", "-o", tmp_path / "run", *quick)
+    assert status == 0, errors
+    assert "Starting model against new" in said and "the starting model's calibration was kept" in said
+    old, new = (load_model(path).card.calibration for path in (None, tmp_path / "run/model.safetensors"))
+    assert new == old and "default threshold" in cli("info", "--model", tmp_path / "run/model.safetensors")[1].lower()
+    assert cli("dataset", tmp_path / "out", "-o", tmp_path / "set")[0] == 2
