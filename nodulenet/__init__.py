@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nodulenet.errors import NoduleNetError
     from nodulenet.findings import Findings
+    from nodulenet.followup.comparing import compare
     from nodulenet.inference.detector import Detector
     from nodulenet.io.scans import read_scan
     from nodulenet.nodule import Nodule
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 NOTICE = "Research software, not a medical device. Not for clinical decisions."
-__all__ = ["Detector", "Findings", "Nodule", "NoduleNetError", "Scan", "read_scan"]
+__all__ = ["Detector", "Findings", "Nodule", "NoduleNetError", "Scan", "compare", "read_scan"]
 
 # Imported on first use, so that `nodulenet --help` needs no torch and `nodulenet.ops` nothing else.
 _HOMES = {
@@ -26,6 +27,7 @@ _HOMES = {
     "Nodule": "nodule",
     "NoduleNetError": "errors",
     "Scan": "scan",
+    "compare": "followup.comparing",
     "read_scan": "io.scans",
 }
 

@@ -17,7 +17,7 @@ from nodulenet.job import DEFAULT_OPTIONS, Job, Options
 from nodulenet.naming import named
 from nodulenet.output_kinds import PREDICTIONS
 from nodulenet.ranks import joined
-from nodulenet.reporting.cohort import Outcome, write_tables
+from nodulenet.reporting.cohort import NO_POINTS, Outcome, write_tables
 from nodulenet.scan import Scan
 
 __all__ = ["Options", "Outcome", "predict_batch"]
@@ -84,6 +84,13 @@ def _check_points(options: Options, cases: list[Case]) -> None:
         )
 
 
+def _without_points(job: Job) -> Outcome | None:
+    """Nothing is looked for in such a scan, so it must not read as having no nodule."""
+    if job.points is None or len(job.points) or job.case.problem:
+        return None
+    return Outcome(job.case.id, str(job.case.path), NO_POINTS, ["The table has no point for it."], warnings=1)
+
+
 def _as_renamed(outcome: Outcome) -> Outcome:
     return replace(outcome, messages=[*outcome.messages, _RENAMED], is_renamed=True)
 
@@ -105,7 +112,7 @@ def predict_batch(
         cases, numbered = ranks.on_first(lambda: named(_find(paths, options.series), output, options.name))
         _check_points(options, cases)
         jobs = [Job(case, output, detector, options) for case in cases[ranks.rank :: ranks.count]]
-        own = {job.case.id: earlier for job in jobs if (earlier := job.earlier())}
+        own = {job.case.id: settled for job in jobs if (settled := _without_points(job) or job.earlier())}
         for outcome in _run([job for job in jobs if job.case.id not in own], progress):
             if outcome.error:
                 on_failure(outcome)

@@ -28,7 +28,7 @@ class Comparison:
     followups: list[FollowUp]  # one for each patient
     outcomes: list[Outcome]  # one for each scan
     failures: list[str]  # why a patient was not compared
-    alone: list[str]  # the ids of scans that are their patient's only one
+    warnings: list[str]  # on how the scans were grouped
 
 
 def _patients(cases: list[Case], is_cohort: bool) -> list[list[Case]]:
@@ -38,7 +38,18 @@ def _patients(cases: list[Case], is_cohort: bool) -> list[list[Case]]:
         groups[case.patient or (os.path.dirname(os.path.abspath(case.path)) if is_cohort else "")].append(case)
     if not is_cohort and "" in groups and len(groups) == 2:  # such as a patient's DICOM, and a converted earlier scan
         return [cases]
+    if len(groups) == len(cases) and not any(case.patient for case in cases):  # a patient's folder, with one a year
+        return [cases]
     return list(groups.values())
+
+
+def _on_grouping(patient: list[Case], is_cohort: bool) -> list[str]:
+    if len(patient) == 1:
+        return [f"{patient[0].id} is its patient's only scan, so it was not compared."]
+    names = listing([case.id for case in patient])
+    return [f"{names} name no patient, and were taken for one patient's by their folder."] * (
+        is_cohort and not patient[0].patient
+    )
 
 
 class PatientJobs:
@@ -48,23 +59,28 @@ class PatientJobs:
         self.jobs = {job.case.id: job for job in jobs}
         self.read: Callable[[str], Scan] = lru_cache(maxsize=2)(lambda name: self.jobs[name].read())
         self.outcomes: dict[str, Outcome] = {}
+        self._undated: list[UsageError] = []
 
     def _visit(self, job: Job, given: date | str | None) -> Visit | None:
         name = job.case.id
         try:
             scan = self.read(name)
-            day, findings = date_of(scan, given), job.stored_or_detected(scan)
-        except UsageError:
-            raise
+            findings = job.stored_or_detected(scan)
         except Exception as error:  # The patient's other scans can still be compared.
             self.outcomes[name] = job.fail(error)
             return None
         self.outcomes[name] = job.earlier() or job.finish(scan, job.graded(findings))
-        return Visit.of(scan, findings, day, job.detector, partial(self.read, name))
+        try:
+            return Visit.of(scan, findings, date_of(scan, given), job.detector, partial(self.read, name))
+        except UsageError as error:
+            self._undated.append(error)
+            return None
 
     def compared(self, dates: dict[str, date | str]) -> FollowUp | None:
         """None if fewer than two scans could be read. Each scan's results are written, also if comparing fails."""
         visits = [visit for name, job in self.jobs.items() if (visit := self._visit(job, dates.get(name)))]
+        if self._undated and len(self.jobs) > 1:
+            raise self._undated[0]
         if len(visits) < 2:
             return None
         first = next(iter(self.jobs.values()))
@@ -124,10 +140,10 @@ def compare_batch(
             try:
                 if followup := jobs.compared(dict(zip((case.id for case in cases), dates))):
                     pictured.append(Pictured.of(_numbered_on(followup, pictured), jobs.read, pictured))
-            except NoduleNetError as error:
+            except Exception as error:  # One patient's fault, of whatever kind, must not stop the rest.
                 if isinstance(error, UsageError) and len(patients) == 1:
                     raise
-                failures.append(str(error))
+                failures.append(str(error) if isinstance(error, NoduleNetError) else f"{patient[0].id}: {error!r}")
             outcomes |= {name: replace(outcome, error=None) for name, outcome in jobs.outcomes.items()}
         failures += [outcome.messages[0] for outcome in outcomes.values() if outcome.status == FAILED]
         write_tables(output, list(outcomes.values()), "csv" in options.write)
@@ -136,5 +152,5 @@ def compare_batch(
         else:  # An earlier comparison must not pass for this one.
             for name in FOLLOWUP_FILES:
                 (output / name).unlink(missing_ok=True)
-    alone = [patient[0].id for patient in patients if len(patient) == 1]
-    return Comparison([each.followup for each in pictured], list(outcomes.values()), failures, alone)
+    warnings = [warning for patient in patients for warning in _on_grouping(patient, len(found) > len(inputs))]
+    return Comparison([each.followup for each in pictured], list(outcomes.values()), failures, warnings)

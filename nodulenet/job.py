@@ -106,18 +106,26 @@ class Job:
 
     def _store(self, scan: Scan, findings: Findings) -> Outcome:
         current, problem = self._current_marker(), None
+        compared = [*findings.comparison, *(f"{each.change} {each.category} {each.tracking_uid}" for each in findings)]
         if not current:
             self._clear()
             self._mark()
+        # A comparison changes what every file says, also those that an earlier run wrote.
+        outdated = set(current.get("write", ())) - {"lungs"} if current.get("comparison") != compared else set()
         try:
-            findings = write_results(self.folder, scan, findings, self.write, self.options.identify)
+            findings = write_results(self.folder, scan, findings, self.write | outdated, self.options.identify)
         except OutputError as error:
             findings, problem = error.findings, error
         written = {*self.write, *current.get("write", ())} - set(problem.kinds if problem else ())
         document = findings.document()
         copy = {} if "json" in written else {"result": document}
         self._mark(
-            settings=self.settings, guideline=self.options.guideline, write=sorted(written), files=self._files(), **copy
+            settings=self.settings,
+            guideline=self.options.guideline,
+            comparison=compared,
+            write=sorted(written),
+            files=self._files(),
+            **copy,
         )
         return replace(Outcome.of_document(self.case.id, document), error=problem, is_incomplete=bool(problem))
 

@@ -214,7 +214,7 @@ class Scan:
     @property
     def reference(self) -> str:
         """A short name that follows from the voxels, for pages that must name no patient."""
-        sample = np.ascontiguousarray(self.hu[::3, ::16, ::16], np.float32)
+        sample = np.ascontiguousarray(self.hu[::2, ::5, ::5], np.float32)
         return "r" + hashlib.sha256(sample.tobytes()).hexdigest()[:8]
 
     def __repr__(self) -> str:

@@ -23,8 +23,8 @@ def show_comparison(comparison: "Comparison", output: Path) -> int:
 
     for followup in comparison.followups:
         show_followup(followup)
-    for name in comparison.alone:
-        say(f"warning: {name} is its patient's only scan, so it was not compared.", stderr=True)
+    for warning in comparison.warnings:
+        say(f"warning: {warning}", stderr=True)
     for failure in comparison.failures:
         say(f"error: {failure}", stderr=True)
     if comparison.followups:

@@ -85,7 +85,7 @@ def _nodule_row(nodule: dict[str, Any]) -> list[object]:
 
 
 def show_outcomes(outcomes: list["Outcome"], output: Path, threshold: float | None) -> None:
-    processed = [outcome for outcome in outcomes if outcome.status != "failed"]
+    processed = [outcome for outcome in outcomes if outcome.count is not None]
     where = "the given points" if threshold is None else f"threshold {threshold:.3g}"
     for outcome in processed:
         count = len(outcome.nodules)

@@ -15,7 +15,7 @@ from nodulenet.errors import UsageError, quoted
 from nodulenet.findings import Findings
 from nodulenet.followup import registration
 from nodulenet.followup.growth import OTHER_PROTOCOL, growth_between, volume_noise
-from nodulenet.followup.guidelines import graded, guideline_named
+from nodulenet.followup.guidelines import graded_with_faint, guideline_named
 from nodulenet.followup.history import Sighting
 from nodulenet.followup.matching import SLACK_MM, Chain, chains_of
 from nodulenet.followup.registration import Mapping, RegistrationError, Sketch, sketch_of
@@ -26,6 +26,8 @@ from nodulenet.nodule import Nodule, as_point
 from nodulenet.scan import Scan, uid_from
 
 _FAINT_SHARE = 0.25  # of the model's default threshold: what scores that much at the expected place is the nodule
+_AERATED_HU = -400
+_PERSONAL = ("IssuerOfPatientID", "PatientBirthDate", "PatientSex")
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,12 @@ class Visit:
     day: date
     sketch: Sketch
     read: Callable[[], Scan]
+    personal: dict[str, str | None]
 
     @classmethod
     def of(cls, scan: Scan, findings: Findings, day: date, detector: Detector, read: Callable[[], Scan]) -> "Visit":
-        return cls(findings, day, sketch_of(scan, detector.lung_cells(scan, registration.CELL_MM)), read)
+        personal = {keyword: scan.dicom.text(keyword) if scan.dicom else None for keyword in _PERSONAL}
+        return cls(findings, day, sketch_of(scan, detector.lung_cells(scan, registration.CELL_MM)), read, personal)
 
     @property
     def step_mm(self) -> float:
@@ -87,6 +91,9 @@ def _warnings(earlier: Visit, later: Visit, mapping: Mapping) -> list[str]:
             f"{pair} register poorly (their vessels agree by {mapping.agreement:.2f}). Check that they are of one "
             "patient. No nodule is called new or resolved; one that was not matched is `not covered`."
         )
+    for keyword in _PERSONAL:
+        if len({earlier.personal[keyword], later.personal[keyword]} - {None}) > 1:
+            warnings.append(f"{pair} differ in {keyword}. Check that they are of one patient.")
     if changes := _protocol_changes(earlier, later):
         warnings.append(f"{pair} differ in {' and '.join(changes)}, so intervals are {OTHER_PROTOCOL} times as wide.")
     if earlier.day == later.day:
@@ -99,7 +106,7 @@ def _is_same_nodule(measured: Nodule, known: Nodule, place: np.ndarray, faintest
     ratio = measured.diameter_mm / max(known.diameter_mm, 0.1)
     looks_alike = 0.8 < ratio < 1.25 and abs(measured.mean_hu - known.mean_hu) < 150
     is_near = math.dist(measured.center_mm, place) < SLACK_MM + 0.35 * known.diameter_mm
-    return is_near and (looks_alike or (measured.probability >= faintest and 0.4 < ratio < 2.5))
+    return is_near and (looks_alike or (measured.probability >= faintest and 0.25 < ratio < 4))
 
 
 def _is_taken(measured: Nodule, others: Sequence[Nodule]) -> bool:
@@ -117,9 +124,16 @@ def _is_covered(scan: Scan, place: np.ndarray, diameter_mm: float) -> bool:
     return bool(np.ptp(around) > 0 or around.max() > -1000)
 
 
+def _is_hidden(scan: Scan, place: np.ndarray, diameter_mm: float) -> bool:
+    """In an effusion or in collapsed lung, a nodule would not show."""
+    centre, reach = scan.grid.to_voxels(place), (diameter_mm / 2 + 2) / scan.grid.spacing
+    low, high = np.maximum(centre - reach, 0).astype(int), np.ceil(centre + reach).astype(int)
+    return bool(np.mean(scan.hu[tuple(map(slice, low, high))] < _AERATED_HU) < 0.1)
+
+
 def _rests_on_doubt(index: int, chain: Chain, mappings: list[Mapping]) -> bool:
     """Whether a poor registration lies between a scan and the nearest one that shows the nodule."""
-    first, last = sorted((index, min(chain.nodules, key=lambda other: abs(other - index))))
+    first, last = sorted((index, chain.nearest_to(index)))
     return any(mapping.is_doubted for mapping in mappings[first:last])
 
 
@@ -139,12 +153,13 @@ def _entries_of(
         taken, faintest = list(visit.findings), _FAINT_SHARE * detector.threshold_for()
         for number, (chain, place) in enumerate(zip(missing, places), 1):
             found, entry = measured.get(number), Entry(name, visit.day, ABSENT, as_point(place))
-            if not _is_covered(scan, place, chain.latest.diameter_mm):
+            known = chain.nodules[chain.nearest_to(index)]
+            if not _is_covered(scan, place, known.diameter_mm):
                 entry = replace(entry, change=NOT_COVERED)
-            elif found and _is_same_nodule(found, chain.latest, place, faintest) and not _is_taken(found, taken):
+            elif found and _is_same_nodule(found, known, place, faintest) and not _is_taken(found, taken):
                 taken.append(replace(found, label=1 + max((other.label for other in taken), default=0), id=""))
                 entry = replace(entry, change=BASELINE, center_mm=found.center_mm, nodule=taken[-1])
-            elif _rests_on_doubt(index, chain, mappings):
+            elif _is_hidden(scan, place, known.diameter_mm) or _rests_on_doubt(index, chain, mappings):
                 entry = replace(entry, change=NOT_COVERED)
             entries[id(chain)] = entry
     return [entries[id(chain)] for chain in chains]
@@ -189,9 +204,10 @@ def _with_tracking(entries: tuple[Entry, ...], visits: Sequence[Visit]) -> tuple
 def _graded_scan(index: int, visit: Visit, tracks: list[list[Entry]], guideline: str) -> Any:
     """Puts categories into the tracks' entries for one scan, and returns the exam's. Faint nodules count too."""
     present = {nodule.id: entries for entries in tracks if (nodule := entries[index].nodule)}
-    nodules = [nodule for entries in present.values() if (nodule := entries[index].nodule)]
+    own = [entries[index] for entries in present.values()]
+    found, faint = ([e.nodule for e in own if e.nodule and e.is_detected == wanted] for wanted in (True, False))
     histories = {id: _history(entries[: index + 1]) for id, entries in present.items()}
-    findings = graded(visit.findings.with_nodules(nodules), guideline, histories)
+    findings = graded_with_faint(visit.findings.with_nodules(found), faint, guideline, histories)
     for nodule in findings:
         present[nodule.id][index] = replace(present[nodule.id][index], nodule=nodule)
     return findings.assessment
@@ -240,13 +256,13 @@ def compare(
     scans: Sequence[Any], detector: Detector, dates: Sequence[date | str] | None = None, guideline: str | None = None
 ) -> FollowUp:
     """Follows the nodules through two or more scans of a patient. A scan is anything that `read_scan` takes."""
-    if len(scans) < 2 or (dates and len(dates) != len(scans)):
+    if len(scans) < 2 or (dates is not None and len(dates) != len(scans)):
         raise UsageError("Comparing needs two scans or more and, if dates are given, one for each.")
     if guideline:
         guideline_named(guideline)
     read = [read_scan(source) for source in scans]
     if len({scan.dicom.text("PatientID") for scan in read if scan.dicom} - {None}) > 1:
         raise RegistrationError("The scans have different patient ids, so they were not compared.")
-    days = list(map(date_of, read, dates) if dates else map(date_of, read))
+    days = list(map(date_of, read) if dates is None else map(date_of, read, dates))
     visits = [Visit.of(scan, detector(scan), day, detector, partial(read_scan, scan)) for scan, day in zip(read, days)]
     return follow(visits, detector, guideline)

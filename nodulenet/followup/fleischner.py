@@ -35,7 +35,7 @@ _TABLE = {
     "one part-solid": (_NOTHING, _PART_SOLID, _PART_SOLID),
     "several sub-solid": ((4, "CT at 3-6 months; optionally at 2 and 4 years"), _SEVERAL_SUBSOLID, _SEVERAL_SUBSOLID),
 }
-_GROWTH_MM = 2
+_GROWTH_MM, _PERSISTS_DAYS = 2, 80
 
 
 def _millimetres(size: int) -> int:
@@ -47,12 +47,17 @@ def grade_nodule(history: Sequence[Sighting], others: Sequence[Sighting] = ()) -
     now, size = history[-1], _millimetres(history[-1].size)
     if any(size - _millimetres(then.size) >= _GROWTH_MM for then in history[:-1]):
         return Grade("has grown: the table does not apply, consider work-up", "growth of 2 mm or more", 8)
+    subsolid = [then for then in history[:-1] if then.type != "solid"]
+    if any(_millimetres(now.core) - _millimetres(then.core) >= _GROWTH_MM for then in subsolid):
+        return Grade("has grown: the table does not apply, consider work-up", "a core grown by 2 mm or more", 8)
+    if now.type == "part-solid" and _millimetres(now.core) >= 6 and now.day - history[0].day >= _PERSISTS_DAYS:
+        return Grade("work-up", "part-solid, persisting with a core of 6 mm or more", 8)
     is_solid = now.type == "solid"
     has_company = any((other.type == "solid") == is_solid for other in others)
     row = f"several {'solid' if is_solid else 'sub-solid'}" if has_company else f"one {now.type}"
     band = (size >= 6) + (size > 8)
     urgency, advice = _TABLE[row][band]
-    since = f"; unchanged for {now.day - history[0].day} days" if now.day > history[0].day else ""
+    since = f"; no growth in {now.day - history[0].day} days" if now.day > history[0].day else ""
     return Grade(advice, f"{row}, {_BANDS[band]}{since}", urgency)
 
 

@@ -51,13 +51,31 @@ def graded(findings: Findings, guideline: str, histories: Mapping[str, Sequence[
     return replace(findings, nodules=tuple(nodules), assessment=assessment)
 
 
+def graded_with_faint(
+    findings: Findings, faint: Sequence[Nodule], guideline: str, histories: Mapping[str, Sequence[Sighting]]
+) -> Findings:
+    """`faint` nodules are known from another scan, and scored under the threshold here. They count, and come last."""
+    exam = graded(findings.with_nodules([*findings, *faint]), guideline, histories)
+    assert exam.assessment is not None
+    remarks = [
+        f"Nodule {nodule.label}, of {nodule.mean_diameter_mm} mm on slice {nodule.slice_number}, is not among the "
+        "findings: it scored under the threshold, and was measured where another scan shows it."
+        for nodule in faint
+    ]
+    added = {"for_the_reader": remarks + exam.assessment["for_the_reader"], "faint": [each.record() for each in faint]}
+    return replace(exam, assessment={**exam.assessment, **added})
+
+
 def regraded(findings: Findings, assessment: Mapping[str, Any]) -> Findings:
     """Edited findings, by the guideline of an earlier assessment and with what that knew of each nodule's past."""
-    histories = {}
-    for nodule in (nodule for nodule in findings if nodule.id in assessment["histories"]):
+    first_free = 1 + max((nodule.label for nodule in findings), default=0)
+    records = enumerate(assessment.get("faint", ()), first_free)
+    faint, histories = [Nodule.from_record(record | {"label": label}) for label, record in records], {}
+    for nodule in (nodule for nodule in (*findings, *faint) if nodule.id in assessment["histories"]):
         *past, last = (Sighting(**sighting) for sighting in assessment["histories"][nodule.id])
         histories[nodule.id] = [*past, Sighting.of(nodule, last.day, last.is_new, last.gains_volume)]
-    return graded(findings, assessment["guideline"], histories)
+    exam = graded_with_faint(findings, faint, assessment["guideline"], histories)
+    return replace(exam, nodules=exam.nodules[: len(findings)])
 
 
 def _assumptions(nodule: Nodule) -> list[str]:

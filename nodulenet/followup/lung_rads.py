@@ -74,15 +74,18 @@ def _grows(gain: int, days: int) -> bool:
 def _when_growing(history: Sequence[Sighting]) -> Grade | None:
     *earlier, now = history
     whole = any(_grows(now.size - then.size, now.day - then.day) for then in earlier)
-    core = any(_grows(now.core - then.core, now.day - then.day) for then in earlier)
+    subsolid = [then for then in earlier if not now.type == then.type == "solid"]
+    core = earlier[-1].core == 0 < now.core or any(
+        _grows(now.core - then.core, now.day - then.day) for then in subsolid
+    )
     if now.type == "non-solid":
         if whole and now.size >= 300:
             return _grade("3", "non-solid, growing, 30 mm or more: there is no such row, so as at baseline")
         return _grade("2", "non-solid, growing: under 30 mm") if whole else None
+    if core:  # also if it has become solid all through
+        return _from_table("part-solid, new or growing solid component", now.core)
     if now.type == "solid" and whole:
         return _from_table("solid, growing", now.size)
-    if now.type == "part-solid" and core:
-        return _from_table("part-solid, new or growing solid component", now.core)
     if len(history) > 2 and now.size - history[0].size > _GROWTH:
         return _grade("4B", f"{now.type}, slow growth over several screens")
     return None
@@ -91,11 +94,14 @@ def _when_growing(history: Sequence[Sighting]) -> Grade | None:
 def _when_not_growing(before: Sighting, now: Sighting, held: Grade, held_days: int) -> Grade:
     by_size = _at_baseline(now)
     if by_size.urgency > max(_at_baseline(before).urgency, held.urgency - 1):
-        return _grade(by_size.category, f"enlarged into a higher band; {by_size.row}")
+        how = "enlarged" if now.size > before.size or now.core > before.core else "by its type, it has come"
+        return _grade(by_size.category, f"{how} into a higher band; {by_size.row}")
     lower, wait = _STEPS_DOWN.get(held.category, (held.category, 0))
     if now.type == "non-solid" and before.type == "non-solid" and held_days >= wait:
         return _grade("2", "non-solid, stable or slowly growing")
-    if lower == held.category or held_days < wait or now.gains_volume or now.size - before.size > _GROWTH:
+    if now.gains_volume or now.size - before.size > _GROWTH:
+        return _grade(held.category, f"larger, but by no row of growth: it stays {held.category}")
+    if lower == held.category or held_days < wait:
         return _grade(held.category, f"no growth of over 1.5 mm in 12 months: it stays {held.category}")
     return _grade(lower, f"{held.category}, unchanged or smaller after {held_days} days")
 
@@ -103,8 +109,10 @@ def _when_not_growing(before: Sighting, now: Sighting, held: Grade, held_days: i
 def grade_nodule(history: Sequence[Sighting], others: Sequence[Sighting] = ()) -> Grade:
     """The grade of a nodule's last sighting. Other nodules do not bear on it."""
     held, since = _when_new(history[0]) if history[0].is_new else _at_baseline(history[0]), history[0].day
-    for count, (before, now) in enumerate(pairwise(history), 2):
-        growing = _when_growing(history[:count])
+    first = 0  # Growth that has been graded is not counted again.
+    for index, (before, now) in enumerate(pairwise(history), 1):
+        growing = _when_growing(history[first : index + 1])
+        first = index if growing else first
         grade = growing or _when_not_growing(before, now, held, now.day - since)
         if held.category == "4B" and grade.category != "4B":
             grade = _grade("4B", "it was 4B, which only a work-up can lower")

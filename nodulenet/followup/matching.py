@@ -18,9 +18,13 @@ class Chain:
 
     nodules: dict[int, Nodule] = field(default_factory=dict)
 
+    def nearest_to(self, index: int) -> int:
+        """The scan nearest in order that shows it."""
+        return min(self.nodules, key=lambda seen: (abs(seen - index), seen))
+
     def place_in(self, index: int, mappings: Sequence[Mapping]) -> np.ndarray:
-        """Where it is expected, from the scan nearest in order that shows it. `mappings[i]` leads to scan i + 1."""
-        known = min(self.nodules, key=lambda seen: (abs(seen - index), seen))
+        """Where it is expected. `mappings[i]` leads to scan i + 1."""
+        known = self.nearest_to(index)
         place = np.array(self.nodules[known].center_mm)
         for mapping in mappings[known:index]:
             place = mapping.forward(place)[0]

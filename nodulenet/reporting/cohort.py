@@ -15,7 +15,7 @@ from nodulenet.reporting.csv_table import NODULE_COLUMNS, write_predictions, wri
 from nodulenet.reporting.pages import render
 from nodulenet.result_folder import damaged, is_result, read_document
 
-DONE, NO_NODULE, FAILED = "done", "no nodule", "failed"
+DONE, NO_NODULE, NO_POINTS, FAILED = "done", "no nodule", "no points", "failed"
 _STUDY_COLUMNS = (
     *("study_date", "study_uid", "series_uid", "frame_of_reference_uid", "maker", "kernel", "slice_step_mm"),
     *("run_time", "reference"),
@@ -48,7 +48,7 @@ class Outcome:
         return cls(
             id=name,
             source=document["input"]["path"],
-            status=DONE if nodules else NO_NODULE,
+            status=DONE if nodules or document.get("unmeasured") else NO_NODULE,
             messages=[*document["warnings"], *document["notes"]],
             nodules=nodules,
             study={
@@ -63,7 +63,7 @@ class Outcome:
 
     @property
     def count(self) -> int | None:
-        return None if self.status == FAILED else len(self.nodules)
+        return None if self.status in (FAILED, NO_POINTS) else len(self.nodules)
 
 
 def write_tables(folder: Path, outcomes: Sequence[Outcome], with_predictions: bool = True) -> None:

@@ -191,7 +191,7 @@ def remarks_on(nodule: Nodule) -> list[str]:
     """What the standard has no code for."""
     said = {
         "Type: {}": nodule.type,
-        "Solid component: {:.1f} mm": nodule.solid_diameter_mm,
+        "Solid component: {:.1f} mm": nodule.solid_diameter_mm if nodule.type == "part-solid" else None,
         "Distance from the pleura: {:.1f} mm": nodule.pleura_mm,
         "Probability of calcification: {:.2f}": nodule.calcified,
         "Probability of spiculation: {:.2f}": nodule.spiculated,

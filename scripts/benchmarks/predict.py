@@ -1,4 +1,4 @@
-"""`nodulenet predict` as a whole process, stage by stage, beside the network of MONAI's lung nodule bundle.
+"""`nodulenet predict` as a whole process and stage by stage; beside another install, and MONAI's nodule network.
 
 The peer needs `pip install monai torchvision`. Linux only.
 """
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -17,7 +18,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from timing import median_seconds
-from torch.utils.flop_counter import FlopCounterMode
 
 from nodulenet import Detector, Scan, read_scan
 from nodulenet.allocator import keep_freed_memory
@@ -28,50 +28,44 @@ from nodulenet.reporting.outputs import write_results
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.dicom import save, slices_of
 
-SHAPE, EXTENT_MM = (140, 512, 512), np.array([350.0, 420, 420])
+EXTENT_MM, BATCH = np.array([350.0, 420, 420]), 11
 PEER_SPACING, PEER_PATCH = (1.25, 0.703, 0.703), (192, 192, 80)
 
 
-def on_the_benchmark_grid(scan: Scan) -> Scan:
+def on_the_benchmark_grid(scan: Scan, slices: int = 140) -> Scan:
     """The scan at its true size, in the middle of the benchmark's field of view."""
-    scan, spacing = scan.axial(), EXTENT_MM / SHAPE
+    scan, shape = scan.axial(), [slices, 512, 512]
+    spacing = EXTENT_MM / shape
     start = (scan.grid.spacing * scan.grid.shape - EXTENT_MM) / 2 / spacing
     hu, step = torch.from_numpy(scan.hu.clip(-1024)), spacing / scan.grid.spacing
-    values = resample(hu, torch.tensor(start).float(), torch.tensor(step).float(), list(SHAPE))
+    values = resample(hu, torch.tensor(start).float(), torch.tensor(step).float(), shape)
     return Scan.from_array(values.round().short().numpy(), spacing_zyx=spacing)
 
 
-def process(*arguments: object) -> tuple[float, float]:
+def process(*arguments: object, checkout: Path | None = None) -> tuple[float, float]:
     """Seconds and peak gigabytes. It is started by a small process, since a child's peak begins at its parent's."""
     starter = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[1:][1].ru_maxrss)"
-    started = time.perf_counter()
-    result = subprocess.run([sys.executable, "-Sc", starter, sys.executable, *map(str, arguments)], capture_output=True)
+    command, started = [sys.executable, "-Sc", starter, sys.executable, *map(str, arguments)], time.perf_counter()
+    result = subprocess.run(command, cwd=checkout, capture_output=True)
     seconds = time.perf_counter() - started
     assert b"error" not in result.stderr.lower(), result.stderr
     return seconds, int(result.stdout.split()[-1]) / 1e6
 
 
-def predict(inputs: list[Path], write: str = "csv,json,mask") -> tuple[float, float]:
+def predict(inputs: list[Path], checkout: Path | None = None, write: str = "csv,json,mask") -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as output:
-        return process("-m", "nodulenet", "predict", *inputs, "-o", output, "--write", write)
+        return process("-m", "nodulenet", "predict", *inputs, "-o", output, "--write", write, checkout=checkout)
 
 
-def show_processes(series: Path) -> tuple[float, float]:
-    """Returns the median seconds of a scan and of importing torch. All take turns, since a machine's speed drifts."""
-    runs = {
-        "DICOM to CSV, JSON and mask": lambda: predict([series]),
-        "with the HTML report": lambda: predict([series], "csv,json,mask,html"),
-        "--help": lambda: process("-m", "nodulenet", "--help"),
-        f"importing torch {torch.__version__}": lambda: process("-c", "import os, torch; os._exit(0)"),
-    }
-    seconds, memory = np.array([[run() for run in runs.values()] for _ in range(9)]).T
+def in_turns(runs: dict, rounds: int) -> list[float]:
+    """Prints and returns each one's median seconds. They take turns, since a machine's speed drifts."""
+    seconds, memory = np.array([[run() for run in runs.values()] for _ in range(rounds)]).T
     for name, times, peaks in zip(runs, seconds, memory):
         print(f"{name}: {np.median(times):.2f} s ({times.min():.2f} to {times.max():.2f}), {peaks.max():.2f} GB")
-    return np.median(seconds[0]), np.median(seconds[-1])
+    return np.median(seconds, 1).tolist()
 
 
-def show_stages(series: Path, folder: Path) -> float:
-    """Prints each stage's time in a warm process, and returns the floor for the network's FLOPs."""
+def show_stages(series: Path, folder: Path) -> None:
     detector = Detector.load(device="cpu")
     for _ in range(2):
         marks = [("reading", time.perf_counter())]
@@ -81,13 +75,7 @@ def show_stages(series: Path, folder: Path) -> float:
         write_results(folder / "stages", scan, findings, ("json", "mask"))
         marks.append(("", time.perf_counter()))
     for (stage, start), (_, end) in pairwise(marks):
-        print(f"  {stage}: {end - start:.2f} s")
-    with FlopCounterMode(display=False) as counter:
-        detector(scan)
-    x, weight = torch.randn(1, 48, 48, 48, 32).permute(0, 4, 1, 2, 3), torch.randn(32, 32, 3, 3, 3)
-    rate = 2 * 46**3 * weight.numel() / median_seconds({"": lambda: torch.conv3d(x, weight)})[""]
-    print(f"  {counter.get_total_flops() / 1e9:.0f} GFLOP; this machine convolves at {rate / 1e9:.0f} GFLOP/s")
-    return counter.get_total_flops() / rate
+        print(f"  warm, {stage}: {end - start:.2f} s")
 
 
 def peer_seconds() -> float:
@@ -101,33 +89,44 @@ def peer_seconds() -> float:
     return seconds * math.prod(EXTENT_MM / PEER_SPACING) / math.prod(PEER_PATCH)
 
 
-def show_scaling(scan: Scan, series: Path, folder: Path, single: float, count: int) -> None:
-    longer = Scan.from_array(np.tile(scan.hu, (10, 1, 1)), spacing_zyx=scan.grid.spacing)
-    seconds, memory = predict([save(slices_of(longer), folder / "long")])
-    print(f"ten times as long: {seconds / single:.1f} times the time, {memory:.2f} GB")
-    print(f"  its volume alone is {longer.hu.nbytes / 1e9:.2f} GB")
-    for index in range(count):
-        (folder / f"copy{index}").mkdir()
+def copies(series: Path, count: int) -> list[Path]:
+    folders = [series.with_name(f"copy{count}-{index}") for index in range(count)]
+    for folder in folders:
+        folder.mkdir()
         for path in series.iterdir():
-            os.link(path, folder / f"copy{index}" / path.name)
-    for size in (10, count):
-        seconds, memory = predict([folder / f"copy{index}" for index in range(size)])
-        print(f"{size} scans in one process: {seconds / size:.2f} s each, {memory:.2f} GB")
+            os.link(path, folder / path.name)
+    return folders
+
+
+def show_scaling(scan: Scan, series: Path, single: float, count: int) -> None:
+    longer = Scan.from_array(np.tile(scan.hu, (10, 1, 1)), spacing_zyx=scan.grid.spacing)
+    seconds, memory = predict([save(slices_of(longer), series.with_name("long"))])
+    print(f"ten times as long, {longer.hu.nbytes / 1e9:.2f} GB: {seconds / single:.1f} times the time, {memory:.2f} GB")
+    seconds, memory = predict(copies(series, count))
+    print(f"{count} scans in one process: {seconds / count:.2f} s each, {memory:.2f} GB")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scan", nargs="?", help="a chest CT to put on the benchmark's grid (default: a phantom)")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="another version, with its operators built")
     parser.add_argument("--scaling", type=int, metavar="N", help="also time a long scan, and a batch of N")
     args = parser.parse_args()
     keep_freed_memory()
     chest = on_the_benchmark_grid(read_scan(args.scan) if args.scan else make_phantom(extent_mm=(330, 280, 400)).scan)
+    versions = {"": None} | ({", the other version": args.against} if args.against else {})
     with tempfile.TemporaryDirectory() as name:
         series = save(slices_of(chest), Path(name, "series"))
-        single, importing = show_processes(series)
-        print(f"floor: {importing + show_stages(series, Path(name)):.2f} s")
+        runs = {f"one scan{label}": partial(predict, [series], checkout) for label, checkout in versions.items()}
+        runs["with the HTML report"] = partial(predict, [series], write="csv,json,mask,html")
+        runs[f"importing torch {torch.__version__}"] = partial(process, "-c", "import os, torch; os._exit(0)")
+        single, batch = in_turns(runs, 7)[0], copies(series, BATCH)
+        in_turns(
+            {f"{BATCH} scans{label}": partial(predict, batch, checkout) for label, checkout in versions.items()}, 3
+        )
+        show_stages(series, Path(name))
         if find_spec("monai") and find_spec("torchvision"):
             peer = peer_seconds()
-            print(f"MONAI's network: {peer:.0f} s, {peer / single:.0f} times ours")
+            print(f"MONAI's network, scaled from one patch: {peer:.0f} s, {peer / single:.0f} times ours")
         if args.scaling:
-            show_scaling(chest, series, Path(name), single, args.scaling)
+            show_scaling(chest, series, single, args.scaling)

@@ -1,6 +1,7 @@
 import csv
 import json
 from dataclasses import replace
+from datetime import date
 
 import numpy as np
 import pydicom
@@ -9,11 +10,11 @@ from support.browser import HOSTILE, opened
 from support.dicom import save, slices_of
 from support.scans import write_scan
 
-from nodulenet import Detector, Findings, NoduleNetError, read_scan
-from nodulenet.followup.comparing import compare
+from nodulenet import Detector, Findings, NoduleNetError, compare, read_scan
+from nodulenet.followup.comparing import Visit, follow
 from nodulenet.followup.matching import chains_of
 from nodulenet.followup.registration import REFUSED_BELOW
-from nodulenet.phantom import make_followup, make_phantom
+from nodulenet.phantom import ellipsoid_share, make_followup, make_phantom
 
 DATES = ["2024-01-01", "2024-07-19"]  # 200 days
 CHANGES = ["growing", "stable", "resolved", "new"]
@@ -39,7 +40,7 @@ def test_a_patients_dicom_in_any_order(cli, tmp_path, pair, monkeypatch):
         save(slices_of(scan, StudyDate=day, StudyInstanceUID=f"2.25.{day}"), tmp_path / "cohort" / name)
     save(slices_of(later, PatientID="other", StudyDate="20240101")[:9], tmp_path / "cohort/c")
     out = tmp_path / "out"
-    cli("predict", tmp_path / "cohort", "-o", out, "--write", "json")
+    cli("predict", tmp_path / "cohort", "-o", out, "--guideline", "lung-rads", "--write", "json,html")
     monkeypatch.setattr(Detector, "__call__", None)  # Results are reused.
     status, _, errors = cli(
         "compare", tmp_path / "cohort", "-o", out, "--guideline", "lung-rads", "--write", "csv,json,dicom"
@@ -65,6 +66,7 @@ def test_a_patients_dicom_in_any_order(cli, tmp_path, pair, monkeypatch):
         {one.TrackingUID for one in pydicom.dcmread(out / name / "seg.dcm").SegmentSequence} for name in "ba"
     )
     assert (len(before), len(before & after), len(after)) == (3, 2, 3)
+    assert "solid, growing" in (out / "a/report.html").read_text(encoding="utf-8")  # though it was not asked for again
     assert json.loads((out / "followup.json").read_text())["schema_version"] == 1
 
 
@@ -87,6 +89,30 @@ def test_what_a_scan_does_not_cover_is_neither_new_nor_resolved(pair, detector):
     assert [entry.change for entry in at(followup, centres)[lowest].entries] == ["baseline", "not covered", "stable"]
     assert "no doubling times" in followup.warnings[-1]
     assert not any(track.entries[1].growth and track.entries[1].growth.doubling_days for track in followup.tracks)
+
+
+def test_a_nodule_that_an_effusion_hides_is_not_resolved(pair, detector):
+    earlier, _, centres = pair
+    region, share = ellipsoid_share(earlier.grid, centres[1], np.full(3, 22.0))
+    hu = earlier.hu.copy()
+    hu[region][share > 0.5] = 30
+    visits = [
+        Visit.of(scan, found, date.fromisoformat(day), detector, lambda scan=scan: scan)
+        for scan, found, day in zip(
+            (earlier, replace(earlier, hu=hu)), (detector(earlier), detector(earlier)[:0]), DATES
+        )
+    ]
+    assert at(follow(visits, detector), centres)[1].change in ("not covered", "growing")
+
+
+def test_a_doubted_registration_calls_nothing_new_or_resolved(pair, detector, monkeypatch):
+    monkeypatch.setattr("nodulenet.followup.registration.DOUBTED_BELOW", 1.1)
+    followup = compare(pair[:2], detector, DATES)
+    assert [track.change for track in followup.tracks if not all(entry.nodule for entry in track.entries)] == [
+        "not covered",
+        "baseline",
+    ]
+    assert "register poorly" in followup.warnings[0]
 
 
 def test_two_patients_are_refused(cli, tmp_path, pair):
@@ -142,7 +168,8 @@ def test_measuring_gives_a_row_for_each_point(cli, tmp_path, chest):
         "-o",
         tmp_path / "out",
     ]
-    assert cli(*command, "--threshold", "1")[0] == 0
+    assert cli(*command, write_scan(tmp_path / "pointless.nii", chest.scan), "--threshold", "1")[0] == 0
+    assert [row["status"] for row in table(tmp_path / "out/status.csv")] == ["done", "no points"]
     rows = table(tmp_path / "out/predictions.csv")
     assert [row["remark"] for row in rows] == ["", "it is outside the scan", "nothing is there", "", "nothing is there"]
     assert [float(rows[index]["diameter_mm"]) for index in (3, 0)] == pytest.approx(chest.diameters_mm, abs=0.7)

@@ -8,7 +8,7 @@ from support.paths import RELEASE_1
 from nodulenet import NOTICE, Findings
 from nodulenet.followup import fleischner, lung_rads
 from nodulenet.followup.growth import growth_between
-from nodulenet.followup.guidelines import graded
+from nodulenet.followup.guidelines import graded, graded_with_faint, regraded
 from nodulenet.followup.history import Sighting
 
 S, P, N = "solid", "part-solid", "non-solid"
@@ -59,6 +59,9 @@ def test_lung_rads_by_solid_component(is_new, limit, below, at):
         ([(P, 120, 20, 0), (P, 120, 39, 180)], "4A"),
         ([(P, 120, 20, 0), (P, 120, 40, 180)], "4B"),
         ([(N, 120, 0, 0), (P, 120, 30, 365)], "4A"),
+        ([(N, 100, 0, 0), (P, 100, 44, 1100)], "4B"),  # A new core needs no rate of growth.
+        ([(P, 70, 30, 0), (S, 70, 70, 183)], "4B"),
+        ([(S, 50, 50, 0), (S, 68, 68, 365), (S, 68, 68, 456)], "3"),  # Growth counts once.
         ([(N, 200, 0, 0), (N, 299, 0, 365)], "2"),
         ([(N, 200, 0, 0), (N, 300, 0, 365)], "3"),
         ([(N, 350, 0, 0), (N, 355, 0, 365)], "2"),
@@ -98,6 +101,21 @@ def test_fleischner(kind, other, size, row, advice):
 def test_fleischners_growth_is_2_mm():
     grown = [fleischner.grade_nodule([Sighting(S, 50), Sighting(S, size, day=200)]).category for size in (64, 65)]
     assert ["has grown" in advice for advice in grown] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("cores", "is_worked_up"), [((20, 34), False), ((20, 35), True), ((54, 54), False), ((55, 55), True)]
+)
+def test_fleischner_works_up_a_core_that_grows_or_persists(cores, is_worked_up):
+    grade = fleischner.grade_nodule([Sighting(P, 120, cores[0]), Sighting(P, 120, cores[1], 180)])
+    assert grade.category.startswith("CT at") != is_worked_up
+
+
+def test_a_faint_nodule_counts_is_named_and_outlasts_an_edit():
+    exam = graded_with_faint(FINDINGS[:0], [FINDINGS[0]], "lung-rads", {})
+    edited = regraded(FINDINGS[:0], exam.assessment)
+    assert edited.assessment["category"] == exam[0].category != "1" and len(edited) == 0
+    assert "not among the findings" in edited.assessment["for_the_reader"][0]
 
 
 def test_the_exam_takes_the_worst_and_the_models_word_lowers_nothing():

@@ -163,5 +163,5 @@ def test_reviews_become_a_training_set(tmp_path, crop, cli):
     assert status == 0, errors
     assert "Starting model against new" in said and "the starting model's calibration was kept" in said
     old, new = (load_model(path).card.calibration for path in (None, tmp_path / "run/model.safetensors"))
-    assert new == old and "default threshold" in cli("info", "--model", tmp_path / "run/model.safetensors")[1].lower()
+    assert new == old and "default_threshold" in cli("info", "--model", tmp_path / "run/model.safetensors")[1]
     assert cli("dataset", tmp_path / "out", "-o", tmp_path / "set")[0] == 2

@@ -17,7 +17,7 @@ import pytest
 from scipy import ndimage
 from support.dicom import STUDY, save, slices_of
 from support.scans import write_scan
-from support.servers import dcmtk, eventually, free_port, orthanc, started
+from support.servers import children, dcmtk, eventually, free_port, orthanc, started
 
 from nodulenet.phantom import make_followup, make_phantom
 
@@ -56,12 +56,6 @@ def reports(pacs):
     """The words of each SR."""
     texts = (one.iterall() for one in pacs.instances() if one.Modality == "SR")
     return [" ".join(element.value for element in elements if element.keyword == "TextValue") for elements in texts]
-
-
-def children(process):
-    return [
-        int(pid) for file in Path(f"/proc/{process.pid}/task").glob("*/children") for pid in file.read_text().split()
-    ]
 
 
 def assert_valid(instances, folder):

@@ -41,6 +41,12 @@ def dcmtk(program, *arguments):
     return subprocess.run([Path(folders[0], program), *map(str, arguments)], capture_output=True, text=True)
 
 
+def children(process):
+    return [
+        int(pid) for file in Path(f"/proc/{process.pid}/task").glob("*/children") for pid in file.read_text().split()
+    ]
+
+
 class Running:
     def __init__(self, process, log):
         self.process, self.log = process, log

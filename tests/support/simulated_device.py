@@ -1,4 +1,4 @@
-"""A second device that computes on the CPU, with a GPU's manners: it mixes with no other, and the host must wait for it.
+"""A second device that computes on the CPU. Like a GPU, it mixes with no other, and the host must wait for it.
 
 Importing this registers a back end for the whole process, for good.
 """

@@ -10,7 +10,7 @@ function listItem(item, isSelected, onSelect) {
   const button = element(
     "button",
     item.verdict,
-    element("strong", "", `${item.label}. ${item.mean_diameter_mm.toFixed(1)} mm`),
+    element("strong", "", `${item.label}. ${item.mean_diameter_mm.toFixed(1)} mm mean`),
     element("span", "verdict", item.verdict),
     element("span", "line", facts.join(" · ")),
     ...[item.change, item.category && `${item.category} (research only)`, item.comment].filter(Boolean).map((text) => element("span", "line", text)),

@@ -151,7 +151,8 @@ export class Plane {
     places.forEach((place, i) => context.fillText(this.letters[i], ...place));
     context.textAlign = "left";
     const which = this.study.role === "earlier" ? `Earlier, ${this.study.date}. ` : "";
-    context.fillText(`${which}${this.name} ${this.shown + 1} / ${this.study.grid.shape[this.axis]}`, 6, 15);
+    const place = this.study.grid.toWorld(this.study.focus.with(this.axis, this.shown + 0.5))[2 - this.axis];
+    context.fillText(`${which}${"zyx"[this.axis]} = ${place.toFixed(1)} mm`, 6, 15);
   }
 
   step(slices) {
