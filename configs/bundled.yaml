@@ -12,3 +12,4 @@ train:
   mine_every: 1250
   mine_cases: 200
   validate_every: 7500
+  false_positives: 2

@@ -4,15 +4,19 @@ import ctypes
 import gc
 import mmap
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-_HEAP_BYTES = 1 << 30
+_HEAP_BYTES, _MADV_POPULATE_WRITE = 1 << 30, 23
 
 
-def keep_freed_memory() -> None:
-    """Tells glibc to keep it. Fresh pages for every feature map take as long as the convolutions do."""
+def keep_freed_memory(needed_soon: int = 0) -> None:
+    """Tells glibc to keep it. Fresh pages for every feature map take as long as the convolutions do.
+
+    So many bytes, `needed_soon`, are fetched on another core, while this one imports torch.
+    """
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     if libc is None or not hasattr(libc, "mallopt"):
         return
@@ -27,6 +31,8 @@ def keep_freed_memory() -> None:
     if heap:
         libc.madvise(heap, ctypes.c_size_t(_HEAP_BYTES), mmap.MADV_HUGEPAGE)
         libc.free(heap)
+        arguments = (heap, ctypes.c_size_t(needed_soon), _MADV_POPULATE_WRITE)  # It changes no byte.
+        threading.Thread(target=libc.madvise, args=arguments, daemon=True).start() if needed_soon else None
 
 
 @contextmanager

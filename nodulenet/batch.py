@@ -1,12 +1,14 @@
 """Many scans: a status for each, reruns that skip what is done, and sharing among ranks."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+
+import torch
 
 from nodulenet.errors import DataError, listing
 from nodulenet.files import StrPath, locked
@@ -18,7 +20,6 @@ from nodulenet.naming import named
 from nodulenet.output_kinds import PREDICTIONS
 from nodulenet.ranks import joined
 from nodulenet.reporting.cohort import NO_POINTS, Outcome, write_tables
-from nodulenet.scan import Scan
 
 __all__ = ["Options", "Outcome", "predict_batch"]
 
@@ -27,43 +28,34 @@ _HEADERS_KEPT = 16
 _RENAMED = "Another input has the same name, so this id got a number. Ids with the same number may be other patients'."
 
 
-def _read_ahead(jobs: list[Job], reader: ThreadPoolExecutor) -> Iterator[Future[Scan]]:
-    """Each job's finished reading. The next one's starts as this one is handed over."""
-    reading = reader.submit(jobs[0].read)
-    for following in [*jobs[1:], None]:
-        finished = reading
-        finished.exception()
-        if following:
-            reading = reader.submit(following.read)
-        yield finished
-
-
-def _detected(job: Job, reading: Future[Scan], stage: Callable[[str], object]) -> Callable[[], Outcome]:
-    """Runs the network, and returns the step that is left."""
+def _outcome(job: Job, show: Callable[[str], object], network: AbstractContextManager[object]) -> Outcome:
     try:
-        scan = reading.result()
-        findings = job.graded(job.detect(scan, stage))
+        show("reading")
+        scan = job.read()
+        with network:
+            findings = job.graded(job.detect(scan, show))
     except Exception as error:  # One scan's fault, of whatever kind, must not stop the rest.
-        return partial(job.fail, error)
-    stage("writing")
-    return partial(job.finish, scan, findings)
+        return job.fail(error)
+    show("writing")
+    return job.finish(scan, findings)
 
 
-def _run(jobs: list[Job], progress: Progress) -> Iterator[Outcome]:
-    """The next scan is read, and the last one written, while the network runs. So at most three are in memory."""
+def _run(jobs: list[Job], is_on_gpu: bool, progress: Progress) -> Iterator[Outcome]:
+    """Two scans at a time. They take turns on a GPU; on a CPU, each does best with half the cores to itself."""
+    threads, network = torch.get_num_threads(), threading.Lock() if is_on_gpu else nullcontext()
 
-    def show(index: int, stage: str) -> None:
-        progress(f"{jobs[index].case.id}: {stage}", index, len(jobs))
+    def run(index: int) -> Outcome:
+        torch.set_num_threads(threads if index == len(jobs) - 1 else max(threads // 2, 1))
+        return _outcome(
+            jobs[index], lambda stage: progress(f"{jobs[index].case.id}: {stage}", index, len(jobs)), network
+        )
 
-    with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
-        readings = _read_ahead(jobs, reader)
-        writing: list[Future[Outcome]] = []
-        for index, job in enumerate(jobs):
-            show(index, "reading")
-            writing.append(writer.submit(_detected(job, next(readings), partial(show, index))))
-            if len(writing) > 1:
-                yield writing.pop(0).result()
-        yield from (last.result() for last in writing)
+    workers = ThreadPoolExecutor(2)
+    try:
+        yield from (workers.map if len(jobs) > 1 else map)(run, range(len(jobs)))
+    finally:
+        workers.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
 
 
 def _find(paths: Sequence[StrPath], series: str | None) -> list[Case]:
@@ -113,7 +105,7 @@ def predict_batch(
         _check_points(options, cases)
         jobs = [Job(case, output, detector, options) for case in cases[ranks.rank :: ranks.count]]
         own = {job.case.id: settled for job in jobs if (settled := _without_points(job) or job.earlier())}
-        for outcome in _run([job for job in jobs if job.case.id not in own], progress):
+        for outcome in _run([job for job in jobs if job.case.id not in own], detector.device.type != "cpu", progress):
             if outcome.error:
                 on_failure(outcome)
             own[outcome.id] = replace(outcome, error=None)  # A traceback would keep the scan alive.

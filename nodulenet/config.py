@@ -82,7 +82,7 @@ class InferenceConfig(Settings):
     smallest_mass_mm: PositiveFloat = _key(16.0, "The smallest candidate of the first such pass.")
     settle: NonNegativeInt = _key(5, "Times that a finding's window is centred again on its mask.")
     merge_parts: bool = _key(True, "Drop findings that lie inside a larger one.")
-    tile: tuple[PositiveInt, PositiveInt, PositiveInt] = _key((192, 320, 384), "The largest tile, in voxels: z, y, x.")
+    tile: tuple[PositiveInt, PositiveInt, PositiveInt] = _key((320, 320, 384), "The largest tile, in voxels: z, y, x.")
 
     @property
     def zooms(self) -> list[float]:
@@ -128,6 +128,7 @@ class TrainConfig(Settings):
     mine_every: NonNegativeInt = _key(1000, "Steps between searches for hard negatives; 0 is off.")
     mine_cases: PositiveInt = _key(400, "The most training cases searched each time, whole chests first.")
     validate_every: PositiveInt = _key(1000, "Steps between validations.")
+    false_positives: Literal[1, 2, 4] = _key(1, "About how many a scan the default threshold gives.")
     keep: Literal["best", "last"] = _key("best", "Which validated weights become `model.safetensors`.")
     checkpoint_every: PositiveInt = _key(250, "Steps between checkpoints.")
     log_every: PositiveInt = _key(50, "Steps between log records.")

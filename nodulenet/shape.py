@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage
 
 # The outline is traced on this many cells, z, y, x, whatever the mask's own size.
 _FINE = (32, 48, 48)
@@ -51,13 +50,18 @@ def _outline(plane: np.ndarray) -> np.ndarray:
     return np.concatenate([np.column_stack(_crossings(plane)), np.column_stack(_crossings(plane.T)[::-1])])
 
 
+def _linear_weights(places: np.ndarray, cells: int) -> np.ndarray:
+    return (1 - np.abs(places.clip(0, cells - 1)[..., None] - np.arange(cells))).clip(0)
+
+
 def _longest_chord(plane: np.ndarray, cell_mm: np.ndarray, along: np.ndarray) -> float:
     """The longest span of the outline across the direction `along`."""
     frame = np.stack([along, [-along[1], along[0]]])
     points = _outline(plane) * cell_mm @ frame.T
     stations, across = np.linspace(points.min(0) - cell_mm.max(), points.max(0) + cell_mm.max(), _CHORDS).T
     places = np.stack(np.meshgrid(stations, across, indexing="ij"), -1) @ frame / cell_mm
-    rows, ends = _crossings(ndimage.map_coordinates(plane, np.moveaxis(places, -1, 0), order=1, mode="nearest"))
+    down, right = (_linear_weights(places[..., axis], plane.shape[axis]) for axis in range(2))
+    rows, ends = _crossings((down @ plane * right).sum(-1))
     spans = np.abs(ends[:, None] - ends)[rows[:, None] == rows]
     return float(spans.max(initial=0) * (across[1] - across[0]))
 

@@ -26,6 +26,7 @@ from nodulenet.cli import (
 )
 from nodulenet.errors import NoduleNetError
 
+_SCAN_BYTES = 450 << 20  # less than any chest takes
 _COMMANDS = {
     command.__name__.split(".")[-1]: command
     for command in (
@@ -91,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run(argv: Sequence[str] | None = None) -> None:
     """The process's entry point, which may tune the process as a library must not."""
-    keep_freed_memory()
+    keep_freed_memory(_SCAN_BYTES if (argv or sys.argv[1:])[:1] == ["predict"] else 0)
     status = main(argv)
     try:
         sys.stdout.flush()

@@ -53,7 +53,7 @@ def run(args: Namespace) -> None:
     )
     stop_on_signals(stopping)
     with Node.running(settings, stopping) as node:
-        desk = Desk(settings.output, getpass.getuser(), settings.model)
+        desk = Desk(settings.output, getpass.getuser(), settings.model, node.on_decision)
         server = Server(node_app(node, desk), address)
         node.monitor.log("listening", url=server.url, dicom_port=node.dicom_port, ae_title=settings.ae_title)
         server.run(stopping)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from scipy import ndimage
 
 from nodulenet.io.checks import CHECK_SPACING
 from nodulenet.nodule import Nodule
@@ -14,7 +13,7 @@ SIDES = ("left", "right")
 _NARROWEST_PAIR_MM = 170
 _CUT_AREA_MM2 = 2500
 _FACES = (("bottom", "top"), ("front", "back"), ("right", "left"))
-_LARGE_OPACITY_ML = 40
+_LARGE_OPACITY_ML = 20
 _SMALLEST_SHARE_OF_OTHER = 0.15
 
 
@@ -31,6 +30,16 @@ def _split_at_midline(both: np.ndarray, cells: Grid, axial: Scan) -> np.ndarray:
     is_left = np.zeros(both.shape, bool)
     is_left[both > 0] = points[:, 0] > midline
     return np.stack([both * is_left, both * ~is_left])
+
+
+def _widened(cells: np.ndarray) -> np.ndarray:
+    """By one cell to every side. Importing scipy for this would take a tenth of a run."""
+    wide = cells.copy()
+    for axis in range(3):
+        along = np.moveaxis(wide, axis, 0)
+        along[1:] |= along[:-1].copy()
+        along[:-1] |= along[1:].copy()
+    return wide
 
 
 class LungMask:
@@ -97,25 +106,31 @@ class Coverage:
         return [f"The lungs are cut off at the {' and '.join(cut)} of the scan; nodules may lie beyond."] if cut else []
 
     def _impossible_size(self) -> list[str]:
-        """Whole lungs are about as tall as the pair is wide."""
-        low, high = np.percentile(np.argwhere(self.is_lung), [0.2, 99.8], axis=0)
+        """Whole lungs are about as tall as the pair is wide. Air is surer than the outline of a chest so unlike any."""
+        is_aerated = self.is_lung & (self._cell_hu < -500)
+        if not is_aerated.any():
+            return []
+        low, high = np.percentile(np.argwhere(is_aerated), [0.2, 99.8], axis=0)
         height, _, width = (high - low + 1) * self.mask.cell_mm
-        areas = self.is_lung.sum((1, 2))
+        areas = is_aerated.sum((1, 2))
         is_whole = max(areas[0], areas[-1]) < 0.3 * areas.max()
-        if height < 440 and width < 420 and not (is_whole and min(self.searched_ml.values()) and height < 0.42 * width):
+        if height < 440 and width < 380 and not (is_whole and min(self.searched_ml.values()) and height < 0.45 * width):
             return []
         return [f"The lungs come out {height:.0f} mm tall and {width:.0f} mm wide, an impossible size. {CHECK_SPACING}"]
 
     @cached_property
-    def _is_opaque(self) -> np.ndarray:
-        """Dense lung that is too thick to be a vessel or the outline's own edge."""
+    def _cell_hu(self) -> np.ndarray:
         grid = self.axial.grid
         centres = [
             np.minimum((np.arange(cells) + 0.5) * self.mask.cell_mm / spacing, voxels - 1).astype(int)
             for cells, spacing, voxels in zip(self.is_lung.shape, grid.spacing, grid.shape)
         ]
-        is_dense = self.is_lung & (self.axial.hu[np.ix_(*centres)] > -250)
-        return ndimage.maximum_filter(ndimage.minimum_filter(is_dense, 3), 3)
+        return self.axial.hu[np.ix_(*centres)]
+
+    @cached_property
+    def _is_opaque(self) -> np.ndarray:
+        """Dense lung that is too thick to be a vessel or the outline's own edge."""
+        return _widened(~_widened(~self.is_lung | (self._cell_hu <= -250)))
 
     def _not_assessed(self, side: str, nodules: Sequence[Nodule]) -> list[str]:
         if self.searched_ml[side] < _SMALLEST_SHARE_OF_OTHER * max(self.searched_ml.values()):

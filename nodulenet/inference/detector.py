@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,7 @@ class Detector:
         self.pipeline.use_precision(self.precision)
         _announce(self.pipeline.lungs, "finding the lungs")
         _announce(self.pipeline.screeners[0], "screening")
+        _announce(self.pipeline.glance, "judging candidates")
         _announce(self.pipeline.judge, "judging candidates")
 
     @classmethod
@@ -184,7 +186,7 @@ class Detector:
     def _run(
         self, scan: Scan, stages: Callable[[Tensor, Tensor], dict[str, Tensor]], progress: Progress
     ) -> dict[str, np.ndarray]:
-        _progress.set(progress)
+        _progress.set(cache(progress))  # so that it hears of each stage once
         with torch.no_grad():
             hu, spacing = (tensor.to(self.device) for tensor in volume_tensors(scan.axial()))
             found = within_memory(self.pipeline, lambda: stages(hu, spacing))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
-from scipy import ndimage
 
 from nodulenet.nodule import Nodule, Unmeasured, as_point
 from nodulenet.scan import Scan
@@ -17,6 +16,8 @@ _BELIEVED = 0.05
 
 def _stands_out(scan: Scan, nodule: Nodule) -> bool:
     """The mask head draws something wherever it is sent, also in empty lung or in the liver."""
+    from scipy import ndimage
+
     margin = np.ceil(3 / scan.grid.spacing).astype(int)
     low = np.maximum(nodule.mask_start - margin, 0)
     around = scan.hu[tuple(map(slice, low, np.add(nodule.mask_start, nodule.mask.shape) + margin))]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from nodulenet.ops import library
 from nodulenet.ops.amp import to_float32
+from nodulenet.ops.rules import EagerLayerNorm
 
 
 def activation_code(activation: str | None) -> int:
@@ -54,6 +55,13 @@ def _fallback(rows: Tensor, weight: Tensor | None, bias: Tensor | None, eps: flo
     elif activation == 3:
         result = F.gelu(result)
     return result.to(rows.dtype)
+
+
+def _compiled(rows: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, code: int, keep: bool) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if not torch.compiler.is_compiling() and not torch._C._is_tracing():
+            return EagerLayerNorm.apply(rows, weight, bias, eps, code, keep)
+    return torch.ops.nodulenet.layer_norm_forward(rows, weight, bias, eps, code, keep)[0]
 
 
 def _tracks_gradient(tensors: list[Tensor | None]) -> bool:
@@ -112,7 +120,7 @@ def layernorm(
         if output is not None and tracked:
             rows = rows.clone()  # Backward needs the input, which the buffer may share memory with.
         keep = tracked if training is None else training
-        result = torch.ops.nodulenet.layer_norm_forward(rows, weight, bias, eps, code, keep)[0]
+        result = _compiled(rows, weight, bias, eps, code, keep)
     else:
         result = _fallback(rows, weight, bias, eps, code)
     if len(shape) > 1:

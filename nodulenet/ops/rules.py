@@ -68,16 +68,38 @@ def _keep_statistics(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ..
 
 
 def _norm_gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * 6
-    input, weight, bias, offset, rstd = ctx.saved_tensors
+    return (None,) * 6 if grad is None else _gradients_from(ctx, grad, ctx.saved_tensors)
+
+
+def _gradients_from(ctx: Any, grad: Tensor, saved: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
+    input, weight, bias, offset, rstd = saved
     if not ctx.training:  # The inference forward kept no statistics, but its gradient must still be right.
         offset, rstd = _OPS.layer_norm_forward(input, weight, bias, ctx.eps, ctx.activation, True)[1:]
     needed = ctx.needs_input_grad[:3]
-    grads = _OPS.layer_norm_backward(
+    grads = _OPS.layer_norm_backward.default(
         grad, input, weight, bias, offset, rstd, ctx.activation, needed[0], any(needed[1:])
     )
     return *(grad if wanted else None for grad, wanted in zip(grads, needed)), None, None, None
+
+
+class EagerLayerNorm(torch.autograd.Function):
+    """The same rule, for when no graph is recorded. The registered one's dispatch costs more than a small kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            result, offset, rstd = _OPS.layer_norm_forward.default(*inputs)
+        ctx.eps, ctx.activation, ctx.training = inputs[3:]
+        ctx.save_for_backward(*inputs[:3], offset, rstd)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors  # This may recompute them, which needs autograd.
+        if torch.is_grad_enabled():  # so that a second derivative is refused, and not zero
+            return _gradients_from(ctx, grads[0], saved)
+        with torch._C._AutoDispatchBelowAutograd():
+            return _gradients_from(ctx, grads[0], saved)
 
 
 def _no_second_derivative(ctx: Any, *grads: Tensor) -> None:

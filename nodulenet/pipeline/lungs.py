@@ -1,19 +1,36 @@
 """Finding the left and the right lung, with all that lies inside their outline."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nodulenet.model.lung_net import CELL_MM, LungNet
 from nodulenet.ops import float_function
 from nodulenet.pipeline.region import NARROWEST_CHEST_MM, box_sum
-from nodulenet.pipeline.resample import extent_of, resample_nearest, size_from
+from nodulenet.pipeline.resample import extent_of, size_from
+
+
+def _quarter_points(cells: int, step: Tensor, voxels: int) -> list[Tensor]:
+    starts = torch.arange(cells, dtype=torch.float32, device=step.device)
+    return [((starts + part) * step).clamp(max=voxels - 1).long() for part in [0.25, 0.75]]
+
+
+def eight_point_means(hu: Tensor, step: Tensor, size: list[int]) -> Tensor:
+    """Cells that are `step` voxels long, each from two voxels along each axis. No value is below air."""
+    slices, rows, columns = [_quarter_points(size[axis], step[axis], hu.size(axis)) for axis in range(3)]
+    lines = step.new_zeros(size[0] * size[1], hu.size(2))
+    for z in slices:
+        for y in rows:  # Whole lines are quick to pick.
+            lines += (
+                hu.flatten(0, 1).index_select(0, (z[:, None] * hu.size(1) + y).flatten()).float().clamp_(min=-1024.0)
+            )
+    return (lines.index_select(1, columns[0]) + lines.index_select(1, columns[1])).view(size) / 8
 
 
 class LungSegmenter(nn.Module):
     def __init__(self, network: LungNet) -> None:
         super().__init__()
         self.network = network
+        self.dtype = torch.float32
         self.cell_mm = CELL_MM
         self.margin_mm = 6.0  # A nodule on the pleura or at a hilum may lie just outside the outline.
         self.smallest_lungs_mm3 = 20e3
@@ -25,13 +42,14 @@ class LungSegmenter(nn.Module):
         extent, block = extent_of(hu) * spacing, self.network.alignment
         blocks = (extent / (self.cell_mm * block)).ceil().long().clamp(min=2)
         size = [size_from(blocks[axis], 2) * block for axis in range(3)]
-        fine = resample_nearest(hu, self.cell_mm / 2 / spacing, [2 * side for side in size])
-        coarse = F.avg_pool3d(fine.float().clamp_(min=-1024.0)[None, None], 2)[:, 0]
+        coarse = eight_point_means(hu, self.cell_mm / spacing, size)[None]
 
         z, y, x = [torch.arange(size[axis], device=hu.device) * self.cell_mm < extent[axis] - 1 for axis in range(3)]
         scanned = z[:, None, None] & y[:, None] & x
-        logits = self.network(self.network.normalise(coarse).masked_fill(~scanned, self.network.unscanned))
-        shares = logits[0].contiguous().softmax(0)[1:] * scanned
+        logits = self.network(
+            self.network.normalise(coarse).masked_fill(~scanned, self.network.unscanned).to(self.dtype)
+        )
+        shares = logits[0].float().contiguous().softmax(0)[1:] * scanned
         # A speck that is far from any lung would only widen the search.
         shares = shares * (box_sum((shares.sum(0) > 0.5).float(), 3) >= 12)
         is_large = shares.sum() * self.cell_mm**3 >= self.smallest_lungs_mm3

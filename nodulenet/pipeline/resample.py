@@ -34,8 +34,10 @@ def _part(volume: Tensor, axis: int, first: Tensor, last: Tensor) -> Tensor:
 
 
 @float_function
-def resample(volume: Tensor, start: Tensor, step: Tensor, size: list[int]) -> Tensor:
-    """Linear samples, as float32, of `size` new voxels from voxel `start` on; each is `step` old voxels long.
+def resample(
+    volume: Tensor, start: Tensor, step: Tensor, size: list[int], dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """Linear samples of `size` new voxels from voxel `start` on; each is `step` old voxels long.
 
     Only the part that is sampled is touched. A dense matrix product is several times faster than gathering.
     """
@@ -45,8 +47,8 @@ def resample(volume: Tensor, start: Tensor, step: Tensor, size: list[int]) -> Te
         first = position[0].floor()
         volume = _part(volume, axis, first, position[-1].ceil())
         cells = torch.arange(volume.size(axis), dtype=torch.float32, device=start.device) + first
-        weights.append((1 - (position[:, None] - cells).abs()).clamp(min=0).to(volume.device))
-    planes = weights[1] @ (volume.float() @ weights[2].t())
+        weights.append((1 - (position[:, None] - cells).abs()).clamp(min=0).to(volume.device, dtype))
+    planes = weights[1] @ (volume.to(dtype) @ weights[2].t())
     return (weights[0] @ planes.flatten(1)).view(size)
 
 

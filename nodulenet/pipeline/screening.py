@@ -1,6 +1,5 @@
 """The dense pass: tiles of the volume in, the best candidates out."""
 
-import copy
 import math
 from functools import partial
 
@@ -40,6 +39,7 @@ class Screener(nn.Module):
     ) -> None:
         super().__init__()
         self.network = network
+        self.backbone = network.backbone  # or a copy of it in `dtype`
         self.dtype = torch.float32
         self.region = region
         self.nms = NMS(config.nms_iou)
@@ -68,13 +68,8 @@ class Screener(nn.Module):
     def look(self, hu: Tensor, spacing: Tensor) -> Tensor:
         """The screening map of volumes `[N, D, H, W]` at this scale, cut from a scan of `spacing`."""
         grain = grain_of(spacing.new_full([1], self.zoom), spacing[:1] / self.voxel_mm).to(hu.device)
-        features = self.network.backbone(self.network.normalise(hu).to(self.dtype))[1]
+        features = self.backbone(self.network.normalise(hu).to(self.dtype))[1]
         return self.network.screening(features.float(), grain)
-
-    def use_precision(self, dtype: torch.dtype) -> None:
-        """For the backbone alone, and here alone: the second look, which sets scores and sizes, stays exact."""
-        self.network, self.dtype = copy.deepcopy(self.network), dtype
-        self.network.backbone.to(dtype)
 
     def shrink_tile(self) -> bool:
         longest, smallest = max(self.tile), 3 * self.halo
@@ -93,7 +88,7 @@ class Screener(nn.Module):
     def _add_tile(self, hu: Tensor, spacing: Tensor, table: Tensor, plan: Plan, index: Tensor, best: Tensor) -> Tensor:
         start, low, high = locate_tile(index, plan, self.halo)
         size = [size_from(plan[3][axis] // self.alignment, 2) * self.alignment for axis in range(3)]
-        output = self.look(resample(hu, start.float(), self.voxel_mm / spacing, size)[None], spacing)
+        output = self.look(resample(hu, start.float(), self.voxel_mm / spacing, size, self.dtype)[None], spacing)
         stride = self.network.screening.stride
 
         peaks = peak_logits(output[:, 0], self.dropped)[0]

@@ -48,6 +48,10 @@ class Pipeline(nn.Module):
         self.screeners = nn.ModuleList(Screener(network, model, config, self.region, zoom) for zoom in config.zooms)
         windows = Windows(network, model, config)
         self.judge = Judge(windows, config)
+        # Most candidates are hopeless at first sight, and are spared their other views.
+        self.glance = Judge(Windows(network, model, config.model_copy(update={"views": 1})), config)
+        self.glance.cpu_batch *= config.views
+        self.widest_disagreement = 1.5 * calibration.slope  # between one view's logit and that of all
         self.outliner = Outliner(windows, model, config, outputs)
         self.pleura = PleuraDistance(model.mask_size)
         self.nms = NMS(config.nms_iou)
@@ -76,10 +80,13 @@ class Pipeline(nn.Module):
         hu, spacing = hu.contiguous(), spacing.to(hu.device, torch.float32)
         lungs = self.lungs(hu, spacing)
         candidates = self.screen(hu, spacing, torch.zeros_like(lungs) if whole else lungs)
+        lowest = min(threshold, self.sure_whole)
+        if threshold > 0:  # Written so that a NaN stays, for the caller to see.
+            glances = self.slope * self.glance(hu, spacing, candidates)[:, 0] + self.intercept
+            candidates = candidates[~((glances + self.widest_disagreement).sigmoid() < lowest)]
         logits = self.judged(hu, spacing, candidates)
         if threshold > 0:
-            # Written so that a NaN stays, for the caller to see.
-            wanted = (~(logits.sigmoid() < min(threshold, self.sure_whole))).nonzero()[:, 0]
+            wanted = (~(logits.sigmoid() < lowest)).nonzero()[:, 0]
             candidates, logits = candidates[wanted], logits[wanted]
         found = self.outline(hu, spacing, candidates[:, 1:], lungs)
         tight = found.pop("tight")
@@ -138,9 +145,14 @@ class Pipeline(nn.Module):
         return torch.maximum(logits, best_part).masked_fill(has_part.long().sum(0) > 0, -1e4)
 
     def use_precision(self, dtype: torch.dtype) -> None:
-        for screener in list(self.modules()):
-            if isinstance(screener, Screener):
-                screener.use_precision(dtype)
+        """For the dense passes alone: the second look, which sets sizes and most of a score, stays exact."""
+        screeners = [module for module in self.modules() if isinstance(module, Screener)]
+        backbone = copy.deepcopy(screeners[0].backbone).to(dtype)
+        for screener in screeners:
+            screener.backbone, screener.dtype = backbone, dtype
+        if isinstance(self.lungs, LungSegmenter):
+            self.lungs.network.to(dtype)
+            self.lungs.dtype = dtype
 
     def shrink_tiles(self) -> bool:
         """Shortens the tiles' longest side; false if they are as small as their overlap allows."""

@@ -24,7 +24,7 @@ _IDENTITY = {
     "StudyDate": _DATE,
     "StudyTime": r"(\d\d){1,3}(\.\d+)?",
 }
-_NO_IDENTITY: dict[str, Any] = dict.fromkeys(_IDENTITY, "")
+_NO_IDENTITY: dict[Any, Any] = dict.fromkeys(_IDENTITY, "")
 _IF_PRESENT = ("IssuerOfPatientID", "StudyDescription")
 _SHARED_UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
 
@@ -63,7 +63,7 @@ def source_images(scan: Scan) -> list[Dataset]:
     shared = {keyword: scan.dicom.text(keyword) or uid_from(keyword, scan.reference) for keyword in _SHARED_UIDS}
     own = [text_of(header, "SOPInstanceUID") for header in headers]
     are_distinct = len(set(own) - {""}) == len(own)
-    tags: dict[str, Any] = {**shared, **_NO_IDENTITY, "SpecificCharacterSet": "ISO_IR 192"}
+    tags: dict[Any, Any] = {**shared, **_NO_IDENTITY, "SpecificCharacterSet": "ISO_IR 192"}
     for index, source in enumerate(sources):
         source.update(tags)
         source.SOPInstanceUID = own[index] if are_distinct else uid_from(index, scan.reference)

@@ -134,6 +134,10 @@ class Review:
     def moved_to(self) -> str | None:
         return next((event["value"] for event in reversed(self.events) if event["action"] == "move"), None)
 
+    @property
+    def last_decision(self) -> Event | None:
+        return next((event for event in reversed(self.events) if event["action"] != "move"), None)
+
     def with_verdict(self, *verdicts: str) -> list[Nodule]:
         return [item.nodule for item in self.items if item.verdict in verdicts]
 
@@ -147,5 +151,6 @@ class Review:
             self.findings.with_nodules(kept),
             review=f"Reviewed by {who}: {counts}; the scan was {extent}.",
             warnings=self.findings.warnings + self.warnings,
+            comparison=tuple(f"Before the review: {text}" for text in self.findings.comparison),
         )
         return regraded(findings, self.findings.assessment) if self.findings.assessment else findings

@@ -49,7 +49,7 @@ class Store:
             raise UsageError(f"{root}: there is no such folder. Give the one that results were written to.")
         self.root = root
         self._scans: OrderedDict[tuple[str, str], Scan] = OrderedDict()
-        self._reading = threading.Lock()
+        self._reading, self._writing = threading.Lock(), threading.Lock()
 
     def folder(self, name: str) -> Path:
         """Only a result that lies in the folder itself has a name, so no name leads out of it."""
@@ -112,13 +112,14 @@ class Store:
     def refresh(self, names: list[str]) -> list[str]:
         """Writes the reviewed outputs of these scans, and the tables. Returns what went wrong."""
         problems = []
-        for name in names:
+        with self._writing:
+            for name in names:
+                try:
+                    self.write_reviewed(name)
+                except (NoduleNetError, LookupError, OSError) as error:
+                    problems.append(f"{name}: {error}")
             try:
-                self.write_reviewed(name)
-            except (NoduleNetError, LookupError, OSError) as error:
-                problems.append(f"{name}: {error}")
-        try:
-            self.write_reviewed_tables()
-        except (NoduleNetError, OSError) as error:
-            problems.append(str(error))
+                self.write_reviewed_tables()
+            except (NoduleNetError, OSError) as error:
+                problems.append(str(error))
         return problems

@@ -19,7 +19,7 @@ from nodulenet.service.monitoring import Monitor
 from nodulenet.service.queue import PROCESSING, WAITING, Queue
 from nodulenet.service.settings import NodeSettings
 
-_NEEDED_TAGS = ["SpecificCharacterSet", "SOPInstanceUID", "Manufacturer", "PatientID", "StudyInstanceUID"]
+_NEEDED_TAGS = ["SpecificCharacterSet", "SOPInstanceUID", "Manufacturer", "Modality", "PatientID", "StudyInstanceUID"]
 
 
 class FullError(NoduleNetError):
@@ -83,12 +83,14 @@ class Inbox:
         ignore_dicom_warnings()
         try:
             header = pydicom.dcmread(io.BytesIO(content), stop_before_pixels=True, specific_tags=_NEEDED_TAGS)
-            maker, patient, study_uid = (text_of(header, keyword) for keyword in _NEEDED_TAGS[2:])
+            maker, modality, patient, study_uid = (text_of(header, keyword) for keyword in _NEEDED_TAGS[2:])
         except Exception as error:  # pydicom raises whatever the broken bytes lead to.
             raise DataError("It cannot be parsed.") from error
         if maker == "nodulenet":  # Our own result, routed back to us.
             return
         study = "study-" + digest_of(study_uid or sender, patient)
+        if modality != "CT" and (known := self.queue.study(study)) and not known["has_images"]:
+            return  # A late report or presentation state must not replace the result of images that are gone.
         self.check_room(len(content), study)
         name = digest_of(text_of(header, "SOPInstanceUID") or instance_uid) + ".dcm"
         with self._adding(study, name, hashlib.sha256(content).hexdigest(), self.settings.settle) as path:
@@ -98,7 +100,7 @@ class Inbox:
 
     def add_upload(self, file: Path, digest: str, suffix: str) -> str:
         """Takes a whole scan out of `uploads`, and returns its study's id. The same file again is the same study."""
-        study = "upload-" + digest_of(digest)
+        study = "upload-" + digest_of(digest, suffix)
         with self._adding(study, "scan" + suffix, digest, 0) as path:
             if path:
                 os.replace(file, path)

@@ -5,12 +5,13 @@ import socket
 import ssl
 from typing import Any
 
-from pynetdicom import AE, AllStoragePresentationContexts, _config, build_context, evt
+from pynetdicom import AE, AllStoragePresentationContexts, _config, build_context, evt, register_uid
+from pynetdicom.service_class import StorageServiceClass
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 
 from nodulenet.errors import NoduleNetError
 from nodulenet.io.dicom.pixels import TRANSFER_SYNTAXES
-from nodulenet.service.inbox import FullError, Inbox
+from nodulenet.service.inbox import FullError, Inbox, digest_of
 from nodulenet.service.settings import NodeSettings
 
 SUCCESS, OUT_OF_RESOURCES, CANNOT_UNDERSTAND = 0x0000, 0xA700, 0xC000
@@ -31,6 +32,14 @@ def tls_context(settings: NodeSettings, as_server: bool) -> ssl.SSLContext:
     if settings.tls_ca:
         context.verify_mode = ssl.CERT_REQUIRED
     return context
+
+
+def _is_taken(sop_class: str) -> bool:
+    """Makers' own classes too: a sender may give a whole study up if one of its objects is turned down."""
+    if sop_class not in _CLASSES and not sop_class.startswith("1.2.840.10008."):
+        register_uid(sop_class, f"Private{digest_of(sop_class)}", StorageServiceClass)
+        _CLASSES.add(sop_class)
+    return sop_class in _CLASSES
 
 
 def without_delay(event: Any) -> None:
@@ -78,7 +87,7 @@ class Listener:
         offered: dict[str, dict[str, None]] = {}
         for context in request.presentation_context_definition_list:
             readable = dict.fromkeys(syntax for syntax in context.transfer_syntax if syntax in TRANSFER_SYNTAXES)
-            if readable and context.abstract_syntax in _CLASSES:
+            if readable and _is_taken(context.abstract_syntax):
                 offered.setdefault(context.abstract_syntax, {}).update(readable)
         event.assoc.acceptor.supported_contexts = [build_context(kind, list(own)) for kind, own in offered.items()]
 

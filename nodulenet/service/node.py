@@ -10,11 +10,11 @@ from typing import Any
 
 from nodulenet.errors import NoduleNetError
 from nodulenet.files import locked
-from nodulenet.review.decisions import progress_of, read_events
+from nodulenet.review.decisions import Review, read_events
 from nodulenet.service.inbox import Inbox
 from nodulenet.service.listener import Listener
 from nodulenet.service.monitoring import Monitor
-from nodulenet.service.queue import FAILED, HELD, Queue, Verdict
+from nodulenet.service.queue import FAILED, HELD, SENT, Queue, Verdict
 from nodulenet.service.sending import send, without_password
 from nodulenet.service.settings import NodeSettings
 from nodulenet.service.worker import Worker, WorkerError
@@ -31,6 +31,7 @@ class Node:
         self.inbox = Inbox(settings, self.queue, self.monitor)
         self.worker = Worker(settings, self.queue, stopping)
         self.destinations = {without_password(destination): destination for destination in settings.send_to}
+        self.queue.redirect(list(self.destinations))
         self.dicom_port = 0
         self._threads: list[threading.Thread] = []
 
@@ -99,6 +100,9 @@ class Node:
             self.monitor.log("interrupted", study["id"], reason="stopping" if self.stopping.is_set() else str(error))
             return True
         is_current = self.queue.finish(study, verdict, list(self.destinations))
+        if is_current and not study["patient"]:  # A PACS often sends the priors after the study that they are for.
+            for later in self.queue.later_studies(verdict.patient, verdict.date):
+                self.queue.reopen(later["id"], self.settings.settle)
         seconds = round(time.monotonic() - started, 2)
         self.monitor.seconds.observe(seconds)
         # A failure's message may quote the scan, so it is in the worklist and not in the log.
@@ -120,15 +124,23 @@ class Node:
 
     def _review_progress(self, study: str) -> str:
         try:
-            return progress_of(read_events(self.settings.output / study))
+            folder = self.settings.output / study
+            return Review.load(folder).progress if read_events(folder) else "not begun"
         except NoduleNetError:
             return "begun"
+
+    def on_decision(self, id: str) -> None:
+        """A correction to a result that was held and has gone out must follow it."""
+        study = self.queue.study(id)
+        if self.settings.hold_for_review and study and study["state"] != HELD:
+            self.queue.reopen(id, self.settings.settle)
 
     def _do_chores(self) -> bool:
         for study in self.queue.studies(HELD):
             if not self.settings.hold_for_review or self._review_progress(study["id"]) == "fully read":
                 self.queue.retry(study["id"])
         for id in self.queue.expired(self.settings.keep_days * 86400):
-            if self._review_progress(id) != "begun" and self.inbox.delete(id):
+            is_deleted = self._review_progress(id) != "begun" and self.inbox.delete(id)
+            if is_deleted and all(delivery["state"] == SENT for delivery in self.queue.deliveries(id)):
                 shutil.rmtree(self.settings.state_folder / "outbox" / id, ignore_errors=True)
         return False

@@ -1,5 +1,7 @@
 """What the worker does with one study: from its images to the objects that go back."""
 
+import os
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydicom import Dataset
 
 from nodulenet.comparison import PatientJobs
 from nodulenet.errors import NoduleNetError, ScanError, quoted
@@ -45,16 +46,12 @@ class Task:
     failure: str = ""  # If set, the study is not tried again, and only this is reported.
 
 
-def _save(dataset: Any, path: Path) -> None:
-    with replacing(path, durable=True) as partial:
-        dataset.save_as(partial)
-
-
 class StudyRun:
     def __init__(self, task: Task, settings: NodeSettings, detector: Detector, earlier_studies: EarlierStudies) -> None:
         self.task, self.settings, self.detector, self.earlier_studies = task, settings, detector, earlier_studies
         options = Options(settings.threshold, identify=settings.identify, guideline=settings.guideline)
         self.options = options.checked(detector)
+        self._replacing = [_REPLACES] if task.content else []
 
     def _case(self, study: str) -> Case:
         cases = find_cases(images_folder(self.settings, study))
@@ -74,6 +71,8 @@ class StudyRun:
             return self._failed(self.task.failure)
         if self.files and not self.case.damaged and not any(map(is_ct_slice, self.files)):
             return Verdict(SKIPPED, "It holds no CT slices.")
+        if sum(file.frame_count for file in self.files) == 1:
+            return Verdict(SKIPPED, "It holds a single slice.")
         try:
             return self._processed()
         except NoduleNetError as error:
@@ -110,19 +109,25 @@ class StudyRun:
         if scan.dicom is None:
             return about
         content = DicomObjects(scan, findings).content
-        if content == self.task.content:
-            return about
-        objects = DicomObjects(
-            scan, replace(findings, warnings=(*[_REPLACES] * bool(self.task.content), *findings.warnings))
-        )
+        files = () if content == self.task.content else self._saved(content, self._objects(scan, findings))
+        self._copy_sent(content, job.folder)
+        return replace(about, content=content, files=files)
+
+    def _objects(self, scan: Scan, findings: Findings) -> dict[str, Any]:
+        objects = DicomObjects(scan, replace(findings, warnings=(*self._replacing, *findings.warnings)))
         segmentation = objects.segmentation() if len(findings) else None
-        made = {"seg": segmentation, "sr": objects.report(segmentation)}
-        made |= {f"capture-{number}": capture for number, capture in enumerate(captures_of(objects), 1)}
-        for name, file in zip(("seg", "sr"), KINDS["dicom"].files):  # as they are sent, and made only once
-            (job.folder / file).unlink(missing_ok=True)
-            if made[name]:
-                _save(made[name], job.folder / file)
-        return replace(about, content=content, files=self._saved(content, made))
+        captures = {f"capture-{number}": capture for number, capture in enumerate(captures_of(objects), 1)}
+        return {"seg": segmentation, "sr": objects.report(segmentation), **captures}
+
+    def _copy_sent(self, content: str, folder: Path) -> None:
+        """The result folder has the SEG and the SR just as the PACS has them."""
+        revisions = (self.settings.state_folder / "outbox" / self.task.study).glob(f"{digest_of(content)}-*")
+        newest = max(revisions, key=os.path.getmtime, default=None)
+        for name in KINDS["dicom"].files:
+            (folder / name).unlink(missing_ok=True)
+            if newest and (newest / name).exists():
+                with replacing(folder / name) as partial:
+                    shutil.copyfile(newest / name, partial)
 
     def _finished(self, job: Job, scan: Scan, findings: Findings) -> Findings:
         outcome = job.finish(scan, findings)
@@ -158,18 +163,16 @@ class StudyRun:
         content = digest_of(FAILED, reason)
         if self.files and content != self.task.content:
             with suppress(Exception):  # Its headers may be just what is wrong with it.
-                remarks = [reason, *[_REPLACES] * bool(self.task.content)]
+                remarks = [reason, *self._replacing]
                 files = self._saved(content, failure_objects(self.files[0].header, remarks))
                 return Verdict(FAILED, reason, content=content, files=files)
         return Verdict(FAILED, reason)
 
     def _saved(self, content: str, objects: dict[str, Any]) -> tuple[str, ...]:
         """Each revision has a folder of its own, so none changes while it is being sent."""
-        saved: dict[str, Dataset] = {
-            f"outbox/{self.task.study}/{digest_of(content, self.task.content)}/{name}.dcm": each
-            for name, each in objects.items()
-            if each
-        }
+        folder = f"outbox/{self.task.study}/{digest_of(content)}-{digest_of(self.task.content)}"
+        saved = {f"{folder}/{name}.dcm": dataset for name, dataset in objects.items() if dataset}
         for file, dataset in saved.items():
-            _save(dataset, self.settings.state_folder / file)
+            with replacing(self.settings.state_folder / file, durable=True) as partial:
+                dataset.save_as(partial)
         return tuple(saved)

@@ -14,7 +14,7 @@ from nodulenet.errors import NoduleNetError
 VERSION = 1
 WAITING, PROCESSING, HELD, DONE, SKIPPED, FAILED = "waiting", "processing", "held", "done", "skipped", "failed"
 PENDING, SENT, REFUSED = "pending", "sent", "refused"
-_LONGEST_PAUSE_S = 900
+_LONGEST_PAUSE_S, _SKIPPED_KEPT_S = 900, 86400
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS studies (
     id TEXT PRIMARY KEY,
@@ -164,6 +164,31 @@ class Queue:
                 (PENDING, id, SENT),
             )
 
+    def reopen(self, id: str, settle: float) -> None:
+        """Something that its result rests on has changed, so also a verdict that is under way is void."""
+        statement = "UPDATE studies SET state = ?, due = ?, version = version + 1 WHERE id = ? AND has_images"
+        self._change(statement, WAITING, time.time() + settle, id)
+
+    def redirect(self, destinations: Sequence[str]) -> None:
+        """What is owed to a destination that is no longer set, as after a slip in its port, goes to those that are."""
+        for row in (row for row in self.deliveries() if destinations and row["destination"] not in destinations):
+            with self._transaction() as database:
+                database.executemany(
+                    "INSERT OR IGNORE INTO deliveries (study, file, destination, state) VALUES (?, ?, ?, ?)",
+                    [(row["study"], row["file"], destination, PENDING) for destination in destinations],
+                )
+                statement = (
+                    "DELETE FROM deliveries WHERE study = :study AND file = :file AND destination = :destination"
+                )
+                database.execute(statement, row)
+
+    def later_studies(self, patient: str, date: str) -> list[dict[str, Any]]:
+        return (
+            self._rows("SELECT * FROM studies WHERE patient = ? AND date > ?", patient, date)
+            if patient and date
+            else []
+        )
+
     def earlier_studies(self, patient: str, date: str) -> list[dict[str, Any]]:
         """The newest first."""
         query = (
@@ -195,12 +220,14 @@ class Queue:
         )
 
     def expired(self, seconds: float) -> list[str]:
-        """Studies whose images are older than that, and that have no work left."""
+        """Studies whose images are older than that, and that have no work left. Skipped ones go sooner."""
         query = (
-            "SELECT id FROM studies WHERE has_images AND arrived < ? AND state IN (?, ?, ?) "
+            "SELECT id FROM studies WHERE has_images "
+            "AND (arrived < ? AND state IN (?, ?) OR arrived < ? AND state = ?) "
             "AND id NOT IN (SELECT study FROM deliveries WHERE state = ?)"
         )
-        return [row["id"] for row in self._rows(query, time.time() - seconds, DONE, SKIPPED, FAILED, PENDING)]
+        usual, sooner = time.time() - seconds, time.time() - min(seconds, _SKIPPED_KEPT_S)
+        return [row["id"] for row in self._rows(query, usual, DONE, FAILED, sooner, SKIPPED, PENDING)]
 
     def forget_images(self, id: str) -> bool:
         """False if work has come up for it since it expired."""

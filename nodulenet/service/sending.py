@@ -49,14 +49,18 @@ def _by_c_store(files: list[Path], destination: str, settings: NodeSettings) -> 
         target["host"], int(target["port"]), ae_title=target["title"], tls_args=tls, evt_handlers=handlers
     )
     refused = {context.abstract_syntax for context in association.rejected_contexts}
+    was_established = association.is_established
     try:
         for dataset in datasets:
             if dataset.SOPClassUID in refused:
                 yield REFUSED, f"it takes no {dataset.SOPClassUID.name}"
-            elif association.is_established:
-                yield _of_status(association.send_c_store(dataset).get("Status"))
-            else:
+            elif not was_established:
                 yield PENDING, "it rejects the association" if association.is_rejected else "it cannot be reached"
+            else:
+                status = association.send_c_store(dataset).get("Status")
+                yield _of_status(status)
+                if status is None:
+                    return
     finally:
         association.release()
 
@@ -79,11 +83,16 @@ def _by_stow(files: list[Path], destination: str, settings: NodeSettings) -> Ite
     else:
         connection = http.client.HTTPConnection(url.hostname or "", url.port, timeout=_TIMEOUT_S)
     with closing(connection):
+        connection.connect()
         for file in files:
             start, end = f"--{boundary}\r\nContent-Type: application/dicom\r\n\r\n", f"\r\n--{boundary}--\r\n"
-            connection.request("POST", path, start.encode() + file.read_bytes() + end.encode(), headers)
-            response = connection.getresponse()
-            response.read()
+            try:
+                connection.request("POST", path, start.encode() + file.read_bytes() + end.encode(), headers)
+                response = connection.getresponse()
+                response.read()
+            except (OSError, http.client.HTTPException):
+                yield PENDING, "no answer"
+                return
             state = SENT if response.status in (200, 202) else REFUSED if response.status in _HTTP_REFUSALS else PENDING
             yield state, "" if state == SENT else f"HTTP {response.status}"
 
@@ -92,8 +101,9 @@ def send(files: list[Path], destination: str, settings: NodeSettings) -> Iterato
     """One outcome for each file, in their order."""
     done = 0
     try:
-        for outcome in (_by_stow if "://" in destination else _by_c_store)(files, destination, settings):
-            done += 1
-            yield outcome
-    except (OSError, RuntimeError, ValueError, http.client.HTTPException) as error:
+        while done < len(files):  # A peer may hang up on one kind of object. The rest then get a new connection.
+            for outcome in (_by_stow if "://" in destination else _by_c_store)(files[done:], destination, settings):
+                done += 1
+                yield outcome
+    except (OSError, RuntimeError, ValueError) as error:
         yield from [(PENDING, f"it cannot be reached ({type(error).__name__})")] * (len(files) - done)

@@ -36,9 +36,11 @@ def can_calibrate(froc: Froc) -> bool:
     return sum(outcome.is_whole for outcome in froc.outcomes) >= FEWEST_CHESTS and nodules >= FEWEST_NODULES
 
 
-def calibration_for(froc: Froc, training_cases: list[CachedCase], start: Calibration | None) -> Calibration:
+def calibration_for(
+    froc: Froc, training_cases: list[CachedCase], start: Calibration | None, false_positives: float
+) -> Calibration:
     """With too little to validate on, a starting model's calibration is better than a new one."""
-    fitted = start if start and not can_calibrate(froc) else _fitted(froc)
+    fitted = start if start and not can_calibrate(froc) else _fitted(froc, false_positives)
     kinds = {nodule.type for case in training_cases for nodule in case.nodules} - {None}
     learnt = {
         "has_masks": has_masks(training_cases) or bool(start and start.has_masks),
@@ -47,7 +49,7 @@ def calibration_for(froc: Froc, training_cases: list[CachedCase], start: Calibra
     return fitted.model_copy(update=learnt)
 
 
-def _fitted(froc: Froc) -> Calibration:
+def _fitted(froc: Froc, false_positives: float) -> Calibration:
     """False marks come from whole scans. Nodules in crops count too, but only to the weight of those in whole scans."""
     whole = [outcome for outcome in froc.outcomes if outcome.is_whole] or froc.outcomes
     nodules = np.concatenate([outcome.nodule_scores for outcome in froc.outcomes])
@@ -63,7 +65,7 @@ def _fitted(froc: Froc) -> Calibration:
         slope=slope,
         intercept=intercept,
         thresholds=thresholds,
-        default_threshold=thresholds[1.0],
+        default_threshold=thresholds[false_positives],
         is_reliable=can_calibrate(froc),
     )
 

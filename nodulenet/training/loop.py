@@ -237,7 +237,9 @@ class Trainer:
             }
             self.folder.log(state.step, {"validation/cpm": froc.cpm, **curve})
             if is_best or config.train.keep == "last":
-                fitted = calibration_for(froc, self.data.train, self.start_calibration)
+                fitted = calibration_for(
+                    froc, self.data.train, self.start_calibration, self.config.train.false_positives
+                )
                 card = ModelCard(
                     credit=config.credit if self.credit in config.credit else f"{config.credit} {self.credit}".strip(),
                     lungs_credit=self.lungs_credit,

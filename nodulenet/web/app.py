@@ -104,6 +104,8 @@ def review_app(desk: Desk, with_states: Callable[[Rows], Rows] = lambda rows: ro
     def get_file(name: str, file: str, reviewed: bool = False) -> FileResponse:
         """One of a scan's result files, such as `nodules.json`."""
         folder = desk.store.folder(name)
+        if reviewed and desk.store.is_stale(name):
+            desk.store.refresh([name])
         return result_file(folder.parent / REVIEWED / name if reviewed else folder, file)
 
     return app

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -33,6 +34,7 @@ class Decision(BaseModel):
     text: str = Field("", max_length=5000, description="The type, the comment, or the scan's new path.")
     point: Point | None = Field(None, description="Where to add a nodule, in LPS mm.")
     is_read: bool = True
+    reference: str | None = Field(None, description="Of the scan that the reader saw.")
     target: int | None = Field(None, description="The number of the decision to undo.")
 
 
@@ -42,8 +44,16 @@ def _review(folder: Path, stamp: object) -> Review:
 
 
 class Desk:
-    def __init__(self, root: Path, reviewer: str, model: Path | None = None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        reviewer: str,
+        model: Path | None = None,
+        on_decision: Callable[[str], None] = lambda name: None,
+    ) -> None:
         self.store, self.reviewer, self._model = Store(root), reviewer, model
+        self._on_decision = on_decision
+        self._stamps: dict[str, object] = {}
         self._deciding = threading.Lock()
         self._changed = threading.Condition()
         self._stale = {name for name in self.store.reviewed_names() if self.store.is_stale(name)}
@@ -61,7 +71,13 @@ class Desk:
     def review(self, name: str) -> Review:
         folder = self.store.folder(name)
         states = [path.stat() for file in (file_of("json"), MARKER, REVIEW_LOG) if (path := folder / file).exists()]
-        return _review(folder, tuple((state.st_mtime_ns, state.st_size, state.st_ino) for state in states))
+        stamp = tuple((state.st_mtime_ns, state.st_size, state.st_ino) for state in states)
+        with self._changed:  # By a decision, or by another run of the model.
+            if self._stamps.get(name) != stamp and (folder / REVIEW_LOG).exists() and self.store.is_stale(name):
+                self._stale.add(name)
+                self._changed.notify()
+            self._stamps[name] = stamp
+        return _review(folder, stamp)
 
     def scan(self, name: str) -> Scan:
         return self.store.scan(name, self.review(name))
@@ -69,18 +85,19 @@ class Desk:
     def decide(self, name: str, decision: Decision) -> None:
         with self._deciding:
             review, who = self.review(name), decision.who.strip() or self.reviewer
+            if decision.reference not in (None, review.findings.source.get("reference")):
+                raise UsageError("This result is now of other images than the page shows. Reload the page.")
             append_event(
                 self.store.folder(name), review.findings, who, decision.action, **self._content(name, review, decision)
             )
-        with self._changed:
-            self._stale.add(name)
-            self._changed.notify()
+        self.review(name)
+        self._on_decision(name)
 
     def _content(self, name: str, review: Review, decision: Decision) -> dict[str, object]:
         if decision.action == "fully read":
             return {"value": decision.is_read}
         if decision.action == "undo":
-            if decision.target not in [event["number"] for event in review.events[-1:]]:
+            if not review.last_decision or decision.target != review.last_decision["number"]:
                 raise UsageError("There is a newer decision, perhaps from another tab. Look again before undoing.")
             return {"target": decision.target}
         if decision.action == "move":

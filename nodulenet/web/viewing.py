@@ -43,16 +43,17 @@ def prior_of(root: Path, name: str) -> dict[str, Any] | None:
 def described(name: str, review: Review) -> dict[str, Any]:
     findings, axial = review.reviewed(), review.findings.grid.axial()
     categories = {nodule.id: (nodule.category, nodule.category_row) for nodule in findings}
-    undoable = [event for event in review.events if event["action"] != "move"][-1:]
+    last = review.last_decision
     return {
         "id": name,
+        "reference": findings.source.get("reference"),
         "date": findings.source.get("study_date"),
         "grid": dict(zip(("shape", "origin", "steps"), axial.as_lists())),
         "items": [_item(item, findings.grid, categories.get(item.nodule.id, (None, None))) for item in review.items],
         "warnings": findings.warnings,
         "assessment": findings.assessment,
         "progress": review.progress,
-        "last": next(({key: event[key] for key in ("number", "action", "who")} for event in undoable), None),
+        "last": last and {key: last[key] for key in ("number", "action", "who")},
     }
 
 

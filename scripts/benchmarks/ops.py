@@ -80,6 +80,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_default_device(args.device) if args.device != "cpu" else None
     bench_roi_align()
+    bench_layer_norm(8, 32)  # a call's own cost
     ratios = [bench_layer_norm(*shape) for shape in ((65536, 32), (32768, 64), (2048, 256))]
     print(f"LayerNorm, geometric mean: {statistics.geometric_mean(ratios):.2f}x")
     bench_nms()

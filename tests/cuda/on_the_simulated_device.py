@@ -26,8 +26,7 @@ def simulation(monkeypatch):
 def test_the_detector_finds_the_same_with_few_syncs_however_many_nodules(simulation):
     on_device, on_cpu = (Detector(load_model(), device, "float32") for device in ("cuda", "cpu"))
     tiles, counts = [], []
-    for screener in on_device.pipeline.screeners:
-        screener.network.backbone.register_forward_hook(lambda *_: tiles.append(1))
+    on_device.pipeline.screeners[0].backbone.register_forward_hook(lambda *_: tiles.append(1))
     for nodules in (1, 12):
         scan = make_phantom(3, (8.0,) * nodules, (130, 150, 220), (2.0, 0.9, 1.1)).scan
         simulation.syncs.clear()

@@ -119,7 +119,7 @@ def test_a_nodule_exactly_at_the_threshold_has_its_mask(detector, findings, ches
 
 
 def test_thresholds(detector):
-    by_rate = [detector.threshold_for(false_positives=rate) for rate in (0.125, 1, 3, 8)]
+    by_rate = [detector.threshold_for(false_positives=rate) for rate in (0.125, 2, 3, 8)]
     assert by_rate == sorted(by_rate, reverse=True) and by_rate[1] == pytest.approx(detector.threshold_for())
     for arguments in ((1.5, None), (None, 100), (0.5, 1)):
         with pytest.raises(UsageError):
@@ -143,12 +143,12 @@ def test_running_out_of_memory_shrinks_the_tiles(findings, chest, fits):
             raise torch.OutOfMemoryError
 
     detector = Detector.load(device="cpu")
-    detector.pipeline.screeners[0].network.backbone.register_forward_pre_hook(allocate)
+    detector.pipeline.screeners[0].backbone.register_forward_pre_hook(allocate)
     if fits:
         assert [nodule.center_mm for nodule in detector(chest.scan)] == [
             pytest.approx(n.center_mm, abs=0.01) for n in findings
         ]
-        assert max(detector.pipeline.screeners[0].tile) < 192
+        assert max(detector.pipeline.screeners[0].tile) < 320
     else:
         with pytest.raises(NoduleNetError, match="smallest tile"):
             detector(chest.scan)
@@ -169,7 +169,7 @@ def assert_same(ours, theirs):
 
 def test_the_precision_changes_no_finding(chest):
     exact, fast = (Detector.load(device="cpu", precision=name) for name in ("float32", "bfloat16"))
-    assert next(fast.pipeline.screeners[0].network.backbone.parameters()).dtype == torch.bfloat16
+    assert next(fast.pipeline.screeners[0].backbone.parameters()).dtype == torch.bfloat16
     assert_same(fast(chest.scan), exact(chest.scan))
     with pytest.raises(UsageError, match="Unknown precision 'int3'"):
         Detector.load(precision="int3")

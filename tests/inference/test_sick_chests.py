@@ -105,6 +105,7 @@ def test_a_missing_lung_warns(detector, clear):
     assert any("the left lung was found and searched" in warning for warning in warnings)
 
 
-def test_lungs_of_an_impossible_size_warn(detector, real_scan):
-    grid = Grid(real_scan.grid.shape, real_scan.grid.origin, real_scan.grid.steps * [[0.35], [1], [1]])
+@pytest.mark.parametrize("factors", [(0.4, 1, 1), (2, 1, 1)])
+def test_lungs_of_an_impossible_size_warn(detector, real_scan, factors):
+    grid = Grid(real_scan.grid.shape, real_scan.grid.origin, real_scan.grid.steps * np.reshape(factors, (3, 1)))
     assert any("impossible size" in warning for warning in detector(replace(real_scan, grid=grid)).warnings)

@@ -35,7 +35,7 @@ def assert_finds(findings, document):
 
 @pytest.mark.parametrize("case", ["case-0", "case-1"])
 def test_a_trained_model_finds_what_it_found(case):
-    detector = Detector.load(RELEASE_1 / "model.safetensors", "cpu")
+    detector = Detector.load(RELEASE_1 / "model.safetensors", "cpu", precision="float32")
     findings = detector(RELEASE_1 / f"data/images/{case}.nii.gz")
     assert_finds(findings, stored(f"own-results/{case}"))
     assert findings[0].calcified is None and findings[0].pleura_mm is None
@@ -48,7 +48,7 @@ def test_the_released_weights_find_what_they_found(tmp_path):
     if shown.returncode:
         pytest.skip("the release is not in this checkout's history")
     (tmp_path / "model.safetensors").write_bytes(shown.stdout)
-    findings = Detector.load(tmp_path / "model.safetensors", "cpu")(RELEASE_1 / "chest.nii.gz")
+    findings = Detector.load(tmp_path / "model.safetensors", "cpu", precision="float32")(RELEASE_1 / "chest.nii.gz")
     assert_finds(findings, stored("results/chest"))
 
 

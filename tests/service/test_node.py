@@ -140,21 +140,23 @@ def test_nothing_found_failed_and_skipped_never_look_alike(serve, pacs, tmp_path
 
 def test_only_the_same_patients_earlier_study_is_compared(serve, pacs, tmp_path):
     earlier, later, _ = make_followup(0, (130.0, 150.0, 220.0))
-    visits = [(earlier, "20240101", "19500101"), (later, "20240719", "19500101"), (later, "20240720", "19600101")]
+    # The prior comes last, as from a PACS that fetches it only then.
+    visits = [(later, "20240720", "19600101"), (later, "20240719", "19500101"), (earlier, "20240101", "19500101")]
     with serve("--send-to", pacs.address, "--guideline", "lung-rads") as node:
         for count, (scan, day, born) in enumerate(visits, 1):
             tags = {"StudyDate": day, "StudyInstanceUID": f"2.25.{day}", "PatientBirthDate": born}
             node.store(save(slices_of(scan, **tags), tmp_path / day))
             jobs = node.jobs(count)
+        eventually(lambda: len(reports(pacs)) == 4)
+        jobs = node.jobs(3)
         assert ["followup.html" in job["files"] for job in jobs] == [False, True, False]
-        assert node.http.get(f"/api/scans/{jobs[1]['id']}").json()["prior"]["id"] == jobs[2]["id"]
+        assert node.http.get(f"/api/scans/{jobs[1]['id']}").json()["prior"]["id"] == jobs[0]["id"]
     (compared,) = [text for text in reports(pacs) if "Compared with the study of 2024-01-01" in text]
     assert "1 growing" in compared and "1 new" in compared and "Lung-RADS v2022: 4B" in compared
 
 
 def test_kills_lose_nothing_and_a_pacs_that_was_down_gets_one_copy(serve, tmp_path, study):
-    port = free_port()
-    to_pacs = ("--send-to", f"ORTHANC@127.0.0.1:{port}")
+    to_pacs = ("--send-to", f"ORTHANC@127.0.0.1:{free_port()}")
     with serve(*to_pacs, settle=5) as node:
         assert node.store(study).returncode == 0
     for step, pause in (("processing", 0), ("processing", 0.8), ("pending", 0)):
@@ -163,7 +165,7 @@ def test_kills_lose_nothing_and_a_pacs_that_was_down_gets_one_copy(serve, tmp_pa
             time.sleep(pause)
             workers = children(node.process)
         eventually(lambda: not any(Path(f"/proc/{pid}/exe").exists() for pid in workers))  # noqa: B023
-    with orthanc(tmp_path / "pacs", port) as pacs, serve(*to_pacs) as node:
+    with orthanc(tmp_path / "pacs") as pacs, serve("--send-to", pacs.address) as node:  # It has moved, too.
         node.jobs(1)
         assert kinds(pacs.instances()) == WHOLE_RESULT
 
@@ -181,6 +183,46 @@ def test_a_destination_that_refuses_one_kind_gets_the_others(serve, tmp_path, st
         (job,) = node.jobs(1)
     picky.shutdown()
     assert kinds(received) == {"SR": 1, "OT": 3} and "takes no Segmentation" in job["undelivered"][0]
+
+
+def test_a_destination_that_hangs_up_on_one_kind_gets_the_others(serve, study):
+    from pynetdicom import AE, AllStoragePresentationContexts, evt
+
+    def on_store(event):
+        event.assoc.abort() if event.dataset.Modality == "SEG" else received.append(event.dataset)
+        return 0
+
+    received, rude = [], AE("RUDE")
+    rude.supported_contexts = AllStoragePresentationContexts
+    server = rude.start_server(("127.0.0.1", 0), False, evt_handlers=[(evt.EVT_C_STORE, on_store)])
+    with serve("--send-to", f"RUDE@127.0.0.1:{server.server_address[1]}") as node:
+        node.store(study)
+        eventually(lambda: kinds(received) == {"SR": 1, "OT": 3})
+        node.jobs(1, "sending")
+    rude.shutdown()
+
+
+def test_a_correction_follows_a_result_that_was_held_and_a_late_object_changes_nothing(serve, pacs, study, crop):
+    from pynetdicom import AE
+
+    with serve("--send-to", pacs.address, "--hold-for-review") as node:
+        node.store(study)
+        scan = "/api/scans/" + node.jobs(1, "held")[0]["id"]
+        decision = {"action": "fully read", "reference": "of other images"}
+        assert "Reload" in node.http.post(f"{scan}/decisions", json=decision).text
+        first = node.http.post(f"{scan}/decisions", json={"action": "fully read"}).json()["items"][0]
+        node.jobs(1)
+        node.http.post(f"{scan}/decisions", json={"action": "reject", "id": first["id"]})
+        node.jobs(1)
+
+        private = slices_of(crop.scan, SOPClassUID="1.3.12.2.1107.5.9.1", Modality="OT")[0]
+        sender = AE()
+        sender.add_requested_context(private.SOPClassUID, private.file_meta.TransferSyntaxUID)
+        association = sender.associate("127.0.0.1", node.dicom_port)
+        assert association.send_c_store(private).Status == 0
+        association.release()
+        assert "seg.dcm" in node.jobs(1)[0]["files"]
+    assert sorted("1 rejected" in text for text in reports(pacs)) == [False, True]
 
 
 def test_a_held_result_goes_out_as_reviewed_and_only_then_are_its_images_deleted(serve, pacs, study, tmp_path):

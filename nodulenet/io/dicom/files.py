@@ -177,6 +177,7 @@ def parse(location: Location, with_pixels: bool) -> "Dataset | None":
         try:
             dataset = dcmread(file, stop_before_pixels=not with_pixels, force=True)
             is_deflated = dataset.file_meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian
+            dataset.header_bytes = file.tell()
             dataset.has_pixels = "PixelData" in dataset or bool(file.read(1)) or (is_deflated and "Rows" in dataset)
             _check_whole(dataset)
         except MemoryError:

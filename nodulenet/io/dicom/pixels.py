@@ -7,7 +7,7 @@ from pydicom.encaps import get_frame
 from pydicom.pixels import pixel_array
 
 from nodulenet.errors import ScanError
-from nodulenet.io.dicom.files import DicomFile, parse
+from nodulenet.io.dicom.files import DicomFile, parse, text_of
 from nodulenet.io.dicom.frames import Frame
 from nodulenet.scan import AIR_HU
 
@@ -18,6 +18,11 @@ _CODECS = {
     **dict.fromkeys(uid.JPEG2000TransferSyntaxes, "jpeg2k_decode"),
 }
 TRANSFER_SYNTAXES = (*uid.UncompressedTransferSyntaxes, uid.RLELossless, *_CODECS)
+_PIXEL_ELEMENT_STARTS: dict[str, bytes] = {
+    uid.ImplicitVRLittleEndian: b"\xe0\x7f\x10\0",
+    uid.ExplicitVRLittleEndian: b"\xe0\x7f\x10\0OW\0\0",
+}
+_LAYOUT = ("SamplesPerPixel", "BitsAllocated", "BitsStored", "PixelRepresentation")
 _ALWAYS_LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
 _MAYBE_LOSSY = (uid.JPEGLSNearLossless, uid.JPEG2000, uid.JPEG2000MC, uid.HTJ2K)
 
@@ -80,19 +85,39 @@ def _readable(file: DicomFile) -> pydicom.Dataset:
     return dataset
 
 
+def _plain_values(frame: Frame) -> np.ndarray | None:
+    """Those of an uncompressed 16-bit slice, with no second parse of its header. None for any other file."""
+    file, size = frame.file, 2 * frame.shape[0] * frame.shape[1]
+    start = _PIXEL_ELEMENT_STARTS.get(text_of(file.header.file_meta, "TransferSyntaxUID"))
+    samples, allocated, stored, is_signed = (file.header.get(keyword) for keyword in _LAYOUT)
+    if not start or (samples, allocated) != (1, 16) or stored not in range(1, 17) or is_signed not in (0, 1):
+        return None
+    with file.location.open() as stream:
+        stream.seek(file.header.header_bytes)
+        if stream.read(len(start) + 4) != start + size.to_bytes(4, "little") or len(raw := stream.read(size)) < size:
+            return None
+    values, unused = np.frombuffer(raw, "<i2" if is_signed else "<u2").reshape(frame.shape), 16 - stored
+    return (values << unused) >> unused if unused else values
+
+
+def _decoded_values(dataset: pydicom.Dataset, frame: Frame) -> np.ndarray:
+    try:
+        return _stored_values(dataset, frame.index).reshape(frame.shape)
+    except MemoryError:
+        raise
+    except Exception as error:  # Each codec fails in its own way.
+        raise ScanError(
+            f"the pixels of '{frame.file.location}' cannot be read, so it is truncated or damaged "
+            f"({str(error).strip().splitlines()[-1]}). Copy it again."
+        ) from error
+
+
 def read_frames(frames: list[Frame], planes: list[np.ndarray]) -> None:
     """Fills `planes` with the HU of `frames`, which are all of one file."""
-    dataset = _readable(frames[0].file)
+    plain = _plain_values(frames[0])
+    dataset = _readable(frames[0].file) if plain is None else frames[0].file.header
     for frame, plane in zip(frames, planes):
-        try:
-            stored = _stored_values(dataset, frame.index).reshape(frame.shape)
-        except MemoryError:
-            raise
-        except Exception as error:  # Each codec fails in its own way.
-            raise ScanError(
-                f"the pixels of '{frame.file.location}' cannot be read, so it is truncated or damaged "
-                f"({str(error).strip().splitlines()[-1]}). Copy it again."
-            ) from error
+        stored = _decoded_values(dataset, frame) if plain is None else plain
         hu = stored.astype(np.float32)
         hu *= frame.slope
         hu += frame.intercept

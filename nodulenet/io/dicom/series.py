@@ -126,14 +126,17 @@ def _grouped(files: list[DicomFile]) -> tuple[list[list[DicomFile]], list[DicomF
 
 def _with_most_lung(rivals: list[Series]) -> tuple[Series, list[str]]:
     """Names and lengths may be blank or wrong, so series that cover other stretches are told apart by their lungs."""
-    from nodulenet.io.dicom.lung_content import lung_content
-
     stretches: list[Series] = []  # the preferred one of each
     for series in sorted(rivals, key=Series.preference, reverse=True):
         if not any(s.covers(series.heights).all() and series.covers(s.heights).all() for s in stretches):
             stretches.append(series)
+    if len(stretches) == 1:
+        return stretches[0], []
+
+    from nodulenet.io.dicom.lung_content import lung_content
+
     contents = {}
-    for series in stretches if len(stretches) > 1 else ():
+    for series in stretches:
         with suppress(ScanError):  # If it is chosen, reading it says what is wrong.
             contents[series] = lung_content(series.frames)
     most = max((content.litres for content in contents.values()), default=0)

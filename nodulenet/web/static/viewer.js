@@ -107,7 +107,7 @@ function decide(content, then = () => {}) {
   const turn = (saving = saving.then(async () => {
     try {
       const decision = typeof content === "function" ? content() : content;
-      about = await postJson(`${scanAddress(name)}/decisions`, { who: byId("who").value, ...decision });
+      about = await postJson(`${scanAddress(name)}/decisions`, { who: byId("who").value, reference: about.reference, ...decision });
       current.items = unpacked(about.items);
       if (turn === saving && !byId("status").className) tell("Saved");
       then();
@@ -184,6 +184,7 @@ function listen() {
   // Another tab may have decided something meanwhile.
   window.addEventListener("focus", () => {
     saving = saving.then(() => getJson(scanAddress(name))).then((fresh) => {
+      if (fresh.reference !== about.reference) return location.reload();
       [about, current.items] = [fresh, unpacked(fresh.items)];
       show();
     }, () => {});
