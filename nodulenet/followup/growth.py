@@ -8,10 +8,10 @@ import numpy as np
 from nodulenet.nodule import Nodule
 
 # The standard deviation of one measurement of an unchanged nodule, by diameter and slice step.
-# scripts/benchmarks/followup.py measures these.
+# scripts/benchmarks/followup.py measures these. They are rounded up, and to no less than 0.05 and 0.2 mm.
 _DIAMETERS_MM, _STEPS_MM = (5, 7, 12, 20), (1.25, 3, 5)
-_LOG_VOLUME_SD = ((0.07, 0.10, 0.25), (0.06, 0.08, 0.18), (0.05, 0.06, 0.10), (0.05, 0.05, 0.07))
-_MEAN_DIAMETER_SD_MM = ((0.2, 0.25, 0.5), (0.25, 0.3, 0.5), (0.35, 0.4, 0.6), (0.6, 0.6, 0.8))
+_LOG_VOLUME_SD = ((0.05, 0.09, 0.25), (0.05, 0.05, 0.16), (0.05, 0.05, 0.10), (0.12, 0.12, 0.15))
+_MEAN_DIAMETER_SD_MM = ((0.2, 0.2, 0.6), (0.2, 0.2, 0.6), (0.2, 0.2, 0.6), (1.0, 1.0, 1.1))
 OTHER_PROTOCOL = 1.5  # times the noise
 _INTERVAL_SDS = 1.96
 _SMALLEST_CHANGE = math.log(1.25)  # The British Thoracic Society's; real rescans differ more than simulated ones.

@@ -63,12 +63,16 @@ def phantom_example(seed):
     return example(phantom.scan, is_lung * np.where(x > 0, 3, 4), phantom.scan.grid)
 
 
-def moved_crop(volume, at_bases, rng):
+def moved_crop(volume, at_bases, is_far, rng):
     """Turned, stretched and perhaps mirrored; mirroring swaps the lungs."""
     sides = np.array(volume.shape[1:])
     lung = (volume[1] + volume[2] > 0.5).nonzero().numpy()
     centre = lung.mean(0) + rng.normal(0, (11, 6, 8))
-    if rng.random() < 0.15:  # Far off the lungs too: the air around the body, the table, the arms, the belly.
+    if is_far:  # The head, the arms and the belly.
+        heights = rng.uniform(0, sides[0], 3)
+        centre[0] = heights[np.abs(heights - centre[0]).argmax()]
+        centre[1:] += rng.normal(0, 12, 2)
+    elif rng.random() < 0.15:  # The air around the body, and the table.
         centre += rng.normal(0, (30, 25, 30))
     elif at_bases:
         centre[0] = np.percentile(lung[:, 0], 5) + rng.normal(0, 5)
@@ -110,9 +114,12 @@ def narrow_view(hu, labels, unscanned, at_bases, rng):
         unscanned |= z < np.percentile(heights, rng.uniform(0, 45))
 
 
-def sample(volume, rng):
-    at_bases = rng.random() < 0.4
-    hu, labels, unscanned = moved_crop(volume, at_bases, rng)
+def sample(volumes, rng):
+    """Scans that reach far beyond the lungs are few, so they are asked for more often."""
+    is_far = rng.random() < 0.2
+    beyond = np.array([1 + float((volume[1:].sum((0, 2, 3)) == 0).sum()) ** 2 if is_far else 1 for volume in volumes])
+    volume, at_bases = volumes[rng.choice(len(volumes), p=beyond / beyond.sum())], not is_far and rng.random() < 0.4
+    hu, labels, unscanned = moved_crop(volume, at_bases, is_far, rng)
     make_sick(hu, labels, rng)
     hu += rng.standard_normal(CROP, np.float32) * rng.uniform(0, 20) + rng.normal(0, 12)
     narrow_view(hu, labels, unscanned, at_bases, rng)
@@ -138,7 +145,7 @@ def train(network, volumes, phantoms, steps):
     losses = []
     for step in range(steps):
         groups = [phantoms if rng.random() < 0.06 else volumes for _ in range(BATCH)]
-        batch = [sample(group[rng.integers(len(group))], rng) for group in groups]
+        batch = [sample(group, rng) for group in groups]
         loss = loss_of(network, *map(torch.stack, zip(*batch)))
         optimizer.zero_grad()
         loss.backward()
