@@ -1,4 +1,4 @@
-# The last stage of the bundled model's recipe; docs/model.md gives all of it.
+# One round of the bundled model's recipe; docs/model.md gives the commands.
 base: starter.yaml
 credit: >-
   Trained on LIDC-IDRI (Armato et al., The Cancer Imaging Archive, doi:10.7937/K9/TCIA.2015.LO9QL9SX, CC BY 3.0)
@@ -13,3 +13,5 @@ train:
   mine_cases: 200
   validate_every: 7500
   false_positives: 2
+inference:
+  window: 32

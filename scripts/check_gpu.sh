@@ -14,7 +14,7 @@ mkdir -p "$(dirname "$report")" && : >"$report" || exit 2
 cp -r setup.py csrc nodulenet configs scripts tests "$work"
 printf '[pytest]\npythonpath = tests\naddopts = --import-mode=importlib\nmarkers = slow\n' >"$work/pytest.ini"
 cd "$work"
-export PYTHONPATH=$work${PYTHONPATH:+:$PYTHONPATH} XDG_CACHE_HOME=$work/cache
+export PYTHONPATH=$work${PYTHONPATH:+:$PYTHONPATH} XDG_CACHE_HOME=$work/cache PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 summary=() status=0
 
 step() {

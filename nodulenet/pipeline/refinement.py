@@ -9,7 +9,7 @@ from nodulenet.config import InferenceConfig, ModelConfig
 from nodulenet.model.boxes import as_rois, box_around, centres_of, sizes_of, with_margin
 from nodulenet.nodule_outputs import Output
 from nodulenet.ops import ROIAlign3D
-from nodulenet.pipeline.loops import RowMap
+from nodulenet.pipeline.loops import RowMap, repeat_in_graph
 from nodulenet.pipeline.measures import box_of_mask, solid_share
 from nodulenet.pipeline.windows import Views, Windows
 
@@ -66,14 +66,25 @@ class Outliner(RowMap):
         return parts
 
     def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
-        for _ in range(self.settle):
-            rows = self._centred_on_mask(volume, spacing, rows)
+        rows = self._settled(volume, spacing, rows)
         views = self.windows(volume, spacing, rows, self.settle == 0)
         logits, channels = self.windows.network.outline(views.early, views.image, views.rois, views.grain)
         wide, masks = _widened(rows, views), self.windows.mirror(self.windows.by_view(logits.sigmoid())).mean(0)
         first = views.rois[: rows.size(0)]
         hu = self.pool_hu(views.hu[:, None], as_rois(first[:, 0], with_margin(first[:, 1:])))[:, 0]
         return torch.cat([rows, wide, masks.flatten(1), solid_share(hu, masks)[:, None], self._values(channels)], 1)
+
+    def _settled(self, hu: Tensor, spacing: Tensor, boxes: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if torch.compiler.is_compiling():  # Unrolled, the steps would be most of an export's graph.
+                return self._settled_in_graph(hu, spacing, boxes)
+        for _ in range(self.settle):
+            boxes = self._centred_on_mask(hu, spacing, boxes)
+        return boxes
+
+    def _settled_in_graph(self, hu: Tensor, spacing: Tensor, boxes: Tensor) -> Tensor:
+        count = torch.full([], self.settle, device=hu.device)
+        return repeat_in_graph(count, lambda _, state: self._centred_on_mask(hu, spacing, state), boxes)
 
     def _centred_on_mask(self, hu: Tensor, spacing: Tensor, boxes: Tensor) -> Tensor:
         """Many steps with one view come nearer to rest than a few with all."""

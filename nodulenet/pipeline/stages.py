@@ -22,7 +22,7 @@ from nodulenet.pipeline.lungs import LungSegmenter
 from nodulenet.pipeline.measures import PleuraDistance, ellipsoids, holds, volumes_of, within_volume
 from nodulenet.pipeline.refinement import Judge, Outliner
 from nodulenet.pipeline.region import SearchRegion
-from nodulenet.pipeline.resample import extent_of
+from nodulenet.pipeline.resample import extent_of, size_from
 from nodulenet.pipeline.screening import Screener
 from nodulenet.pipeline.windows import Windows
 
@@ -125,16 +125,19 @@ class Pipeline(nn.Module):
         kinds = found["type"].argmax(1)  # solid, part-solid, non-solid
         solid = (kinds == 0) + (kinds == 1) * found.pop("solid_share")[:, 0]
         found["solid_diameter_mm"] = (solid * volumes_of(masks, boxes) / self.ball) ** (1 / 3)
-        cell_mm = spacing.new_full([3], self.lungs.cell_mm)
-        last = ((extent_of(hu) * spacing - 1) / cell_mm).floor()
-        z, y, x = [torch.arange(lungs.size(axis + 1), device=hu.device) > last[axis] for axis in range(3)]
-        # Where the scan ends, the lung has no surface.
-        inside = lungs.sum(0).masked_fill(z[:, None, None] | y[:, None] | x, 1.0)
-        gaps = self.pleura(inside, cell_mm, torch.cat([boxes, masks.flatten(1)], 1))[:, 0]
-        found["pleura_mm"] = gaps.masked_fill((lungs.sum() == 0) | (gaps > 1e3), -1.0)
-        if not self.has_surface:
-            found["pleura_mm"] = torch.full_like(gaps, -1.0)
+        found["pleura_mm"] = self._pleura_gaps(lungs, extent_of(hu) * spacing, boxes, masks)
         return found
+
+    def _pleura_gaps(self, lungs: Tensor, extent_mm: Tensor, boxes_mm: Tensor, masks: Tensor) -> Tensor:
+        """-1 where it is not known."""
+        if not self.has_surface:
+            return torch.full_like(boxes_mm[:, 0], -1.0)
+        cell_mm = torch.full_like(extent_mm, self.lungs.cell_mm)
+        inside, scanned = lungs.sum(0), (((extent_mm - 1) / cell_mm).floor().long() + 1).clamp(min=2).cpu()
+        for axis in range(3):  # Where the scan ends, the lung has no surface.
+            inside = inside.index_select(axis, torch.arange(size_from(scanned[axis], 2), device=lungs.device))
+        gaps = self.pleura(inside, cell_mm, torch.cat([boxes_mm, masks.flatten(1)], 1))[:, 0]
+        return gaps.masked_fill((lungs.sum() == 0) | (gaps > 1e3), -1.0)
 
     def _with_parts_merged(self, masks: Tensor, boxes: Tensor, tight: Tensor, logits: Tensor) -> Tensor:
         """A mass is one finding: it takes the best logit of its parts, and they get a hopeless one."""

@@ -35,7 +35,7 @@ from nodulenet.training.run_folder import RunFolder
 from nodulenet.training.sampling import EMPTY_POOL, PatchSampler
 from nodulenet.training.search import mine, predict_cases
 from nodulenet.training.starting_point import starting_model, take_weights
-from nodulenet.training.validation import froc_of, verdict
+from nodulenet.training.validation import caveats, froc_of, old_against_new
 
 
 @dataclass
@@ -138,9 +138,11 @@ class Trainer:
             marks = read_predictions(path, known=[case.id for case in self.data.validation])
             return froc_of(self.data.validation, [marks.get(case.id, []) for case in self.data.validation])
 
-        old = scored(self.folder.starting_marks) if self.folder.starting_marks.exists() else None
-        calibration = load_model(self.folder.model).card.calibration
-        for line in verdict(scored(self.folder.validation), calibration, old, self.start_calibration):
+        calibration, lines = load_model(self.folder.model).card.calibration, []
+        if self.start_calibration and self.folder.starting_marks.exists():
+            old, new = scored(self.folder.starting_marks), scored(self.folder.validation)
+            lines = old_against_new(old, self.start_calibration, new, calibration)
+        for line in lines + caveats(self.data.validation, calibration):
             say(line)
 
     def _batches_until_mining(self) -> Iterator[tuple[list[PatchBatch], float]]:

@@ -23,18 +23,18 @@ def _at_threshold(froc: Froc, calibration: Calibration) -> str:
     return f"{found} of {froc.true_positives + froc.false_negatives} nodules and {false} false marks"
 
 
-def verdict(new: Froc, calibration: Calibration, old: Froc | None, old_calibration: Calibration | None) -> list[str]:
-    """The last lines of a run. Scores are calibrated."""
-    lines = []
-    if old and old_calibration:
-        difference = difference_in_words(paired_difference(old, new))
-        before, after = _at_threshold(old, old_calibration), _at_threshold(new, calibration)
-        lines.append(f"Starting model against new, on the same cases: {difference}")
-        lines.append(f"At their default thresholds: {before}; now {after}.")
-    if not can_calibrate(new):
-        scant = f"under {FEWEST_CHESTS} fully labelled whole scans or under {FEWEST_NODULES} nodules"
-        kept, void = "the starting model's calibration was kept", "the model's thresholds mean nothing"
-        lines.append(
-            f"Validation has {scant}, so its CPM says little, and {kept if calibration.is_reliable else void}."
-        )
-    return lines
+def old_against_new(old: Froc, old_calibration: Calibration, new: Froc, calibration: Calibration) -> list[str]:
+    """Scores are calibrated."""
+    before, after = _at_threshold(old, old_calibration), _at_threshold(new, calibration)
+    return [
+        f"Starting model against new, on the same cases: {difference_in_words(paired_difference(old, new))}",
+        f"At their default thresholds: {before}; now {after}.",
+    ]
+
+
+def caveats(cases: Sequence[CachedCase], calibration: Calibration) -> list[str]:
+    if can_calibrate(froc_of(cases, [[] for _ in cases])):
+        return []
+    scant = f"under {FEWEST_CHESTS} fully labelled whole scans or under {FEWEST_NODULES} nodules"
+    kept, void = "the starting model's calibration was kept", "the model's thresholds mean nothing"
+    return [f"Validation has {scant}, so its CPM says little, and {kept if calibration.is_reliable else void}."]

@@ -8,8 +8,9 @@ import torch
 
 from nodulenet.io.config_file import load_config
 from nodulenet.training.loop import Trainer
+from nodulenet.training.patch_batch import FAR_AWAY
 from nodulenet.training.runs import train
-from nodulenet.training.sampling import FAR_AWAY, PatchSampler
+from nodulenet.training.sampling import PatchSampler
 
 folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
 sample, run = PatchSampler.__getitem__, Trainer.run
