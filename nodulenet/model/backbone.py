@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from nodulenet.model.recompute import Chain
+from nodulenet.ops.convolution import WinogradConv3d, suits_winograd
 
 EARLY_STRIDE = 2
 SCREENING_STRIDE = 4
@@ -33,11 +34,12 @@ class Block(nn.Module):
         super().__init__()
         self.conv: nn.Module = conv
         self.norm: nn.Module = nn.BatchNorm3d(conv.out_channels)
+        self.activation: nn.Module = nn.ReLU(inplace=True)
         self.shortcut = conv.stride[0] == 1 and conv.in_channels == conv.out_channels
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.norm(self.conv(x))
-        return torch.relu_(y + x if self.shortcut else y)
+        return self.activation(y + x if self.shortcut else y)
 
     @torch.no_grad()
     def fold(self) -> None:
@@ -48,6 +50,8 @@ class Block(nn.Module):
         if self.shortcut:
             conv.get_parameter("weight")[:, :, 1, 1, 1].diagonal().add_(1)
         self.conv, self.norm, self.shortcut = conv, nn.Identity(), False
+        if suits_winograd(conv):
+            self.conv, self.activation = WinogradConv3d(conv, relu=True), nn.Identity()
 
 
 def use_channels_last(network: nn.Module) -> None:
@@ -57,10 +61,13 @@ def use_channels_last(network: nn.Module) -> None:
 
 
 def fold_norms(network: Network) -> Network:
-    """Makes a network inference-only, with its blocks' norms inside their convolutions."""
+    """Makes a network inference-only, with its blocks' norms inside their convolutions, and faster convolutions."""
     for module in list(network.eval().modules()):
         if isinstance(module, Block):
             module.fold()
+        for name, child in module.named_children():
+            if suits_winograd(child):
+                setattr(module, name, WinogradConv3d(child, relu=False))
     use_channels_last(network)
     return network.requires_grad_(False)
 

@@ -37,9 +37,8 @@ class NoduleNet(nn.Module):
 
     def normalise(self, hu: Tensor) -> Tensor:
         """HU `[N, D, H, W]` to the network's input, from -1 to 1."""
-        image = (hu.clamp(self.low_hu, self.high_hu) - (self.low_hu + self.high_hu) / 2).mul_(
-            2 / (self.high_hu - self.low_hu)
-        )
+        middle, half_range = (self.low_hu + self.high_hu) / 2, (self.high_hu - self.low_hu) / 2
+        image = hu.clamp(self.low_hu, self.high_hu).sub_(middle).mul_(1 / half_range)
         # With one channel, only the strides tell the convolutions to use the channels-last format.
         return image.unsqueeze(4).permute(0, 4, 1, 2, 3)
 

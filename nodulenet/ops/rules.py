@@ -102,6 +102,10 @@ class EagerLayerNorm(torch.autograd.Function):
             return _gradients_from(ctx, grads[0], saved)
 
 
+def _convolved_shape(input: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
+    return _volume(input, (input.shape[0], bias.shape[0], *input.shape[2:]), channels_last=True)
+
+
 def _no_second_derivative(ctx: Any, *grads: Tensor) -> None:
     raise NotImplementedError("the fused LayerNorm has no second derivative; use `use_fallback_ops(module)`")
 
@@ -114,6 +118,8 @@ def register() -> None:
     fake("nodulenet::layer_norm_into", lambda *_: None)
     fake("nodulenet::layer_norm_backward", _gradient_shapes)
     fake("nodulenet::nms_3d", lambda boxes, _: boxes.new_empty(boxes.shape[0], dtype=torch.bool))
+    fake("nodulenet::conv_3x3x3", _convolved_shape)
+    fake("nodulenet::sample_grids", lambda _, z, y, x: z.new_empty(*z.shape, y.shape[1], x.shape[1]))
     autograd("nodulenet::roi_align_3d_forward", _spread, setup_context=_keep_for_spreading)
     autograd("nodulenet::roi_align_3d_backward", _pool, setup_context=_keep_for_pooling)
     autograd("nodulenet::layer_norm_forward", _norm_gradients, setup_context=_keep_statistics)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from nodulenet.model.boxes import box_around, centres_of, sizes_of
-from nodulenet.pipeline.resample import cut_windows
 from nodulenet.pipeline.screening import Screener
 from nodulenet.pipeline.stages import Pipeline
 
@@ -18,7 +17,8 @@ def _best_near(screener: Screener, hu: Tensor, spacing: Tensor, points: Tensor, 
     side, stride = _WINDOW + -_WINDOW % screener.alignment, screener.network.screening.stride
     # On the tiles' lattice, so that a nodule scores as it does when it is detected.
     starts = ((points / screener.voxel_mm - side / 2) / screener.alignment).round() * screener.alignment
-    output = screener.look(cut_windows(hu, starts, (screener.voxel_mm / spacing).expand_as(starts), side), spacing)
+    steps = (screener.voxel_mm / spacing).expand_as(starts)
+    output = screener.look(screener.sampler.windows(hu, starts, steps, side), spacing)
     cells = torch.cartesian_prod(*[torch.arange(side // stride, device=hu.device)] * 3)
     rows = output.flatten(2).transpose(1, 2)
     boxes = screener.network.screening.decode(

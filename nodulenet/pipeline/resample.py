@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nodulenet.ops import float_function
+from nodulenet.ops import float_function, library
 
 
 def size_from(value: Tensor, at_least: int) -> int:
@@ -23,6 +23,11 @@ def extent_of(volume: Tensor) -> Tensor:
 
 def _centres(start: Tensor, step: Tensor, count: int) -> Tensor:
     return (torch.arange(count, dtype=torch.float32, device=start.device) + start + 0.5) * step
+
+
+def _window_positions(starts: Tensor, steps: Tensor, side: int) -> Tensor:
+    """`[K, 3, side]`, where voxel `i`'s value lies at `i`."""
+    return _centres(starts[:, :, None], steps[:, :, None], side) - 0.5
 
 
 def _part(volume: Tensor, axis: int, first: Tensor, last: Tensor) -> Tensor:
@@ -62,10 +67,8 @@ def resample_nearest(volume: Tensor, step: Tensor, size: list[int]) -> Tensor:
 @float_function
 def cut_windows(volume: Tensor, starts: Tensor, steps: Tensor, side: int) -> Tensor:
     """`resample` for many cubes at once, `[K, side, side, side]`. No size depends on a value, so a GPU never waits."""
-    cells = torch.arange(side, dtype=torch.float32, device=volume.device)
     last = extent_of(volume)[:, None] - 1
-    positions = (starts[:, :, None] + cells + 0.5) * steps[:, :, None] - 0.5
-    positions = torch.minimum(positions.nan_to_num(0.0).clamp(min=0), last)
+    positions = torch.minimum(_window_positions(starts, steps, side).nan_to_num(0.0).clamp(min=0), last)
     before = positions.floor()
     z, y, x = torch.cat([before, torch.minimum(before + 1, last)], 2).long().unbind(1)
     rows = (z[:, :, None] * volume.size(1) + y[:, None, :]) * volume.size(2)
@@ -76,3 +79,24 @@ def cut_windows(volume: Tensor, starts: Tensor, steps: Tensor, side: int) -> Ten
         shares = (positions - before)[:, axis].unflatten(1, [side if other == axis else 1 for other in range(3)])
         values = low + (high - low) * shares
     return values
+
+
+class Sampler(library.OpModule):
+    """`resample` and `cut_windows`, by a compiled kernel on a CPU. It reads only the voxels that it needs."""
+
+    def forward(self, volume: Tensor, start: Tensor, step: Tensor, size: list[int], dtype: torch.dtype) -> Tensor:
+        if library.CPU and not self.fallback:  # noqa: SIM102
+            if self._suits_kernel(volume):
+                z, y, x = [_centres(start[axis], step[axis], size[axis])[None] - 0.5 for axis in range(3)]
+                return torch.ops.nodulenet.sample_grids(volume, z, y, x)[0].to(dtype)
+        return resample(volume, start, step, size, dtype)
+
+    def windows(self, volume: Tensor, starts: Tensor, steps: Tensor, side: int) -> Tensor:
+        if library.CPU and not self.fallback:  # noqa: SIM102
+            if self._suits_kernel(volume):
+                z, y, x = _window_positions(starts, steps, side).unbind(1)
+                return torch.ops.nodulenet.sample_grids(volume, z, y, x)
+        return cut_windows(volume, starts, steps, side)
+
+    def _suits_kernel(self, volume: Tensor) -> bool:
+        return volume.is_cpu and volume.dtype in [torch.int16, torch.float32] and not volume.requires_grad

@@ -14,7 +14,7 @@ from nodulenet.model.network import NoduleNet
 from nodulenet.ops import NMS
 from nodulenet.pipeline.loops import repeat_in_graph
 from nodulenet.pipeline.region import SearchRegion
-from nodulenet.pipeline.resample import extent_of, resample, size_from
+from nodulenet.pipeline.resample import Sampler, extent_of, size_from
 from nodulenet.pipeline.tiling import locate_tile, plan_tiles
 
 # A deep network may see farther, but training patches never show it that much, and tiles must be able to shrink.
@@ -42,6 +42,7 @@ class Screener(nn.Module):
         self.backbone = network.backbone  # or a copy of it in `dtype`
         self.dtype = torch.float32
         self.region = region
+        self.sampler = Sampler()
         self.nms = NMS(config.nms_iou)
         self.zoom = float(zoom)
         self.voxel_mm = model.spacing_mm * zoom
@@ -88,7 +89,7 @@ class Screener(nn.Module):
     def _add_tile(self, hu: Tensor, spacing: Tensor, table: Tensor, plan: Plan, index: Tensor, best: Tensor) -> Tensor:
         start, low, high = locate_tile(index, plan, self.halo)
         size = [size_from(plan[3][axis] // self.alignment, 2) * self.alignment for axis in range(3)]
-        output = self.look(resample(hu, start.float(), self.voxel_mm / spacing, size, self.dtype)[None], spacing)
+        output = self.look(self.sampler(hu, start.float(), self.voxel_mm / spacing, size, self.dtype)[None], spacing)
         stride = self.network.screening.stride
 
         peaks = peak_logits(output[:, 0], self.dropped)[0]

@@ -15,7 +15,7 @@ from nodulenet.model.backbone import EARLY_STRIDE, Backbone
 from nodulenet.model.boxes import as_rois, box_around, centres_of, sizes_of
 from nodulenet.model.heads import grain_of
 from nodulenet.model.network import NoduleNet
-from nodulenet.pipeline.resample import cut_windows
+from nodulenet.pipeline.resample import Sampler
 
 _MIRRORS = [[], [0, 1], [0, 2], [1, 2], [0, 1, 2], [2], [1], [0]]
 
@@ -49,6 +49,7 @@ class Windows(nn.Module):
     def __init__(self, network: NoduleNet, config: ModelConfig, inference: InferenceConfig) -> None:
         super().__init__()
         self.network = network
+        self.sampler = Sampler()
         self.voxel_mm = config.spacing_mm
         self.largest = largest_unzoomed(config)
         self.side = inference.window or full_window(config, network.backbone)
@@ -62,7 +63,7 @@ class Windows(nn.Module):
         voxel_mm = (sizes_of(boxes_mm).amax(1, keepdim=True) / self.largest).clamp(min=self.voxel_mm)
         boxes = boxes_mm / voxel_mm
         middles = centres_of(boxes).round() if on_lattice else centres_of(boxes)
-        windows = cut_windows(hu, middles - self.side // 2, voxel_mm / spacing, self.side)
+        windows = self.sampler.windows(hu, middles - self.side // 2, voxel_mm / spacing, self.side)
         image = self.network.normalise(self.mirror(windows.expand(self.views, -1, -1, -1, -1)).flatten(0, 1))
         centres = self.side // 2 + self.signs * (centres_of(boxes) - middles)
         boxes = box_around(centres, sizes_of(boxes)).flatten(0, 1)

@@ -16,13 +16,19 @@ from nodulenet.io.marks import read_annotations
 from nodulenet.model.boxes import box_around
 from nodulenet.model.network import NoduleNet
 from nodulenet.nodule_outputs import TYPE
-from nodulenet.pipeline.resample import cut_windows, resample
+from nodulenet.ops import use_fallback_ops
+from nodulenet.pipeline.resample import Sampler, resample
 from nodulenet.pipeline.stages import Pipeline
 from nodulenet.pipeline.tiling import locate_tile, plan_tiles
 from nodulenet.pipeline.windows import largest_unzoomed
 
 
-def test_resampling_matches_scipy():
+@pytest.fixture(params=[Sampler(), use_fallback_ops(Sampler())], ids=["compiled", "fallback"])
+def sampler(request):
+    return request.param
+
+
+def test_resampling_matches_scipy(sampler):
     volume, start, step = (
         torch.randint(-1000, 1000, (5, 9, 7)).short(),
         torch.tensor([-2.0, 1, 0]),
@@ -30,13 +36,13 @@ def test_resampling_matches_scipy():
     )
     positions = (np.moveaxis(np.indices((16, 7, 9)), 0, -1) + start.numpy() + 0.5) * step.numpy() - 0.5
     expected = map_coordinates(volume.double().numpy(), np.moveaxis(positions, -1, 0), order=1, mode="nearest")
-    np.testing.assert_allclose(resample(volume, start, step, [16, 7, 9]), expected, atol=0.01)
+    np.testing.assert_allclose(sampler(volume, start, step, [16, 7, 9], torch.float32), expected, atol=0.01)
 
 
-def test_windows_cut_at_once_are_those_cut_one_by_one():
+def test_windows_cut_at_once_are_those_cut_one_by_one(sampler):
     volume, starts, steps = torch.randint(-1000, 1000, (5, 9, 7)).short(), torch.randn(6, 3) * 4, torch.rand(6, 3) * 2
     expected = torch.stack([resample(volume, start, step, [8, 8, 8]) for start, step in zip(starts, steps)])
-    torch.testing.assert_close(cut_windows(volume, starts, steps, 8), expected, atol=0.01, rtol=0)
+    torch.testing.assert_close(sampler.windows(volume, starts, steps, 8), expected, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(20))

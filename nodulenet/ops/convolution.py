@@ -1,0 +1,37 @@
+"""A faster 3x3x3 convolution for inference in float32 on a CPU. Everywhere else it is PyTorch's."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nodulenet.ops import library
+
+
+def suits_winograd(conv: nn.Module) -> bool:
+    return (
+        torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        and type(conv) is nn.Conv3d
+        and (conv.kernel_size, conv.stride, conv.padding, conv.dilation) == ((3,) * 3, (1,) * 3, (1,) * 3, (1,) * 3)
+        and (conv.groups, conv.padding_mode) == (1, "zeros")
+        and conv.in_channels % 8 == conv.out_channels % 8 == 0
+        and conv.bias is not None
+    )
+
+
+class WinogradConv3d(library.OpModule):
+    """Stands in for a convolution that `suits_winograd`, and for a ReLU after it."""
+
+    def __init__(self, conv: nn.Module, relu: bool) -> None:
+        super().__init__()
+        self.weight, self.bias, self.relu = conv.get_parameter("weight"), conv.get_parameter("bias"), relu
+
+    def forward(self, input: Tensor) -> Tensor:
+        if library.CPU and not self.fallback:  # noqa: SIM102
+            if input.is_cpu and self._is_float32_inference(input):
+                return torch.ops.nodulenet.conv_3x3x3(input, self.weight.permute(2, 3, 4, 1, 0), self.bias, self.relu)
+        output = F.conv3d(input, self.weight, self.bias, padding=1)
+        return torch.relu_(output) if self.relu else output
+
+    def _is_float32_inference(self, input: Tensor) -> bool:
+        needs_gradient = input.requires_grad or self.weight.requires_grad or self.bias.requires_grad
+        return input.dtype == torch.float32 and self.weight.dtype == torch.float32 and not needs_gradient

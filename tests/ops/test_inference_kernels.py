@@ -1,0 +1,99 @@
+"""The kernels that only speed up inference on a CPU, against float64."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy.ndimage import map_coordinates
+from torch import nn
+
+from nodulenet.ops import library, use_fallback_ops
+from nodulenet.ops.convolution import WinogradConv3d, suits_winograd
+
+pytestmark = pytest.mark.skipif(not library.CPU, reason=str(library.PROBLEMS["cpu"]))
+OPS = torch.ops.nodulenet
+
+
+def convolved(volume, weight, bias, relu=False):
+    return OPS.conv_3x3x3(volume, weight.permute(2, 3, 4, 1, 0), bias, relu)
+
+
+@pytest.mark.parametrize("channels", [(8, 8), (16, 16), (16, 32), (24, 8), (64, 48)])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 5, 3), (6, 8, 14), (7, 9, 31)])
+def test_the_compiled_convolution_on_the_cpu(channels, shape):
+    weight, bias = torch.randn(*channels[::-1], 3, 3, 3) / channels[0] ** 0.5, torch.randn(channels[1])
+    plain = torch.randn(3, channels[0], *shape)
+    cropped = torch.randn(3, *(side + 2 for side in shape), channels[0])[:, 1:-1, 2:, :-2].permute(0, 4, 1, 2, 3)
+    for volume, relu in ((plain, False), (cropped, True)):
+        expected = F.conv3d(volume.double(), weight.double(), bias.double(), padding=1)
+        result = convolved(volume, weight, bias, relu).double()
+        torch.testing.assert_close(result, expected.relu() if relu else expected, atol=5e-5, rtol=0)
+
+
+def test_the_fused_relu_keeps_a_nan():
+    volume = torch.zeros(1, 8, 6, 7, 8)
+    volume[0, 3, 2, 3, 4] = torch.nan
+    assert convolved(volume, torch.ones(8, 8, 3, 3, 3), torch.zeros(8), True)[0, :, 1:4, 2:5, 3:6].isnan().all()
+
+
+def test_the_module_is_the_convolution_in_every_mode():
+    conv, volume = nn.Conv3d(8, 16, 3, padding=1).requires_grad_(False), torch.randn(2, 8, 4, 5, 7)
+    module, expected = WinogradConv3d(conv, relu=True), conv(volume).relu()
+    for variant in (module, torch.jit.script(module), use_fallback_ops(WinogradConv3d(conv, relu=True))):
+        torch.testing.assert_close(variant(volume), expected)
+    assert module(volume[:0]).shape == (0, 16, 4, 5, 7)
+
+    volume.requires_grad_()
+    gradients = [torch.autograd.grad(result.sum(), volume) for result in (module(volume), conv(volume).relu())]
+    torch.testing.assert_close(*gradients)
+    torch.testing.assert_close(module.double()(volume.detach().double()).float(), expected)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"stride": 2}, {"padding": 0}, {"dilation": 2}, {"groups": 2}, {"padding_mode": "reflect"}, {"in_channels": 4}],
+)
+def test_other_convolutions_are_left_alone(change):
+    assert not suits_winograd(
+        nn.Conv3d(**{"in_channels": 8, "out_channels": 8, "kernel_size": 3, "padding": 1} | change)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.float32])
+def test_the_compiled_sampling_on_the_cpu(dtype):
+    volume = torch.randint(-1000, 1000, (7, 5, 18)).to(dtype).permute(1, 0, 2)[:, :, ::2]
+    z, y, x = (torch.rand(3, count) * 12 - 2 for count in (19, 6, 11))
+    z[0] = z[0].sort().values
+    for samples, *positions in zip(OPS.sample_grids(volume, z, y, x), z, y, x):
+        grid = np.meshgrid(*(axis.numpy() for axis in positions), indexing="ij")
+        expected = map_coordinates(volume.double().numpy(), grid, order=1, mode="nearest")
+        np.testing.assert_allclose(samples, expected, atol=1e-3)
+
+
+def test_positions_that_are_not_finite_stay_in_the_volume():
+    wild, first = torch.tensor([[torch.nan, -torch.inf, torch.inf]]), torch.zeros(1, 1)
+    assert OPS.sample_grids(torch.arange(1.0, 5).view(4, 1, 1), wild, first, first).flatten().tolist() == [1, 1, 4]
+
+
+def test_opcheck_and_refusals():
+    volume, weight, bias, at = (
+        torch.randn(1, 8, 3, 4, 5),
+        torch.randn(3, 3, 3, 8, 16),
+        torch.randn(16),
+        torch.rand(2, 3),
+    )
+    for op, arguments in [
+        (OPS.conv_3x3x3, (volume, weight, bias, True)),
+        (OPS.sample_grids, (volume[0, 0], at, at, at)),
+    ]:
+        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+    for op, arguments, message in [
+        (OPS.conv_3x3x3, (volume, weight, bias[:8], True), "weight must"),
+        (OPS.conv_3x3x3, (volume, weight[..., :4], bias[:4], True), "multiples of 8"),
+        (OPS.conv_3x3x3, (volume.double(), weight, bias, True), "float32"),
+        (OPS.sample_grids, (volume[0, 0, :0], at, at, at), "volume must"),
+        (OPS.sample_grids, (volume[0, 0], at, at[:1], at), "positions must"),
+        (OPS.sample_grids, (volume[0, 0].byte(), at, at, at), "float32"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            op(*arguments)
