@@ -10,10 +10,11 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor, nn
 
-from nodulenet.errors import UsageError
+from nodulenet.errors import NoduleNetError, UsageError
 from nodulenet.pipeline.stages import Pipeline
 
 METADATA_KEY = "nodulenet.json"
+GRAPH_TORCH = "2.13"  # the first that is known to export the detector as a graph
 DEFAULT_NAMES = ["boxes", "scores", "masks", "types"]
 
 
@@ -55,7 +56,15 @@ def _as_torchscript(module: nn.Module, metadata: str) -> bytes:
 def _program(module: nn.Module) -> torch.export.ExportedProgram:
     sides = dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)
     example = (torch.zeros(21, 34, 55), torch.ones(3))
-    return torch.export.export(module, example, dynamic_shapes=(sides, None), strict=False)
+    try:
+        return torch.export.export(module, example, dynamic_shapes=(sides, None), strict=False)
+    except RuntimeError as error:
+        if torch.__version__ >= GRAPH_TORCH:
+            raise
+        raise NoduleNetError(
+            f"torch {torch.__version__} cannot export the detector as .pt2 or ONNX, since its sizes depend on the scan. "
+            f"Use torch {GRAPH_TORCH} or later, or export TorchScript."
+        ) from error
 
 
 @_quiet()

@@ -251,5 +251,5 @@ def test_folder_names_are_allowed_on_windows(text, name):
 
 
 def test_python_without_huge_pages():
-    code = "import mmap; del mmap.MADV_HUGEPAGE; from nodulenet.cli import run; run(['--version'])"
+    code = "import mmap; vars(mmap).pop('MADV_HUGEPAGE', 0); from nodulenet.cli import run; run(['--version'])"
     assert "nodulenet" in subprocess.check_output([sys.executable, "-c", code], text=True)

@@ -40,6 +40,10 @@ def stored_metadata(kind, path):
 )
 def test_agrees_with_the_detector_on_a_real_scan(request, tmp_path, kind):
     path, model = tmp_path / FILES[kind], load_model()
+    if kind in ("pt2", "onnx") and torch.__version__ < "2.11":
+        with pytest.raises(NoduleNetError, match="or export TorchScript"):
+            export_model(path)
+        return
     assert export_model(path, native_ops=kind == "native", all_outputs=kind == "onnx").candidates >= 5
     metadata = stored_metadata(kind, path)
     assert metadata["calibration"]["default_threshold"] == model.card.calibration.default_threshold

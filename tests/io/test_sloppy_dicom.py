@@ -105,6 +105,8 @@ def finer(**tags):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_reads_as_the_clean_series(tmp_path, kind):
+    if kind == "HTJ2K" and not hasattr(imagecodecs, "htj2k_encode"):
+        pytest.skip("this imagecodecs reads HTJ2K, but cannot write it")
     make, warning = KINDS[kind]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
