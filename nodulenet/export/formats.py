@@ -62,7 +62,7 @@ def _program(module: nn.Module) -> torch.export.ExportedProgram:
         if torch.__version__ >= GRAPH_TORCH:
             raise
         raise NoduleNetError(
-            f"torch {torch.__version__} cannot export the detector as .pt2 or ONNX, since its sizes depend on the scan. "
+            f"torch {torch.__version__} cannot export the detector as .pt2 or ONNX. "
             f"Use torch {GRAPH_TORCH} or later, or export TorchScript."
         ) from error
 
