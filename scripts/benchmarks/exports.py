@@ -22,7 +22,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     keep_freed_memory()
     hu, spacing = (tensor.float() for tensor in volume_tensors(read_scan(args.scan).axial()))
-    rivals = {"eager": partial(Detector.load(device="cpu").detection, hu, spacing)}
+    rivals = {"eager": partial(Detector.load(device="cpu", precision="float32").pipeline, hu, spacing)}
     for name, format in FILES.items():
         if not (args.exports / name).exists():
             export_model(args.exports / name, native_ops=name == "native.pt")
