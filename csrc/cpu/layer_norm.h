@@ -93,6 +93,17 @@ struct Group {
     for_lanes<A, kBytes>(width, [&](auto v, int64_t i) { for_rows<kRows>([&](int r) { body(v, r, i); }); });
   }
 
+  // Stores body(V{}, row, column) for every element. All rows are read before any is written, since a load waits for an
+  // earlier store a multiple of 4 KB away, and the heap often puts the output just there.
+  template <class Body>
+  void fill(T* output, const Body& body) const {
+    for_lanes<A, kBytes>(width, [&](auto v, int64_t i) {
+      decltype(v) values[kRows];
+      for_rows<kRows>([&](int r) { values[r] = body(v, r, i); });
+      for_rows<kRows>([&](int r) { store(output + r * width + i, values[r]); });
+    });
+  }
+
   template <class V>
   V centred(int r, int64_t i) const {
     return load<V>(input + r * width + i) - pivot[r] - offset[r];
@@ -127,10 +138,8 @@ inline void normalise_group(const Rows<T>& rows, int64_t first, T* output, A eps
     squares[r].add(v * v);
   });
   for_rows<kRows>([&](int r) { group.rstd[r] = A(1) / std::sqrt(squares[r].total() * share + eps); });
-  output += first * group.width;
-  group.for_elements([&](auto v, int r, int64_t i) {
-    v = group.affine(group.template normalised<decltype(v)>(r, i), i);
-    store(output + r * group.width + i, through<A>(activation, v));
+  group.fill(output + first * group.width, [&](auto v, int r, int64_t i) {
+    return through<A>(activation, group.affine(group.template normalised<decltype(v)>(r, i), i));
   });
   if (!rows.offset) return;
   for_rows<kRows>([&](int r) { rows.offset[first + r] = group.offset[r], rows.rstd[first + r] = group.rstd[r]; });
@@ -162,12 +171,12 @@ inline void input_gradient(const Group<T, kRows, kBytes>& group, const T* grad, 
   const A share = A(1) / A(group.width);
   A level[kRows], slope[kRows];
   for_rows<kRows>([&](int r) { level[r] = plain[r].total() * share, slope[r] = weighted[r].total() * share; });
-  group.for_elements([&](auto v, int r, int64_t i) {
+  group.fill(result, [&](auto v, int r, int64_t i) {
     const auto element = group.template element<decltype(v)>(grad, r, i, activation);
     v = element.grad * load<decltype(v)>(group.weight + i) - level[r] - element.normal * slope[r];
     prefetch_ahead(grad + r * group.width + i);
     prefetch_ahead(group.input + r * group.width + i);
-    store(result + r * group.width + i, v * group.rstd[r]);
+    return v * group.rstd[r];
   });
 }
 
