@@ -45,8 +45,9 @@ def export(device: str) -> None:
 
 def timing(device: str) -> None:
     scan = make_phantom(extent_mm=(350, 420, 420), spacing_zyx=(2.5, 420 / 512, 420 / 512)).scan
-    for precision in ("float32", "auto"):
-        model, seconds = Detector.load(device=device, precision=precision), []
+    models = [Detector.load(device=device, precision=precision) for precision in ("float32", "auto")]
+    for model in models[:1] if models[0].precision == models[1].precision else models:
+        seconds = []
         for _ in range(3):
             started = time.perf_counter()
             model(scan)

@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
 # The whole product's check on a GPU, offline and on phantoms. A step that fails stops no other.
 # Usage: scripts/check_gpu.sh [DEVICE], where DEVICE is cuda (the default) or cpu. The report goes to $OUT.
+# PATIENCE=N allows N times as long, for each step and for the whole.
 # It needs torch, nvcc, pytest, scipy, rich, PyYAML, safetensors and pydantic, and no DICOM library.
 set -uo pipefail
 cd "$(dirname "$0")/.."
-python=${PYTHON:-python3} device=${1:-cuda} limit=${LIMIT_SECONDS:-520}
+python=${PYTHON:-python3} device=${1:-cuda} patience=${PATIENCE:-1}
+limit=$((520 * patience))
 report=${OUT:-$PWD/out}/check_$device.txt
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -19,7 +21,7 @@ summary=() status=0
 
 step() {
   local name=$1 left=$((limit - SECONDS)) started=$SECONDS verdict=ok
-  local allowed=$(($2 < left ? $2 : left))
+  local allowed=$(($2 * patience < left ? $2 * patience : left))
   shift 2
   echo "== $name" | tee -a "$report"
   if ((left <= 0)); then
