@@ -37,13 +37,15 @@ def _gather(input: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: l
     z = z + batch[:, None, None] * depth
     table = input.permute(0, 2, 3, 4, 1).flatten(0, 3)
     total = start.new_zeros(start.size(0), size[0], size[1], size[2], input.size(1))
+    # Shaped outside the loops, since each step inside them is many nodes of an exported graph.
+    planes, plane_weights = (z * height * width)[:, :, None, None].unbind(4), z_weight[:, :, None, None, None].unbind(5)
+    rows, row_weights = (y * width)[:, None, :, None].unbind(4), y_weight[:, None, :, None, None].unbind(5)
+    columns, column_weights = x[:, None, None].unbind(4), x_weight[:, None, None, :, None].unbind(5)
     for i in range(2 * ratio):
         for j in range(2 * ratio):
-            row = (z[:, :, None, i] * height + y[:, None, :, j]).unsqueeze(3) * width
-            row_weight = (z_weight[:, :, None, i] * y_weight[:, None, :, j]).unsqueeze(3)
+            row, row_weight = planes[i] + rows[j], plane_weights[i] * row_weights[j]
             for k in range(2 * ratio):
-                values = torch.embedding(table, row + x[:, None, None, :, k])
-                total = torch.addcmul(total, values, (row_weight * x_weight[:, None, None, :, k]).unsqueeze(4))
+                total = torch.addcmul(total, torch.embedding(table, row + columns[k]), row_weight * column_weights[k])
     return total.permute(0, 4, 1, 2, 3)
 
 
