@@ -71,6 +71,8 @@ def test_two_studies_in_one_zip_keep_their_own_voxels(tmp_path, config):
     assert np.median(cases["second"].hu() - cases["first"].hu()) == 30
 
 
+@pytest.mark.slow
+@pytest.mark.lowest_versions
 def test_any_column_is_learnt_by_naming_it(tmp_path, config, cli):
     folder(tmp_path, header=f"{HEADER},Is big,grade,Histology", extra=[",yes,4.5,adeno", ",no,2,=squamous"])
     model = train(

@@ -84,6 +84,8 @@ def test_a_back_end_that_cannot_run_says_why():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.lowest_versions
 def test_a_config(cli):
     backends = "fallback,torchscript,recompute,autocast-ops,autocast"
     status, printed, _ = cli("verify", "--config", CONFIGS / "smoke.yaml", "--backends", backends, "--json")

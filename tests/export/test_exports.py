@@ -52,6 +52,8 @@ def test_agrees_with_the_detector_on_a_real_scan(request, tmp_path, kind):
     assert check_export(path, *how, [request.getfixturevalue("real_scan")]).candidates >= 1
 
 
+@pytest.mark.slow
+@pytest.mark.lowest_versions
 def test_scripted_with_hundreds_of_candidates_and_with_none():
     detection = load_model().pipeline()
     scripted = torch.jit.script(use_fallback_ops(detection))
@@ -109,6 +111,8 @@ def test_the_documented_cpp_program(tmp_path, crop):
         assert list(map(float, lines[0].split())) == pytest.approx([scores[0].item(), *boxes[0].tolist()], abs=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest_versions
 def test_all_outputs_by_name_are_the_detectors(chest):
     found = torch.jit.script(formats.NamedOutputs(load_model().pipeline()))(*volume_tensors(chest.scan))
     nodule = Detector.load(device="cpu", precision="float32")(chest.scan)[0]

@@ -35,6 +35,8 @@ def assert_is_clean(scan, warning=None):
     assert [warning in text for text in scan.warnings] == [True] if warning else scan.warnings == ()
 
 
+@pytest.mark.slow
+@pytest.mark.lowest_versions
 def test_the_real_series_matches_simpleitk(shared, real_scan):
     folder = shared / "lidc/images/scan-0001"
     image = sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder)))

@@ -58,6 +58,8 @@ def test_the_smoke_run_learns_from_any_folder(cli, tmp_path, monkeypatch):
     assert cli("train", "--config", CONFIGS / "smoke.yaml", "--resume")[0] == 2 and (run / "model.safetensors").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.lowest_versions
 def test_resuming_after_a_full_disk_gives_the_unbroken_run(smoke, tmp_path, monkeypatch):
     config, write = smoke(*SHORT, "train.accumulate=2"), Path.write_bytes
     train(config, tmp_path / "whole")
@@ -135,6 +137,8 @@ def test_fine_tuning_starts_from_the_bundled_model(cli, tmp_path):
     torch.testing.assert_close(list(tuned.parameters()), list(bundled.parameters()), atol=0.003, rtol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.lowest_versions
 def test_a_graph_backbone_trains_predicts_and_exports(cli, tmp_path, crop):
     model = tmp_path / "model.safetensors"
     assert cli("train", "--config", CONFIGS / "graph.yaml", "-o", tmp_path, *SHORT)[0] == 0
