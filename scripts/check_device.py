@@ -45,14 +45,14 @@ def export(device: str) -> None:
 
 def timing(device: str) -> None:
     scan = make_phantom(extent_mm=(350, 420, 420), spacing_zyx=(2.5, 420 / 512, 420 / 512)).scan
-    models = [Detector.load(device=device, precision=precision) for precision in ("float32", "auto")]
-    for model in models[:1] if models[0].precision == models[1].precision else models:
+    models = (Detector.load(device=device, precision=name) for name in ("float32", "auto"))
+    for precision, model in {model.precision: model for model in models}.items():
         seconds = []
         for _ in range(3):
             started = time.perf_counter()
             model(scan)
             seconds.append(time.perf_counter() - started)
-        print(f"{model.precision}: {statistics.median(seconds):.2f} s a scan in memory; the first {seconds[0]:.2f} s")
+        print(f"{precision}: {statistics.median(seconds):.2f} s a scan in memory; the first {seconds[0]:.2f} s")
 
 
 def operators(device: str) -> None:
