@@ -6,11 +6,10 @@ import resource
 import time
 from pathlib import Path
 
-import torch
-
 from nodulenet.datasets import read_dataset
 from nodulenet.io.config_file import load_config
 from nodulenet.model.network import NoduleNet
+from nodulenet.nodule_outputs import TYPE
 from nodulenet.training.data import prepare_data
 from nodulenet.training.objective import Objective
 from nodulenet.training.sampling import PatchSampler
@@ -20,8 +19,9 @@ def measure(path: Path, segment: int, steps: int) -> tuple[float, float]:
     """The process's peak resident gigabytes, and the fastest step's seconds."""
     overrides = ["data.format=phantoms", "train.batch_size=2", f"model.recompute_segment={segment}"]
     config = load_config(path, [*overrides, "train.negative_rois=8"])
-    batch = PatchSampler(prepare_data(config, read_dataset(config.data)).train, config)[0]
-    objective, seconds = Objective(NoduleNet(config.model), config, torch.ones(3)), []
+    sampler = PatchSampler(prepare_data(config, read_dataset(config.data)).train, config)
+    objective = Objective(NoduleNet(config.model), config, [TYPE], [sampler.class_shares(TYPE)])
+    batch, seconds = sampler[0], []
     for _ in range(steps):
         started = time.perf_counter()
         sum(objective(batch, 1.0).values()).backward()
