@@ -8,13 +8,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nodulenet.errors import NoduleNetError
-    from nodulenet.findings import Findings
-    from nodulenet.followup.comparing import compare
+    from nodulenet.base.errors import NoduleNetError
+    from nodulenet.core.findings import Findings
+    from nodulenet.core.nodule import Nodule
+    from nodulenet.core.scan import Scan
+    from nodulenet.followup.tracking import compare
     from nodulenet.inference.detector import Detector
     from nodulenet.io.scans import read_scan
-    from nodulenet.nodule import Nodule
-    from nodulenet.scan import Scan
 
 __version__ = "0.2.0"
 NOTICE = "Research software, not a medical device. Not for clinical decisions."
@@ -23,11 +23,11 @@ __all__ = ["Detector", "Findings", "Nodule", "NoduleNetError", "Scan", "compare"
 # Imported on first use, so that `nodulenet --help` needs no torch and `nodulenet.ops` nothing else.
 _HOMES = {
     "Detector": "inference.detector",
-    "Findings": "findings",
-    "Nodule": "nodule",
-    "NoduleNetError": "errors",
-    "Scan": "scan",
-    "compare": "followup.comparing",
+    "Findings": "core.findings",
+    "Nodule": "core.nodule",
+    "NoduleNetError": "base.errors",
+    "Scan": "core.scan",
+    "compare": "followup.tracking",
     "read_scan": "io.scans",
 }
 

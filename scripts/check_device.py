@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from nodulenet import Detector
+from nodulenet.core.phantom import make_phantom
 from nodulenet.export import export_model
 from nodulenet.inference.detector import volume_tensors
 from nodulenet.ops import layernorm, nms, roi_align
-from nodulenet.phantom import make_phantom
 
 CHEST = (3, (14.0, 9.0), (110.0, 130.0, 190.0), (2.0, 0.9, 1.1))
 

@@ -15,7 +15,7 @@ A config is YAML, and needs only the keys that differ from the defaults below.
 - A path in a file is relative to that file; one on the command line, to the current folder.
 - A misspelt key or a bad value stops the run at once.
 
-This page is made by `scripts/config_reference.py`, from `nodulenet/config.py`."""
+This page is made by `scripts/config_reference.py`, from `nodulenet/core/config.py`."""
 
 if __name__ == "__main__":
     print(INTRODUCTION)

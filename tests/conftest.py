@@ -48,14 +48,14 @@ def detector():
 @pytest.fixture(scope="session")
 def chest():
     """Small, but with lungs that the lung finder accepts."""
-    from nodulenet.phantom import make_phantom
+    from nodulenet.core.phantom import make_phantom
 
     return make_phantom(3, (14, 9), extent_mm=(110, 130, 190), spacing_zyx=(2.0, 0.9, 1.1))
 
 
 @pytest.fixture(scope="session")
 def crop():
-    from nodulenet.phantom import make_phantom
+    from nodulenet.core.phantom import make_phantom
 
     return make_phantom(2, (10,), extent_mm=(48, 60, 90), spacing_zyx=(2.0, 0.8, 1.2))
 

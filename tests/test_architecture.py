@@ -6,12 +6,35 @@ from support.paths import RELEASE_1, ROOT
 
 # A module imports only from itself and from those before it.
 LAYERS = [
-    *("errors", "files", "allocator", "terminal", "output_kinds", "result_folder", "scan", "shape", "nodule"),
-    *("findings", "config", "nodule_outputs", "migration", "phantom", "ops", "ranks", "model", "pipeline", "io"),
-    *("datasets", "inference", "followup", "evaluation", "reporting", "review", "training", "export", "diagnostics"),
-    *("naming", "job", "batch", "comparison", "web", "service", "cli", "__main__"),
+    *(
+        "base",
+        "core",
+        "assessment",
+        "ops",
+        "model",
+        "pipeline",
+        "io",
+        "datasets",
+        "inference",
+        "followup",
+        "evaluation",
+    ),
+    *(
+        "evaluation",
+        "reporting",
+        "results",
+        "review",
+        "training",
+        "export",
+        "diagnostics",
+        "jobs",
+        "web",
+        "service",
+        "cli",
+    ),
+    *("allocator", "batch", "comparison", "__main__"),
 ]
-TENSORS_ONLY = {"ops": {"ops"}, "model": {"ops", "model", "config", "errors", "nodule_outputs"}}
+TENSORS_ONLY = {"ops": {"ops"}, "model": {"ops", "model", "core", "base"}}
 TENSORS_ONLY["pipeline"] = TENSORS_ONLY["model"] | {"pipeline"}
 
 

@@ -8,8 +8,8 @@ import SimpleITK as sitk
 from support.dicom import ct_slices, save
 
 from nodulenet import Findings, NoduleNetError, read_scan
-from nodulenet.output_kinds import KINDS
-from nodulenet.phantom import ellipsoid_share
+from nodulenet.core.output_kinds import KINDS
+from nodulenet.core.phantom import ellipsoid_share
 from nodulenet.reporting.outputs import write_results
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from nodulenet.shape import measure_shape
+from nodulenet.core.shape import measure_shape
 
 
 def fractional_ellipsoid(diameters_zyx, spacing, degrees, offset):

@@ -7,7 +7,8 @@ import traceback
 from collections.abc import Sequence
 
 from nodulenet import __version__
-from nodulenet.allocator import keep_freed_memory
+from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.base.errors import NoduleNetError
 from nodulenet.cli import (
     collect,
     compare,
@@ -24,7 +25,6 @@ from nodulenet.cli import (
     train,
     verify,
 )
-from nodulenet.errors import NoduleNetError
 
 _SCAN_BYTES = 450 << 20  # less than any chest takes
 _COMMANDS = {
@@ -79,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return 1
     except (NoduleNetError, OSError, ImportError) as error:
-        from nodulenet.terminal import say
+        from nodulenet.base.terminal import say
 
         if args.debug:
             traceback.print_exc()

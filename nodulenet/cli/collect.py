@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from nodulenet import NOTICE
-from nodulenet.output_kinds import INDEX
+from nodulenet.core.output_kinds import INDEX
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -12,14 +12,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    from nodulenet.base.terminal import say
     from nodulenet.reporting.cohort import FAILED, collect
-    from nodulenet.terminal import say
 
     outcomes = collect(args.folder)
     unreadable = [outcome for outcome in outcomes if outcome.error]
     for outcome in unreadable:
         say(f"error: {outcome.error}", stderr=True)
-    nodules, failed = sum(len(o.nodules) for o in outcomes), sum(o.status == FAILED for o in outcomes)
+    nodules = sum(len(o.nodules) for o in outcomes)
+    failed = sum(o.status == FAILED for o in outcomes)
     say(f"Scans: {len(outcomes)}; failed: {failed}; nodules: {nodules}. {NOTICE}")
     say(f"Open {(args.folder / INDEX).resolve().as_uri()}")
     return int(bool(unreadable))

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from nodulenet import NOTICE
 from nodulenet.cli import predict
-from nodulenet.output_kinds import FOLLOWUP_FILES
+from nodulenet.core.output_kinds import FOLLOWUP_FILES
 
 if TYPE_CHECKING:
-    from nodulenet.comparison import Comparison
+    from nodulenet.jobs.patients import Comparison
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,8 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def show_comparison(comparison: "Comparison", output: Path) -> int:
+    from nodulenet.base.terminal import say
     from nodulenet.cli.printing import show_followup
-    from nodulenet.terminal import say
 
     for followup in comparison.followups:
         show_followup(followup)
@@ -36,7 +36,7 @@ def run(args: Namespace) -> int:
     detector, options = predict.detector_and_options(args)
 
     from nodulenet.cli.printing import showing_progress
-    from nodulenet.comparison import compare_batch
+    from nodulenet.jobs.patients import compare_batch
 
     with showing_progress() as progress:
         dates = args.dates.split(",") if args.dates else ()

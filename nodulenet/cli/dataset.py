@@ -14,8 +14,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from nodulenet.base.terminal import say
     from nodulenet.review.dataset import make_dataset
-    from nodulenet.terminal import say
 
     summary = make_dataset(args.folder, args.output, args.model)
     for warning in summary.warnings:

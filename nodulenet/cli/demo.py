@@ -18,11 +18,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _follow_up(output: Path, detector: "Detector") -> int:
-    from nodulenet.comparison import compare_batch
-    from nodulenet.job import Options
-    from nodulenet.phantom import make_followup
+    from nodulenet.base.terminal import say
+    from nodulenet.core.phantom import make_followup
+    from nodulenet.jobs.job import Options
+    from nodulenet.jobs.patients import compare_batch
     from nodulenet.reporting.nifti import write_nifti
-    from nodulenet.terminal import say
 
     scans = make_followup()[:2]
     paths = [output / f"{scan.id}.nii.gz" for scan in scans]
@@ -34,13 +34,14 @@ def _follow_up(output: Path, detector: "Detector") -> int:
 
 
 def run(args: Namespace) -> int:
-    from nodulenet.batch import Options
+    from nodulenet.base.terminal import say
+    from nodulenet.core.phantom import make_phantom
     from nodulenet.inference.detector import Detector
-    from nodulenet.phantom import make_phantom
+    from nodulenet.jobs.batch import Options
     from nodulenet.reporting.nifti import write_nifti
-    from nodulenet.terminal import say
 
-    phantom, path = make_phantom(), args.output / "phantom.nii.gz"
+    phantom = make_phantom()
+    path = args.output / "phantom.nii.gz"
     write_nifti(path, phantom.scan.hu, phantom.scan.grid)
     say(f"Generated {path}, with these nodules:")
     for centre, diameter in zip(phantom.centers_mm, phantom.diameters_mm):

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
 
-from nodulenet.files import make_output_folder
+from nodulenet.base.files import make_output_folder
 
 
 def _columns(text: str) -> dict[str, str]:
@@ -38,9 +38,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from nodulenet.base.terminal import say
     from nodulenet.cli.printing import show_evaluation
     from nodulenet.evaluation.summary import difference_in_words, paired_difference, score_tables, summarise
-    from nodulenet.terminal import say
 
     tables = (args.annotations, args.excluded, args.scans, args.columns)
     froc, warnings = score_tables(args.predictions, *tables, args.against)

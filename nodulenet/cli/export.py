@@ -14,8 +14,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from nodulenet.base.terminal import say
     from nodulenet.export import export_model
-    from nodulenet.terminal import say
 
     agreement = export_model(args.output, args.model, args.format, args.native_ops, args.all_outputs)
     say(f"Wrote {args.output}. In a process without nodulenet, {agreement}.")

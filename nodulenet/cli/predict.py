@@ -6,13 +6,13 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nodulenet.allocator import long_lived
-from nodulenet.errors import listing
-from nodulenet.output_kinds import DEFAULT_OUTPUTS, KINDS
+from nodulenet.base.allocator import long_lived
+from nodulenet.base.errors import listing
+from nodulenet.core.output_kinds import DEFAULT_OUTPUTS, KINDS
 
 if TYPE_CHECKING:
-    from nodulenet.batch import Options, Outcome
     from nodulenet.inference.detector import Detector
+    from nodulenet.jobs.batch import Options, Outcome
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -41,10 +41,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def predict_and_show(scans: list[str], output: Path, detector: "Detector", options: "Options", debug: bool) -> int:
-    from nodulenet.batch import predict_batch
+    from nodulenet.base.terminal import say
     from nodulenet.cli.printing import show_outcomes, showing_progress
+    from nodulenet.jobs.batch import predict_batch
     from nodulenet.reporting.cohort import FAILED
-    from nodulenet.terminal import say
 
     def on_failure(outcome: "Outcome") -> None:
         if debug:
@@ -69,7 +69,7 @@ def predict_and_show(scans: list[str], output: Path, detector: "Detector", optio
 def detector_and_options(args: Namespace) -> tuple["Detector", "Options"]:
     with long_lived():
         from nodulenet.inference.detector import Detector
-        from nodulenet.job import Options
+        from nodulenet.jobs.job import Options
 
     detector = Detector.load(args.model, args.device, precision=args.precision)
     threshold = detector.threshold_for(args.threshold, args.false_positives)

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from nodulenet.base.errors import UsageError
 from nodulenet.cli.train import add_config_arguments
-from nodulenet.errors import UsageError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,9 +15,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from nodulenet.base.terminal import say
     from nodulenet.datasets import read_dataset
     from nodulenet.io.config_file import load_config
-    from nodulenet.terminal import say
     from nodulenet.training.preview import draw_preview
     from nodulenet.training.runs import checked_data
 

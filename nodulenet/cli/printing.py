@@ -10,11 +10,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from nodulenet import NOTICE
-from nodulenet.terminal import console, printable, progress_bar, say
+from nodulenet.base.terminal import console, printable, progress_bar, say
 
 if TYPE_CHECKING:
-    from nodulenet.batch import Outcome
     from nodulenet.followup.tracks import FollowUp, Track
+    from nodulenet.jobs.batch import Outcome
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
@@ -48,7 +48,8 @@ def _show_assessment(exam: Mapping[str, Any] | None) -> None:
 
 
 def _track_row(track: "Track") -> list[object]:
-    last, growth = track.entries[-1], track.entries[-1].growth
+    last = track.entries[-1]
+    growth = track.entries[-1].growth
     sizes = " > ".join(f"{entry.nodule.mean_diameter_mm:.1f}" if entry.nodule else "-" for entry in track.entries)
     gain = growth and "{:+.0f} ({:+.0f} to {:+.0f})".format(
         growth.volume_change_percent, *growth.volume_change_interval
@@ -113,7 +114,8 @@ def show_evaluation(summary: dict[str, Any]) -> None:
     names = [f"{g['from_mm']}{'-' + str(g['below_mm']) if g['below_mm'] else '+'} mm\nn={g['nodules']}" for g in sizes]
     rows = []
     for index, rate in enumerate(summary["false_positives_per_scan"]):
-        threshold, (low, high) = summary["thresholds"][index], summary["sensitivity_intervals"][index]
+        threshold = summary["thresholds"][index]
+        (low, high) = summary["sensitivity_intervals"][index]
         overall = [f"{summary['sensitivities'][index]:.3f}", f"{low:.3f}-{high:.3f}", threshold and f"{threshold:.6g}"]
         rows.append([f"{rate:g}", *overall, *(f"{group['sensitivities'][index]:.3f}" for group in sizes)])
     show_table(("FP/scan", "sens.", "95%", "threshold", *names), rows)

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 from pathlib import Path
 
-from nodulenet.errors import UsageError
+from nodulenet.base.errors import UsageError
 
 
 def add_address_arguments(parser: ArgumentParser) -> None:
@@ -37,7 +37,7 @@ def check_extra(*packages: str) -> None:
 def run(args: Namespace) -> None:
     check_extra()
 
-    from nodulenet.terminal import say
+    from nodulenet.base.terminal import say
     from nodulenet.web.app import review_app
     from nodulenet.web.desk import Desk
     from nodulenet.web.server import Address, Server, stop_on_signals

@@ -47,10 +47,8 @@ def run(args: Namespace) -> None:
     settings = node_settings(
         args.config, {key: value for key, value in vars(args).items() if key in NodeSettings.model_fields}
     )
-    address, stopping = (
-        Address(settings.host, settings.port, settings.token, settings.tls_cert, settings.tls_key),
-        threading.Event(),
-    )
+    address = Address(settings.host, settings.port, settings.token, settings.tls_cert, settings.tls_key)
+    stopping = threading.Event()
     stop_on_signals(stopping)
     with Node.running(settings, stopping) as node:
         desk = Desk(settings.output, getpass.getuser(), settings.model, node.on_decision)

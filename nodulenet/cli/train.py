@@ -24,8 +24,8 @@ def run(args: Namespace) -> None:
 
     config = load_config(args.config, args.overrides)  # before torch, so that a slip shows at once
 
+    from nodulenet.base.terminal import say
     from nodulenet.cli.printing import show_evaluation
-    from nodulenet.terminal import say
     from nodulenet.training.runs import cross_validate, train
 
     is_own_config = args.resume and (args.config.parent / "log.jsonl").exists()

@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from nodulenet.errors import UsageError
+from nodulenet.base.errors import UsageError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,9 +25,9 @@ def run(args: Namespace) -> int:
     if bool(args.graph) != bool(args.inputs) or (args.weights and not args.graph):
         raise UsageError("--graph needs --inputs; --inputs and --weights need --graph.")
 
+    from nodulenet.base.terminal import say
     from nodulenet.diagnostics import subjects
     from nodulenet.diagnostics.consistency import verify
-    from nodulenet.terminal import say
 
     if args.graph:
         module, calls = subjects.from_graph(args.graph, args.inputs, args.weights)

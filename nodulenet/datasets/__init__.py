@@ -1,11 +1,11 @@
 """Training data as people have it. Each layout becomes a list of `Record`s."""
 
-from nodulenet.config import DataConfig
+from nodulenet.base.errors import DataError, UsageError
+from nodulenet.core.config import DataConfig
 from nodulenet.datasets.folder import find_table, read_folder
 from nodulenet.datasets.lidc import read_lidc
 from nodulenet.datasets.other_tools import read_monai, read_nndetection
 from nodulenet.datasets.records import Dataset, Record, phantom_dataset
-from nodulenet.errors import DataError, UsageError
 from nodulenet.io.dicom.files import walk
 
 __all__ = ["Dataset", "Record", "read_dataset"]

@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from nodulenet.config import DataConfig
+from nodulenet.base.errors import DataError, listing
+from nodulenet.core.config import DataConfig
 from nodulenet.datasets.records import Dataset, Record
-from nodulenet.errors import DataError, listing
 from nodulenet.io.cases import Case, case_id, find_cases, is_scan_file
 from nodulenet.io.dicom.files import walk
 from nodulenet.io.marks import read_annotations
@@ -77,7 +77,8 @@ def _with_case_list(dataset: Dataset, root: Path, config: DataConfig) -> Dataset
     for record in dataset.records:
         records.setdefault(record.id, []).append(record)
     listed = [_with_row(record, row) for row in rows for record in records.get(row.text("seriesuid"), ())]
-    problems, notes = list(dataset.problems), list(dataset.notes)
+    problems = list(dataset.problems)
+    notes = list(dataset.notes)
     if missing := [row.text("seriesuid") for row in rows if row.text("seriesuid") not in records]:
         problems.append(f"{path.name} lists ids without an image: {listing(missing)}.")
     if len(listed) < len(records):
@@ -102,7 +103,8 @@ def read_folder(root: Path, config: DataConfig) -> Dataset:
         )
         for case, fold in images
     ]
-    problems, notes = [], []
+    problems = []
+    notes = []
     if images and images[0][1] is not None and not find_table(config.excluded, root, "annotations_excluded.csv"):
         notes.append("There is no annotations_excluded.csv, so LUNA16's irrelevant findings count as false.")
     if nodules is None and (bare := [name for name in sorted(ids) if name not in masks]):

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import ndimage
 
-from nodulenet.errors import DataError
+from nodulenet.base.errors import DataError
+from nodulenet.core.nodule import sphere_diameter
+from nodulenet.core.scan import Grid
 from nodulenet.io.marks import Annotation
-from nodulenet.nodule import sphere_diameter
-from nodulenet.scan import Grid
 
 _SIZE_FACTOR = 5  # more than any two ways of measuring differ by, and less than centimetres do
 
@@ -69,7 +69,8 @@ def read_instances(mask: np.ndarray, of_instances: bool, grid: Grid, case: str) 
     values = np.unique(mask[mask != 0])
     if np.any(values < 0) or np.any(values > 65535) or np.any(values % 1 != 0):
         raise DataError(f"{case}: the mask holds values that are not labels from 0 to 65535. Save it as integers.")
-    labels, whole = mask.astype(np.uint16), None
+    labels = mask.astype(np.uint16)
+    whole = None
     if len(values) == 1 and not of_instances:
         whole = describe_instances(labels, grid)[int(values[0])]
         labels = ndimage.label(mask, np.ones((3, 3, 3)))[0].astype(np.uint16)

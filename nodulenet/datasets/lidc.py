@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from nodulenet.config import DataConfig
+from nodulenet.core.config import DataConfig
 from nodulenet.datasets.folder import with_tables
 from nodulenet.datasets.lidc_xml import series_of
 from nodulenet.datasets.records import Dataset, Record
@@ -21,7 +21,8 @@ def read_lidc(root: Path, config: DataConfig) -> Dataset:
     folders: dict[Path, list[Location]] = {}
     for path in paths:
         folders.setdefault(path.parent, []).append(Location(path))
-    records, unread = [], 0
+    records = []
+    unread = 0
     for folder, locations in folders.items():
         files, damaged = read_headers(locations)
         for uid in sorted({file.text("SeriesInstanceUID") for file in files if file.text("Modality") == "CT"}):

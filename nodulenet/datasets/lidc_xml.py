@@ -7,10 +7,10 @@ from xml.etree import ElementTree
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
-from nodulenet.errors import DataError
+from nodulenet.base.errors import DataError
+from nodulenet.core.nodule import sphere_diameter
+from nodulenet.core.scan import Grid
 from nodulenet.io.marks import UNKNOWN_DIAMETER_MM, Annotation, with_derived_values
-from nodulenet.nodule import sphere_diameter
-from nodulenet.scan import Grid
 
 _NAMESPACE = {"": "http://www.nih.gov"}
 
@@ -94,7 +94,8 @@ def _median_ratings(cluster: list[Outline]) -> dict[str, float]:
 
 
 def _marks(path: Path, grid: Grid) -> tuple[list[Outline], list[Annotation]]:
-    outlines, points = [], []
+    outlines = []
+    points = []
     for reader, session in enumerate(_parse(path).findall("readingSession", _NAMESPACE)):
         points += [_point(finding, "locus", grid) for finding in session.findall("nonNodule", _NAMESPACE)]
         for nodule in session.findall("unblindedReadNodule", _NAMESPACE):

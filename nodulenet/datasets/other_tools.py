@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from nodulenet.config import DataConfig
+from nodulenet.base.errors import DataError, UsageError, listing
+from nodulenet.core.config import DataConfig
+from nodulenet.core.scan import RAS_TO_LPS
 from nodulenet.datasets.folder import with_tables
 from nodulenet.datasets.records import ALWAYS_TRAINED, Dataset, Record
-from nodulenet.errors import DataError, UsageError, listing
 from nodulenet.io.cases import case_id, find_cases
 from nodulenet.io.marks import Annotation
-from nodulenet.scan import RAS_TO_LPS
 
 
 def _box_annotation(box: Any, frame: str) -> Annotation:
@@ -27,7 +27,8 @@ def _box_annotation(box: Any, frame: str) -> Annotation:
 def read_monai(root: Path, config: DataConfig) -> Dataset:
     if config.datalist is None:
         raise UsageError("data.format is monai, so data.datalist must name the JSON file.")
-    records, folders = [], []
+    records = []
+    folders = []
     try:
         lists = json.loads(config.datalist.read_bytes())
         for split, items in (("train", lists["training"]), ("val", lists.get("validation", []))):
@@ -83,8 +84,11 @@ def _nndetection_folds(root: Path) -> dict[str, int]:
 
 def read_nndetection(root: Path, config: DataConfig) -> Dataset:
     """Every instance counts as a nodule, whatever its class."""
-    images, labels = root / "raw_splitted" / "imagesTr", root / "raw_splitted" / "labelsTr"
-    records, missing, folds = [], [], _nndetection_folds(root)
+    images = root / "raw_splitted" / "imagesTr"
+    labels = root / "raw_splitted" / "labelsTr"
+    records = []
+    missing = []
+    folds = _nndetection_folds(root)
     for path in sorted(images.glob("*_0000.nii.gz")):
         name = path.name.removesuffix("_0000.nii.gz")
         mask = labels / f"{name}.nii.gz"

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
+from nodulenet.base.errors import DataError
+from nodulenet.core.phantom import Phantom, make_phantom
+from nodulenet.core.scan import Grid, Scan
 from nodulenet.datasets.instances import Drawing, Marks, match_instances, read_instances
 from nodulenet.datasets.lidc_xml import read_consensus
-from nodulenet.errors import DataError
 from nodulenet.io.cases import Case
 from nodulenet.io.marks import Annotation
 from nodulenet.io.scans import naming, read_case
 from nodulenet.io.volumes import open_volume
-from nodulenet.phantom import Phantom, make_phantom
-from nodulenet.scan import Grid, Scan
 
 ALWAYS_TRAINED = -1  # as a fold
 

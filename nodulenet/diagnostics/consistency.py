@@ -12,15 +12,16 @@ from torch import Tensor, nn
 from torch._dynamo.exc import TorchDynamoException
 from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 
-from nodulenet.diagnostics.comparison import GRADIENT, Report, Results, Row, Section, compare
-from nodulenet.errors import UsageError
-from nodulenet.model.recompute import Chain, set_recompute_segment
+from nodulenet.base.errors import UsageError
+from nodulenet.diagnostics.deviations import GRADIENT, Deviation, Report, Results, Section, deviations_of
+from nodulenet.model.recompute import BlockSequence, set_recompute_segment
 from nodulenet.ops import library, use_fallback_ops
 from nodulenet.pipeline.devices import choose_device
 
 BACKENDS = ("fallback", "torchscript", "compile", "recompute", "cuda", "autocast-ops", "autocast")
 HALF_TOLERANCE = 0.1
-FLOAT_FLOOR, HALF_FLOOR = 1e-6, 1e-3
+FLOAT_FLOOR = 1e-6
+HALF_FLOOR = 1e-3
 ATTEMPTS = 4
 REPEATS = 3  # TorchScript optimises only after it has run twice.
 LARGEST_CHANCE = 0.25  # relative
@@ -72,7 +73,8 @@ def _cause(error: Exception) -> str:
 def _ways(backend: str, module: nn.Module, device: torch.device) -> tuple[str, _Way, _Way]:
     """A title, the reference, and what is compared with it."""
     cpu = torch.device("cpu")
-    plain, other = copy.deepcopy(module), copy.deepcopy(module)
+    plain = copy.deepcopy(module)
+    other = copy.deepcopy(module)
     eager = _Way(plain, plain, cpu)
     if backend in ("fallback", "autocast-ops"):
         if not any(isinstance(child, library.OpModule) for child in module.modules()):
@@ -92,7 +94,7 @@ def _ways(backend: str, module: nn.Module, device: torch.device) -> tuple[str, _
         torch.compiler.reset()
         return "torch.compile against eager", eager, _Way(other, torch.compile(other, dynamic=False), cpu)
     if backend == "recompute":
-        if not any(isinstance(child, Chain) for child in module.modules()):
+        if not any(isinstance(child, BlockSequence) for child in module.modules()):
             raise _Unavailable("the module has no chain of blocks to recompute")
         set_recompute_segment(plain, 0)
         set_recompute_segment(other, 2)
@@ -112,17 +114,18 @@ def _ways(backend: str, module: nn.Module, device: torch.device) -> tuple[str, _
 
 
 def _nudged(module: nn.Module, attempt: int) -> dict[str, Tensor]:
-    state, generator = copy.deepcopy(module.state_dict()), torch.Generator().manual_seed(attempt)
+    state = copy.deepcopy(module.state_dict())
+    generator = torch.Generator().manual_seed(attempt)
     for name, parameter in module.named_parameters() if attempt else ():
         state[name] *= 1 + 1e-3 * torch.randn(parameter.shape, generator=generator)
     return state
 
 
-def _worst(rows: Sequence[Row]) -> Row:
+def _worst(rows: Sequence[Deviation]) -> Deviation:
     return max(rows, key=lambda row: (not row.ok, row.problem is not None, row.absolute or 0))
 
 
-def _may_be_chance(runs: Sequence[Row]) -> bool:
+def _may_be_chance(runs: Sequence[Deviation]) -> bool:
     """A gradient that is a little off, and by just as much each time that the same weights are run."""
     first = runs[0]
     if not first.name.startswith(GRADIENT) or any(row.problem or row.ok != first.ok for row in runs):
@@ -140,17 +143,18 @@ def _section(backend: str, module: nn.Module, calls: Sequence[Call], device: tor
     title, reference, other = _ways(backend, module, device)
     limit = {"autocast": None, "autocast-ops": HALF_TOLERANCE}.get(backend, tolerance)
     floor = HALF_FLOOR if other.autocast else FLOAT_FLOOR
-    verdicts: dict[str, Row] = {}
+    verdicts: dict[str, Deviation] = {}
     settled: set[str] = set()  # rows whose mismatch nothing can excuse
     for attempt in range(ATTEMPTS):
         state = _nudged(module, attempt)
         expected = reference.results(state, calls)
         by_name = defaultdict(list)
         for _ in range(REPEATS):
-            for row in compare(expected, other.results(state, calls), limit, floor):
+            for row in deviations_of(expected, other.results(state, calls), limit, floor):
                 by_name[row.name].append(row)
         for name, runs in by_name.items():
-            row, is_chance = _worst(runs), _may_be_chance(runs)
+            row = _worst(runs)
+            is_chance = _may_be_chance(runs)
             is_excused = is_chance and name in verdicts and verdicts[name].ok
             if name not in settled and not is_excused:
                 verdicts[name] = row
@@ -189,7 +193,8 @@ def verify(
     if not calls or not 0 <= tolerance < float("inf"):
         raise UsageError("verify needs the arguments of at least one call, and a tolerance of 0 or more.")
     arguments = [call if isinstance(call, tuple) else (call,) for call in calls] * (2 if len(calls) == 1 else 1)
-    module, chosen = _without_randomness(module), choose_device(device)
+    module = _without_randomness(module)
+    chosen = choose_device(device)
     sections = []
     for backend in backends or BACKENDS:
         try:

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nodulenet.config import InferenceConfig, ModelConfig
-from nodulenet.errors import UsageError
+from nodulenet.base.errors import UsageError
+from nodulenet.core.config import InferenceConfig, ModelConfig
+from nodulenet.core.nodule_outputs import TYPE, Output
+from nodulenet.core.phantom import make_phantom
 from nodulenet.inference.model_file import load_model
 from nodulenet.io.config_file import load_config
 from nodulenet.io.graph_file import read_graph, with_graph_inlined
@@ -19,8 +21,6 @@ from nodulenet.model.backbone import fold_norms
 from nodulenet.model.boxes import box_around
 from nodulenet.model.graph import GraphNetwork, parse_graph
 from nodulenet.model.network import NoduleNet
-from nodulenet.nodule_outputs import TYPE, Output
-from nodulenet.phantom import make_phantom
 from nodulenet.pipeline.refinement import Judge, Outliner
 from nodulenet.pipeline.windows import Windows
 
@@ -38,7 +38,8 @@ class DetectorSteps(nn.Module):
         # Two views and one centring go through all the code that more of them would.
         once = inference.model_copy(update={"views": min(inference.views, 2), "settle": min(inference.settle, 1)})
         windows = Windows(fold_norms(copy.deepcopy(network)), model, once)
-        self.judge, self.outliner = Judge(windows, once), Outliner(windows, model, once, outputs)
+        self.judge = Judge(windows, once)
+        self.outliner = Outliner(windows, model, once, outputs)
         self.voxel_mm = model.spacing_mm
 
     def forward(self, hu: Tensor, rois: Tensor) -> dict[str, Tensor]:
@@ -46,7 +47,8 @@ class DetectorSteps(nn.Module):
         image, early, screening = self.network.look(hu, grain)
         grain = grain[rois[:, 0].long()]
         masks, outputs = self.network.outline(early, image, rois, grain)
-        spacing, candidate = hu.new_full([3], self.voxel_mm), rois[:1] * self.voxel_mm
+        spacing = hu.new_full([3], self.voxel_mm)
+        candidate = rois[:1] * self.voxel_mm
         outlined = self.outliner.named(self.outliner.map(hu[0], spacing, candidate[:, 1:]))
         return {
             "screening": screening,
@@ -97,7 +99,8 @@ def _arrays(path: Path) -> dict[str, Tensor]:
 
 
 def from_graph(path: Path, inputs: Path, weights: Path | None) -> Subject:
-    graph, arrays = parse_graph(read_graph(path)), _arrays(inputs)
+    graph = parse_graph(read_graph(path))
+    arrays = _arrays(inputs)
     if missing := [name for name in graph.inputs if name not in arrays]:
         raise UsageError(f"{inputs}: it has no array for the input '{missing[0]}', only {', '.join(arrays)}.")
     first = [arrays[name] for name in graph.inputs]

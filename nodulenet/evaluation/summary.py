@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from nodulenet.errors import DataError, listing
+from nodulenet.base.errors import DataError, listing
+from nodulenet.base.files import StrPath
 from nodulenet.evaluation.froc import MAX_MARKS, RATES, Froc, match_scan
-from nodulenet.files import StrPath
 from nodulenet.io.marks import read_annotations, read_predictions
 from nodulenet.io.tables import NO_ALIASES, Aliases, nearly_known, read_ids
 
@@ -121,6 +121,8 @@ def paired_difference(old: Froc, new: Froc) -> dict[str, Any]:
 
 
 def difference_in_words(paired: dict[str, Any]) -> str:
-    old, new, (low, high) = paired["other_cpm"], paired["cpm"], paired["difference_interval"]
+    old = paired["other_cpm"]
+    new = paired["cpm"]
+    (low, high) = paired["difference_interval"]
     meaning = "better" if low > 0 else "worse" if high < 0 else "no difference is shown"
     return f"CPM {old:.3f} to {new:.3f}, {new - old:+.3f} (95% interval {low:+.3f} to {high:+.3f}): {meaning}."

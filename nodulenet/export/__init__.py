@@ -3,12 +3,12 @@
 import json
 from pathlib import Path
 
-from nodulenet.errors import NoduleNetError, UsageError
+from nodulenet.base.errors import NoduleNetError, UsageError
+from nodulenet.base.files import StrPath, replacing
+from nodulenet.core.nodule import NODULE_TYPES
 from nodulenet.export.check import Agreement, check_export
 from nodulenet.export.formats import DEFAULT_NAMES, WRITERS, NamedOutputs
-from nodulenet.files import StrPath, replacing
 from nodulenet.inference.model_file import load_model
-from nodulenet.nodule import NODULE_TYPES
 from nodulenet.ops import library, use_fallback_ops
 
 __all__ = ["export_model"]

@@ -11,14 +11,16 @@ import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
 
-from nodulenet.errors import NoduleNetError
+from nodulenet.base.errors import NoduleNetError
+from nodulenet.core.phantom import make_phantom
+from nodulenet.core.scan import Scan
 from nodulenet.export.formats import NamedOutputs
 from nodulenet.inference.detector import volume_tensors
 from nodulenet.inference.model_file import StoredModel
-from nodulenet.phantom import make_phantom
-from nodulenet.scan import Scan
 
-SCORE_TOLERANCE, BOX_TOLERANCE_MM, MASK_TOLERANCE = 1e-4, 0.01, 1e-3
+SCORE_TOLERANCE = 1e-4
+BOX_TOLERANCE_MM = 0.01
+MASK_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ def check_export(
     """Raises unless the export agrees with the detector on `scans`, by default generated ones."""
     scans = scans or _examples(model.card.inference.tile[0] * model.card.model.spacing_mm)
     module = NamedOutputs(model.pipeline())
-    candidates, differences = 0, []
+    candidates = 0
+    differences = []
     for scan, actual in zip(scans, _run_standalone(path, format, library, scans)):
         hu, spacing = volume_tensors(scan.axial())
         with torch.no_grad():

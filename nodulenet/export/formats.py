@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor, nn
 
-from nodulenet.errors import NoduleNetError, UsageError
+from nodulenet.base.errors import NoduleNetError, UsageError
 from nodulenet.pipeline.stages import Pipeline
 
 METADATA_KEY = "nodulenet.json"

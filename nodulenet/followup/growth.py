@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nodulenet.nodule import Nodule
+from nodulenet.core.nodule import Nodule
 
 # The standard deviation of one measurement of an unchanged nodule, by diameter and slice step.
 # scripts/benchmarks/followup.py measures these. They are rounded up, and to no less than 0.05 and 0.2 mm.
-_DIAMETERS_MM, _STEPS_MM = (5, 7, 12, 20), (1.25, 3, 5)
+_DIAMETERS_MM = (5, 7, 12, 20)
+_STEPS_MM = (1.25, 3, 5)
 _LOG_VOLUME_SD = ((0.05, 0.09, 0.25), (0.05, 0.05, 0.16), (0.05, 0.05, 0.10), (0.12, 0.12, 0.15))
 _MEAN_DIAMETER_SD_MM = ((0.2, 0.2, 0.6), (0.2, 0.2, 0.6), (0.2, 0.2, 0.6), (1.0, 1.0, 1.1))
 OTHER_PROTOCOL = 1.5  # times the noise
@@ -43,10 +44,8 @@ def volume_noise(diameter_mm: float, step_mm: float) -> float:
 
 def growth_between(earlier: Nodule, later: Nodule, days: int, steps_mm: Interval, same_protocol: bool = True) -> Growth:
     """`steps_mm` are the two scans' slice steps."""
-    measured, factor = (
-        list(zip((earlier.diameter_mm, later.diameter_mm), steps_mm)),
-        1 if same_protocol else OTHER_PROTOCOL,
-    )
+    measured = list(zip((earlier.diameter_mm, later.diameter_mm), steps_mm))
+    factor = 1 if same_protocol else OTHER_PROTOCOL
     volume_margin, diameter_margin = (
         _INTERVAL_SDS * factor * math.hypot(*(_looked_up(table, *each) for each in measured))
         for table in (_LOG_VOLUME_SD, _MEAN_DIAMETER_SD_MM)

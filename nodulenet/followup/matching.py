@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from nodulenet.core.nodule import Nodule
 from nodulenet.followup.registration import Mapping
-from nodulenet.nodule import Nodule
 
 SLACK_MM = 5.0  # how far off registration may be
 
@@ -55,7 +55,8 @@ def chains_of(scans: Sequence[Sequence[Nodule]], mappings: Sequence[Mapping]) ->
         places = mappings[index - 1].forward(places) if index else places
         pairs = _pairs(places, np.array([chain.latest.diameter_mm for chain in chains]), nodules)
         for row, column in pairs:
-            chains[row].nodules[index], places[row] = nodules[column], nodules[column].center_mm
+            chains[row].nodules[index] = nodules[column]
+            places[row] = nodules[column].center_mm
         matched = {column for _, column in pairs}
         unmatched = [nodule for column, nodule in enumerate(nodules) if column not in matched]
         chains += [Chain({index: nodule}) for nodule in unmatched]

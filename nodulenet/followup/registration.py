@@ -7,14 +7,15 @@ import SimpleITK as sitk
 from numpy.typing import ArrayLike
 from scipy import ndimage
 
-from nodulenet.errors import NoduleNetError
-from nodulenet.scan import Grid, Scan
+from nodulenet.base.errors import NoduleNetError
+from nodulenet.core.scan import Grid, Scan
 
 CELL_MM = 4.0
 _WINDOW_HU = (-1000.0, 200.0)
 _MARGIN_CELLS = 6
 # The correlation of the lungs' vessels. docs/followup.md gives what one patient, and what two, come to.
-REFUSED_BELOW, DOUBTED_BELOW = 0.1, 0.3
+REFUSED_BELOW = 0.1
+DOUBTED_BELOW = 0.3
 
 
 class RegistrationError(NoduleNetError):
@@ -69,7 +70,8 @@ def _upright(image: sitk.Image, outside: float = 0.0) -> sitk.Image:
     grid = Grid.of_itk(image)
     corners = grid.to_world(np.indices((2, 2, 2)).reshape(3, -1).T * grid.shape)
     size = np.maximum(np.ptp(corners, axis=0) / (2 * CELL_MM), 1).round().astype(int).tolist()
-    origin, spacing = (corners.min(0) + CELL_MM).tolist(), [2 * CELL_MM] * 3
+    origin = (corners.min(0) + CELL_MM).tolist()
+    spacing = [2 * CELL_MM] * 3
     return sitk.Resample(
         image, size, sitk.Transform(), sitk.sitkLinear, origin, spacing, np.eye(3).ravel().tolist(), outside
     )
@@ -90,7 +92,8 @@ def _best_shift(fixed: Sketch, moving: Sketch) -> np.ndarray:
 
 
 def _affine(fixed: Sketch, moving: Sketch) -> sitk.AffineTransform:
-    transform, grid = sitk.AffineTransform(3), Grid.of_itk(fixed.image)
+    transform = sitk.AffineTransform(3)
+    grid = Grid.of_itk(fixed.image)
     transform.SetCenter(grid.to_world(np.divide(grid.shape, 2)).tolist())
     transform.SetTranslation(_best_shift(fixed, moving).tolist())
     method = sitk.ImageRegistrationMethod()

@@ -4,11 +4,14 @@ from dataclasses import asdict, dataclass
 from datetime import date
 from typing import Any
 
-from nodulenet.findings import Findings
+from nodulenet.core.findings import Findings
+from nodulenet.core.nodule import Nodule, Point
 from nodulenet.followup.growth import Growth
-from nodulenet.nodule import Nodule, Point
 
-BASELINE, NEW, RESOLVED, NOT_COVERED = "baseline", "new", "resolved", "not covered"
+BASELINE = "baseline"
+NEW = "new"
+RESOLVED = "resolved"
+NOT_COVERED = "not covered"
 ABSENT = "absent"  # It was looked for, and had not come yet. Tables have no row for that.
 _MOST_TELLING_FIRST = ("growing", NEW, NOT_COVERED, "shrinking", RESOLVED, BASELINE, "stable")
 
@@ -30,7 +33,8 @@ class Entry:
     def in_words(self) -> str | None:
         if self.growth is None:
             return self.change if self.change == NEW else None
-        growth, (low, high) = self.growth, self.growth.volume_change_interval
+        growth = self.growth
+        (low, high) = self.growth.volume_change_interval
         volume = f"volume {growth.volume_change_percent:+.0f}% ({low:+.0f} to {high:+.0f}) in {growth.days} days"
         if self.change == "growing" and growth.doubling_days:
             return f"growing, {volume}; doubling time {growth.doubling_days:.0f} days"

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from nodulenet.core.nodule import Nodule
+from nodulenet.core.scan import Grid, Scan
 from nodulenet.io.checks import CHECK_SPACING
-from nodulenet.nodule import Nodule
-from nodulenet.scan import Grid, Scan
 
 SIDES = ("left", "right")
 _NARROWEST_PAIR_MM = 170
@@ -46,7 +46,9 @@ class LungMask:
     """Each lung's share of coarse cells, which a call turns into labels on the scan's own grid: 1 left, 2 right."""
 
     def __init__(self, shares: np.ndarray, cell_mm: float, grid: Grid) -> None:
-        self.shares, self.cell_mm, self.grid = shares, cell_mm, grid
+        self.shares = shares
+        self.cell_mm = cell_mm
+        self.grid = grid
 
     def __call__(self) -> np.ndarray:
         axial = self.grid.axial()
@@ -64,7 +66,8 @@ class LungMask:
 
 class Coverage:
     def __init__(self, shares: np.ndarray, cell_mm: float, scan: Scan) -> None:
-        self.axial, self.cell_ml = scan.axial(), cell_mm**3 / 1000
+        self.axial = scan.axial()
+        self.cell_ml = cell_mm**3 / 1000
         self.cells = self.axial.grid.isotropic(cell_mm)
         shares = shares[(slice(None), *map(slice, self.cells.shape))]
         shares = shares if len(shares) == len(SIDES) else _split_at_midline(shares[0], self.cells, self.axial)
@@ -78,7 +81,8 @@ class Coverage:
 
     def side_of(self, center_mm: np.ndarray, diameter_mm: float) -> str | None:
         """By the lung around the point, the nearest counting the most. None if there is no lung near."""
-        centre, reach = self.cells.to_voxels(center_mm), (diameter_mm / 2 + 25) / self.mask.cell_mm
+        centre = self.cells.to_voxels(center_mm)
+        reach = (diameter_mm / 2 + 25) / self.mask.cell_mm
         low = np.maximum(centre - reach, 0).astype(int)
         region = tuple(map(slice, low, np.maximum(centre + reach + 1, 0).astype(int)))
         votes = {}

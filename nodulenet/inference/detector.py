@@ -11,19 +11,19 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from nodulenet.errors import ModelError, UsageError
-from nodulenet.files import StrPath
-from nodulenet.findings import Findings
+from nodulenet.base.errors import ModelError, UsageError
+from nodulenet.base.files import StrPath
+from nodulenet.core.findings import Findings
+from nodulenet.core.nodule import Nodule
+from nodulenet.core.scan import Scan
 from nodulenet.inference.coverage import Coverage
 from nodulenet.inference.measuring import border_warnings, measure_nodule
 from nodulenet.inference.model_file import StoredModel, load_model
 from nodulenet.inference.points import same_nodule_warnings, sort_out
 from nodulenet.io.scans import read_scan
-from nodulenet.nodule import Nodule
 from nodulenet.pipeline.devices import choose_device, choose_precision
 from nodulenet.pipeline.pointing import outline_at
 from nodulenet.pipeline.stages import within_memory
-from nodulenet.scan import Scan
 
 _NO_LUNGS = "No lungs were found, as in a crop, so the whole volume was searched."
 _CROWDED = "There are so many findings that some may be missing: the model keeps a limited number of candidates."
@@ -138,10 +138,12 @@ class Detector:
 
         A nodule's label is its point's number, from 1. Points with none are in the findings' `unmeasured`.
         """
-        scan, given = read_scan(scan), np.asarray(points, float)
+        scan = read_scan(scan)
+        given = np.asarray(points, float)
         if (given.size and given.shape[-1] != 3) or not np.isfinite(given).all():
             raise UsageError("Points are rows of three finite numbers: x, y and z in LPS millimetres.")
-        given, axial = given.reshape(-1, 3), scan.grid.axial()
+        given = given.reshape(-1, 3)
+        axial = scan.grid.axial()
         inside = np.flatnonzero(axial.contains(given))
         places = torch.from_numpy(axial.to_voxels(given[inside]) * axial.spacing).float().to(self.device)
         found = self._run(scan, lambda hu, spacing: outline_at(self.pipeline, hu, spacing, places, reach_mm), progress)
@@ -158,7 +160,8 @@ class Detector:
     def lung_cells(self, scan: Scan, cell_mm: float) -> np.ndarray:
         """Which cells of `scan.axial().grid.isotropic(cell_mm)` are lung."""
         shares = self._run(scan, lambda hu, spacing: {"lungs": self.pipeline.lungs(hu, spacing)}, lambda stage: None)
-        is_lung, shape = shares["lungs"].sum(0) > 0.5, scan.grid.axial().isotropic(cell_mm).shape
+        is_lung = shares["lungs"].sum(0) > 0.5
+        shape = scan.grid.axial().isotropic(cell_mm).shape
         scale = cell_mm / self.pipeline.lungs.cell_mm
         cells = [
             np.minimum((np.arange(side) + 0.5) * scale, own - 1).astype(int) for side, own in zip(shape, is_lung.shape)

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from nodulenet.core.nodule import Nodule, sphere_diameter
+from nodulenet.core.nodule_outputs import BUILT_IN, TYPE
+from nodulenet.core.scan import Scan
+from nodulenet.core.shape import measure_shape
 from nodulenet.inference.coverage import Coverage
 from nodulenet.inference.model_file import ModelCard
-from nodulenet.nodule import Nodule, sphere_diameter
-from nodulenet.nodule_outputs import BUILT_IN, TYPE
 from nodulenet.ops import roi_align
-from nodulenet.scan import Scan
-from nodulenet.shape import measure_shape
 
 
 def _voxel_mask(box: np.ndarray, shares: np.ndarray, count: int, scan: Scan) -> tuple[np.ndarray, np.ndarray]:
@@ -21,7 +21,8 @@ def _voxel_mask(box: np.ndarray, shares: np.ndarray, count: int, scan: Scan) -> 
     low = np.clip(np.floor(box[:3]), 0, np.subtract(axial.shape, 1))
     high = np.clip(np.ceil(box[3:]), low + 1, axial.shape)
     roi = (np.stack([low, high]) - box[:3]) * shares.shape / (box[3:] - box[:3]) + 1
-    padded, size = torch.from_numpy(np.pad(shares, 1))[None, None], (high - low).astype(int).tolist()
+    padded = torch.from_numpy(np.pad(shares, 1))[None, None]
+    size = (high - low).astype(int).tolist()
     filled = roi_align(padded, torch.tensor([[0, *roi.ravel()]]), size, 1.0, 0).numpy().ravel()
     mask = np.zeros(size, bool)
     mask.flat[np.argsort(-filled, kind="stable")[: max(count, 1)]] = True
@@ -38,7 +39,8 @@ def border_warnings(nodules: tuple[Nodule, ...], shape: tuple[int, ...]) -> tupl
 
 def _said_of(row: Mapping[str, np.ndarray], card: ModelCard) -> dict[str, Any]:
     values = {output.name: output.value(row[output.name]) for output in card.outputs}
-    kind, has_types = values.pop(TYPE.name), card.calibration.has_types
+    kind = values.pop(TYPE.name)
+    has_types = card.calibration.has_types
     return {
         "probability": float(row["scores"]),
         "type": kind if has_types else None,
@@ -53,7 +55,9 @@ def measure_nodule(
     scan: Scan, coverage: Coverage, card: ModelCard, label: int, row: Mapping[str, np.ndarray]
 ) -> Nodule:
     """The row's box is in the voxels of `scan.axial()`, and its mask holds probabilities over that box."""
-    axial, box, shares = scan.grid.axial(), row["boxes"].astype(float), row["masks"]
+    axial = scan.grid.axial()
+    box = row["boxes"].astype(float)
+    shares = row["masks"]
     cell = (box[3:] - box[:3]) / shares.shape
     shape = measure_shape(shares, cell * axial.spacing)
     weights = shares.astype(float) ** 2 + 1e-12

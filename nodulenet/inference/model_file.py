@@ -11,13 +11,13 @@ import safetensors.torch
 import torch
 
 from nodulenet import NOTICE, __version__
-from nodulenet.config import Calibration, InferenceConfig, ModelConfig, Settings
-from nodulenet.errors import ModelError, UsageError
-from nodulenet.files import StrPath, replacing
-from nodulenet.migration import card_from_format_1, weights_from_format_1
+from nodulenet.base.errors import ModelError, UsageError
+from nodulenet.base.files import StrPath, replacing
+from nodulenet.base.migration import card_from_format_1, weights_from_format_1
+from nodulenet.core.config import Calibration, InferenceConfig, ModelConfig, Settings
+from nodulenet.core.nodule_outputs import TYPE, Output
 from nodulenet.model.lung_net import LungNet
 from nodulenet.model.network import NoduleNet
-from nodulenet.nodule_outputs import TYPE, Output
 from nodulenet.pipeline.stages import Pipeline
 
 FORMAT_VERSION = 2
@@ -104,11 +104,13 @@ def load_model(path: StrPath | None = None, layer_norm: str = "fused") -> Stored
         if content.pop("weights_sha256") != weights_digest(weights):
             raise ValueError("its weights do not match their checksum")
         if content["format_version"] == 1:
-            content, weights = card_from_format_1(content), weights_from_format_1(weights)
+            content = card_from_format_1(content)
+            weights = weights_from_format_1(weights)
         content["model"]["layer_norm"] = layer_norm
         card = ModelCard.model_validate(content)
         with torch.random.fork_rng([]):  # The first weights are thrown away; they must not move the caller's seed.
-            network, lungs = NoduleNet(card.model, card.outputs), LungNet().eval() if card.has_lung_net else None
+            network = NoduleNet(card.model, card.outputs)
+            lungs = LungNet().eval() if card.has_lung_net else None
         if lungs:
             lungs.load_state_dict({name: weights.pop(_LUNGS + name) for name in lungs.state_dict()})
         network.load_state_dict(weights)

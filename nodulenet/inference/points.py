@@ -6,8 +6,8 @@ from itertools import combinations
 
 import numpy as np
 
-from nodulenet.nodule import Nodule, Unmeasured, as_point
-from nodulenet.scan import Scan
+from nodulenet.core.nodule import Nodule, Unmeasured, as_point
+from nodulenet.core.scan import Scan
 
 _FAINTEST_HU = 70
 _SMALLEST_MM = 1.5
@@ -40,7 +40,8 @@ def sort_out(
 ) -> tuple[tuple[Nodule, ...], tuple[Unmeasured, ...]]:
     """A nodule's label is its point's number. Points outside the scan have none among `outlined`."""
     by_label = {nodule.label: nodule for nodule in outlined}
-    nodules, unmeasured = [], []
+    nodules = []
+    unmeasured = []
     for label, point in enumerate(points, 1):
         if label not in by_label:
             unmeasured.append(Unmeasured(label, as_point(point), "it is outside the scan"))

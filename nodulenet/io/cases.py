@@ -7,13 +7,13 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nodulenet.errors import ScanError, listing, quoted
+from nodulenet.base.errors import ScanError, listing, quoted
+from nodulenet.core.output_kinds import RESULT_FILES
+from nodulenet.core.result_folder import is_result
 from nodulenet.io.dicom.files import DicomFile, Location, is_zip, read_headers, walk, zip_members
 from nodulenet.io.dicom.studies import Study, find_studies, short_digest
 from nodulenet.io.itk_files import data_file
 from nodulenet.io.volumes import SUFFIXES, volume_suffix
-from nodulenet.output_kinds import RESULT_FILES
-from nodulenet.result_folder import is_result
 
 _UNREAD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".7z", ".rar", ".hdr", ".mnc", ".mgz")
 _LUNA16_LUNGS = "seg-lungs-LUNA16"
@@ -91,9 +91,12 @@ def _dicom_cases(path: Path, locations: list[Location], series: str | None, alon
     is_only = len(found.studies) == 1
     cases = []
     for study in found.studies:
-        name, home, folders = case_id(path), path, study.folders
+        name = case_id(path)
+        home = path
+        folders = study.folders
         if (own := _own_folder(study, path, studies_below)) and not (is_only and alone):
-            name, home = own.name, own if path.is_dir() else path
+            name = own.name
+            home = own if path.is_dir() else path
         elif not is_only:
             name = f"{name}_{short_digest(study.uid + study.patient)}"
         case = Case(

@@ -4,8 +4,8 @@ from math import prod
 
 import numpy as np
 
-from nodulenet.errors import ScanError
-from nodulenet.scan import Grid
+from nodulenet.base.errors import ScanError
+from nodulenet.core.scan import Grid
 
 MAX_VOXELS = 2**31  # twice a whole body at 512 x 512 x 4,000
 MAX_EXTENT_MM = 4000

@@ -8,9 +8,9 @@ from typing import Any
 import pydantic
 import yaml
 
-from nodulenet.config import CONFIG_VERSION, Config
-from nodulenet.errors import UsageError
-from nodulenet.files import StrPath, write_text
+from nodulenet.base.errors import UsageError
+from nodulenet.base.files import StrPath, write_text
+from nodulenet.core.config import CONFIG_VERSION, Config
 
 _PATH_KEYS = {
     "data": ("root", "annotations", "excluded", "rejected", "cases", "datalist", "cache"),

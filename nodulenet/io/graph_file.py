@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from nodulenet.config import Config
-from nodulenet.errors import UsageError
+from nodulenet.base.errors import UsageError
+from nodulenet.core.config import Config
 
 
 def read_graph(path: Path) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from nodulenet.errors import ScanError
-from nodulenet.scan import AIR_HU, Grid
+from nodulenet.base.errors import ScanError
+from nodulenet.core.scan import AIR_HU, Grid
 
 _NARROWEST_BODY_MM = 120
 _HIGHEST_TISSUE_HU = 4000
@@ -33,7 +33,8 @@ def _without_wrapped_padding(values: np.ndarray) -> np.ndarray:
 def _fault(sample: np.ndarray, low: float, is_body: bool) -> str | None:
     # A scanner pads with one constant, which may pass for air.
     unpadded = sample[sample > low] if np.any(sample > low) else sample
-    lung, raised_tissue = _share(unpadded, -980, -400), _share(unpadded, 850, 1200)
+    lung = _share(unpadded, -980, -400)
+    raised_tissue = _share(unpadded, 850, 1200)
     if raised_tissue > max(0.05, 2 * lung) or (low > -300 and np.percentile(unpadded, 90) > 700):
         return "it seems to be offset by 1024"
     if np.percentile(unpadded, 90) < -700 and np.percentile(unpadded, 25) < -1200:
@@ -64,10 +65,12 @@ def as_hounsfield(values: np.ndarray, grid: Grid) -> tuple[np.ndarray, tuple[str
     if values.dtype.kind not in "iuf":
         raise ScanError(f"its voxels are {values.dtype}, not plain numbers. Give a CT in Hounsfield units.")
     values = _without_wrapped_padding(values)
-    low, high = float(values.min()), float(values.max())
+    low = float(values.min())
+    high = float(values.max())
     if not np.isfinite([low, high]).all():
         raise ScanError("it holds NaN or infinite values. Replace them, with -1024 (air) outside the body.")
-    axial, sample = grid.axial(), _sample(values)
+    axial = grid.axial()
+    sample = _sample(values)
     is_body = bool((axial.spacing * axial.shape)[1:].min() >= _NARROWEST_BODY_MM)
     if fault := _fault(sample, low, is_body):
         raise ScanError(

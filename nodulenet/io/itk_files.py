@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from nodulenet.errors import ScanError
+from nodulenet.base.errors import ScanError
+from nodulenet.core.scan import Grid
 from nodulenet.io.checks import check_dimensions
 from nodulenet.io.volume_file import TRUNCATED, VolumeFile
-from nodulenet.scan import Grid
 
 _MM_IN = {"mm": 1.0, "millimeter": 1.0, "cm": 10.0, "centimeter": 10.0, "m": 1e3, "meter": 1e3}
 _MM_IN |= dict.fromkeys(("um", "µm", "μm", "micron", "micrometer"), 1e-3)

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nodulenet.core.nodule import NODULE_TYPES, Point
 from nodulenet.io.tables import NO_ALIASES, YES_OR_NO, Aliases, Row, plain_name, read_table
-from nodulenet.nodule import NODULE_TYPES, Point
 
 POSITION_COLUMNS = ("seriesuid", "coordX", "coordY", "coordZ")
 UNKNOWN_DIAMETER_MM = 10.0

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from nodulenet.errors import ScanError
+from nodulenet.base.errors import ScanError
+from nodulenet.core.scan import RAS_TO_LPS, Grid
 from nodulenet.io.checks import check_dimensions
 from nodulenet.io.volume_file import TRUNCATED, VolumeFile, is_placeholder
-from nodulenet.scan import RAS_TO_LPS, Grid
 
 
 def _to_mm(header: Any) -> float:
@@ -38,7 +38,8 @@ def _against_pixdim(sform: Grid, pixdim: np.ndarray) -> tuple[Grid, tuple[str, .
 def _geometry(header: Any) -> tuple[Grid, tuple[str, ...]]:
     """The sform comes first, as the standard's own library has it; it alone can hold a sheared grid."""
     header["pixdim"] = [-1 if header["pixdim"][0] < 0 else 1, *np.abs(header["pixdim"][1:])]
-    sform, qform = _grid(header, header.get_sform(coded=True)[0]), _grid(header, header.get_qform(coded=True)[0])
+    sform = _grid(header, header.get_sform(coded=True)[0])
+    qform = _grid(header, header.get_qform(coded=True)[0])
     if sform and qform and not sform.matches(qform):
         if is_placeholder(sform) and not is_placeholder(qform):
             return qform, ("The file's sform and qform disagree; the sform is a placeholder, so the qform was used.",)
@@ -73,7 +74,8 @@ def open_nifti(path: Path) -> VolumeFile:
         check_dimensions(tuple(int(size) for size in header.get_data_shape()))
         grid, warnings = _geometry(header)
         scaling = [None if value is None else np.float32(value) for value in header.get_slope_inter()]
-        dtype, offset = header.get_data_dtype(), max(header.get_data_offset(), kind.single_vox_offset)
+        dtype = header.get_data_dtype()
+        offset = max(header.get_data_offset(), kind.single_vox_offset)
     except (OSError, EOFError, zlib.error, ValueError, KeyError, nibabel.spatialimages.HeaderDataError) as error:
         raise ScanError(f"it is not a readable NIfTI file ({error}). Copy or export it again.") from error
 

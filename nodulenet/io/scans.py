@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nodulenet.errors import ScanError, listing
+from nodulenet.base.errors import ScanError, listing
+from nodulenet.core.scan import Scan
 from nodulenet.io.cases import Case, find_cases
 from nodulenet.io.checks import check_grid, grid_warnings
 from nodulenet.io.dicom.files import read_headers
 from nodulenet.io.hounsfield import as_hounsfield
 from nodulenet.io.itk_files import itk_grid
 from nodulenet.io.volumes import open_volume
-from nodulenet.scan import Scan
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from types import MappingProxyType
 
-from nodulenet.errors import DataError
+from nodulenet.base.errors import DataError
 from nodulenet.io.volumes import volume_suffix
 
 Aliases = Mapping[str, str]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nodulenet.scan import Grid
+from nodulenet.core.scan import Grid
 
 TRUNCATED = "its voxels cannot be read, so it is truncated or damaged ({}). Copy or export it again."
 

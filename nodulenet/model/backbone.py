@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from nodulenet.model.recompute import Chain
+from nodulenet.model.recompute import BlockSequence
 from nodulenet.ops.convolution import WinogradConv3d, suits_winograd
 
 EARLY_STRIDE = 2
@@ -49,9 +49,12 @@ class Block(nn.Module):
         conv = fuse_conv_bn_eval(self.conv, self.norm, isinstance(self.conv, nn.ConvTranspose3d))  # type: ignore[type-var]
         if self.shortcut:
             conv.get_parameter("weight")[:, :, 1, 1, 1].diagonal().add_(1)
-        self.conv, self.norm, self.shortcut = conv, nn.Identity(), False
+        self.conv = conv
+        self.norm = nn.Identity()
+        self.shortcut = False
         if suits_winograd(conv):
-            self.conv, self.activation = WinogradConv3d(conv, relu=True), nn.Identity()
+            self.conv = WinogradConv3d(conv, relu=True)
+            self.activation = nn.Identity()
 
 
 def use_channels_last(network: nn.Module) -> None:
@@ -79,8 +82,8 @@ def _residual_blocks(width: int, count: int) -> list[Block]:
 class UpStage(nn.Module):
     def __init__(self, coarse_width: int, width: int, depth: int) -> None:
         super().__init__()
-        self.up = Chain(Block(nn.ConvTranspose3d(coarse_width, width, 2, stride=2, bias=False)))
-        self.refine = Chain(*_residual_blocks(width, depth))
+        self.up = BlockSequence(Block(nn.ConvTranspose3d(coarse_width, width, 2, stride=2, bias=False)))
+        self.refine = BlockSequence(*_residual_blocks(width, depth))
 
     def forward(self, coarse: Tensor, skip: Tensor) -> Tensor:
         return self.refine(self.up(coarse) + skip)
@@ -92,9 +95,9 @@ class UNet(Backbone):
     def __init__(self, widths: tuple[int, ...], depths: tuple[int, ...], decoder_depth: int) -> None:
         super().__init__()
         first = Block(nn.Conv3d(1, widths[0], 4, stride=2, padding=1, bias=False))
-        self.stem = Chain(first, *_residual_blocks(widths[0], depths[0]))
+        self.stem = BlockSequence(first, *_residual_blocks(widths[0], depths[0]))
         self.encoder = nn.ModuleList(
-            Chain(Block(nn.Conv3d(finer, width, 2, stride=2, bias=False)), *_residual_blocks(width, depth))
+            BlockSequence(Block(nn.Conv3d(finer, width, 2, stride=2, bias=False)), *_residual_blocks(width, depth))
             for finer, width, depth in zip(widths, widths[1:], depths[1:])
         )
         levels = range(1, len(widths) - 1)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nodulenet.errors import UsageError
+from nodulenet.base.errors import UsageError
 from nodulenet.model.graph_layers import LAYERS, Add, Concatenate, Single, build_layer
 
 
@@ -19,7 +19,7 @@ class GraphError(UsageError):
 
 
 @dataclass(frozen=True)
-class Node:
+class GraphNode:
     id: str
     type: str
     args: dict[str, Any]
@@ -28,7 +28,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
-    nodes: dict[str, Node]  # each after its sources
+    nodes: dict[str, GraphNode]  # each after its sources
     inputs: list[str]
     outputs: list[str]
 
@@ -41,19 +41,21 @@ class Graph:
         return found
 
 
-def _nodes(graph: Any) -> dict[str, Node]:
-    nodes: dict[str, Node] = {}
+def _nodes(graph: Any) -> dict[str, GraphNode]:
+    nodes: dict[str, GraphNode] = {}
     for entry in graph["nodes"]:
-        name, types = str(entry["id"]), ["Input", *LAYERS]
+        name = str(entry["id"])
+        types = ["Input", *LAYERS]
         if name in nodes:
             raise GraphError(name, "its id is used twice.")
         kind = next((kind for kind in types if kind.lower() == str(entry.get("type")).lower()), None)
         if kind is None:
             nearest = difflib.get_close_matches(str(entry.get("type")), types, 1, 0)[0]
             raise GraphError(name, f"its type '{entry.get('type')}' is unknown; did you mean '{nearest}'?")
-        nodes[name] = Node(name, kind, dict(entry.get("args") or {}), [])
+        nodes[name] = GraphNode(name, kind, dict(entry.get("args") or {}), [])
     for edge in graph["edges"]:
-        source, target = str(edge["src"]), str(edge["tgt"])
+        source = str(edge["src"])
+        target = str(edge["tgt"])
         for name in (source, target):
             if name not in nodes:
                 raise GraphError(name, f"it does not exist, but an edge runs from '{source}' to '{target}'.")
@@ -63,7 +65,9 @@ def _nodes(graph: Any) -> dict[str, Node]:
 
 def parse_graph(graph: Any) -> Graph:
     try:
-        nodes, inputs, outputs = _nodes(graph), list(map(str, graph["inputs"])), list(map(str, graph["outputs"]))
+        nodes = _nodes(graph)
+        inputs = list(map(str, graph["inputs"]))
+        outputs = list(map(str, graph["outputs"]))
     except (KeyError, TypeError, ValueError) as error:
         raise UsageError(
             f"A graph needs nodes (id, type, args), edges (src, tgt), inputs and outputs ({error!r})."
@@ -133,7 +137,8 @@ class GraphNetwork(nn.Module):
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """From tensors named `ID.weight`, `ID.bias`, `ID.running_mean` and so on. Every parameter must be given."""
-        state, parameters = self.state_dict(), dict(self.named_parameters())
+        state = self.state_dict()
+        parameters = dict(self.named_parameters())
         for name, tensor in weights.items():
             node, _, part = name.rpartition(".")
             key = f"nodes.{_key(node)}.layer.{part}"

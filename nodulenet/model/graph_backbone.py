@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nodulenet.errors import UsageError
+from nodulenet.base.errors import UsageError
 from nodulenet.model.backbone import EARLY_STRIDE, SCREENING_STRIDE, Backbone
 from nodulenet.model.graph import Graph, GraphError, GraphNetwork, parse_graph
 from nodulenet.model.graph_layers import ACTIVATIONS
@@ -32,7 +32,8 @@ def _reach(graph: Graph, network: GraphNetwork, strides: dict[str, int]) -> dict
             reach[name] += (1 if layer.mode == "nearest" else 2) * strides[node.sources[0]]
         elif layer is not None and hasattr(layer, "kernel_size"):
             span = (_largest(layer.kernel_size) - 1) * _largest(getattr(layer, "dilation", 1))
-            before, after = strides[node.sources[0]], strides[name]
+            before = strides[node.sources[0]]
+            after = strides[name]
             padding = span // 2 if isinstance(layer.padding, str) else _largest(layer.padding)
             reach[name] += (
                 span * after + before

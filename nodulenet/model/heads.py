@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nodulenet.config import ModelConfig
+from nodulenet.core.config import ModelConfig
 from nodulenet.model.backbone import EARLY_STRIDE, SCREENING_STRIDE
 from nodulenet.model.boxes import box_around, centres_of, sizes_of
 from nodulenet.model.norms import ChannelNorm
-from nodulenet.model.recompute import Chain
+from nodulenet.model.recompute import BlockSequence
 from nodulenet.ops import ROIAlign3D, float_function, to_float32
 
 
@@ -93,7 +93,7 @@ class RoIHead(nn.Module):
         self.stride = EARLY_STRIDE
         self.side = config.roi_size * EARLY_STRIDE
         self.pool = ROIAlign3D(config.roi_size, 1 / EARLY_STRIDE, 1)
-        self.trunk = Chain(
+        self.trunk = BlockSequence(
             head_block(early_width, fine, config),
             head_block(fine, fine, config),
             head_block(fine, middle, config, stride=2),
@@ -123,14 +123,14 @@ class MaskHead(nn.Module):
         width = config.mask_width
         self.pool_features = ROIAlign3D(config.mask_size // 2, 1 / EARLY_STRIDE, 1)
         self.pool_image = ROIAlign3D(config.mask_size, 1.0, 1)
-        self.coarse = Chain(
+        self.coarse = BlockSequence(
             head_block(early_width, 2 * width, config),
             head_block(2 * width, 2 * width, config),
             head_block(2 * width, 2 * width, config),
             HeadBlock(nn.ConvTranspose3d(2 * width, width, 2, stride=2), config),
         )
         self.image = nn.Conv3d(1, width, 3, padding=1)
-        self.fine = Chain(head_block(width, width, config))
+        self.fine = BlockSequence(head_block(width, width, config))
         self.output = Pointwise(width, 1)
         self.grain = GrainBias(early_width, config)
         self.fine_grain = GrainBias(width, config)

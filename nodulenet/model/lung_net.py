@@ -7,7 +7,9 @@ from nodulenet.model.backbone import Block, UNet, UpStage
 from nodulenet.model.heads import Pointwise
 
 CELL_MM = 4.0
-NOT_LUNG, LEFT, RIGHT = 0, 1, 2
+NOT_LUNG = 0
+LEFT = 1
+RIGHT = 2
 
 
 class LungNet(nn.Module):

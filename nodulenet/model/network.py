@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from nodulenet.config import ModelConfig
+from nodulenet.core.config import ModelConfig
+from nodulenet.core.nodule_outputs import TYPE, Output
 from nodulenet.model.backbone import Backbone, UNet, use_channels_last
 from nodulenet.model.boxes import as_rois, with_margin
 from nodulenet.model.heads import MaskHead, RoIHead, ScreeningHead
 from nodulenet.model.output_head import OutputHead
 from nodulenet.model.recompute import set_recompute_segment
-from nodulenet.nodule_outputs import TYPE, Output
 
 
 def _backbone(config: ModelConfig) -> Backbone:
@@ -37,7 +37,8 @@ class NoduleNet(nn.Module):
 
     def normalise(self, hu: Tensor) -> Tensor:
         """HU `[N, D, H, W]` to the network's input, from -1 to 1."""
-        middle, half_range = (self.low_hu + self.high_hu) / 2, (self.high_hu - self.low_hu) / 2
+        middle = (self.low_hu + self.high_hu) / 2
+        half_range = (self.high_hu - self.low_hu) / 2
         image = hu.clamp(self.low_hu, self.high_hu).sub_(middle).mul_(1 / half_range)
         # With one channel, only the strides tell the convolutions to use the channels-last format.
         return image.unsqueeze(4).permute(0, 4, 1, 2, 3)

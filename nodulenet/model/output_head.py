@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nodulenet.config import ModelConfig
+from nodulenet.core.config import ModelConfig
+from nodulenet.core.nodule_outputs import Output
 from nodulenet.model.boxes import sizes_of
 from nodulenet.model.heads import HeadBlock, head_block
-from nodulenet.model.recompute import Chain
-from nodulenet.nodule_outputs import Output
+from nodulenet.model.recompute import BlockSequence
 from nodulenet.ops import ROIAlign3D, float_function, to_float32
 
 
@@ -21,7 +21,8 @@ class _Densities(nn.Module):
 
     def __init__(self, levels_hu: Tensor, window_hu: tuple[float, float]) -> None:
         super().__init__()
-        middle, half = sum(window_hu) / 2, (window_hu[1] - window_hu[0]) / 2
+        middle = sum(window_hu) / 2
+        half = (window_hu[1] - window_hu[0]) / 2
         self.softness = 60 / half
         self.register_buffer("levels", (levels_hu - middle) / half, persistent=False)
 
@@ -62,7 +63,7 @@ class _OutlineFeatures(nn.Module):
         width = config.output_width
         self.pool = ROIAlign3D(config.mask_size, 1.0, 1)
         self.densities = _Densities(torch.linspace(-850, 500, 10), config.window_hu)
-        self.margin = Chain(
+        self.margin = BlockSequence(
             HeadBlock(nn.Conv3d(config.mask_width, width, 2, stride=2), config), head_block(width, width, config, 2)
         )
         self.dropout = nn.Dropout(config.dropout)
@@ -70,7 +71,8 @@ class _OutlineFeatures(nn.Module):
 
     @float_function
     def _measured(self, image: Tensor, rois: Tensor, masks: Tensor) -> Tensor:
-        pooled, masks = self.pool(image, rois)[:, 0], to_float32(masks)
+        pooled = self.pool(image, rois)[:, 0]
+        masks = to_float32(masks)
         blurred = F.avg_pool3d(masks[:, None], 3, 1, 1)[:, 0]
         regions = torch.stack([blurred**6, masks**2, blurred * (1 - masks) ** 2], 1).flatten(2) + 1e-12
         densest = ((pooled + 1) * masks).flatten(1).amax(1, keepdim=True)

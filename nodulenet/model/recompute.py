@@ -28,7 +28,7 @@ def _recomputed(segment: nn.Module, x: Tensor) -> Tensor:
     return checkpoint(segment, x, use_reentrant=False, context_fn=lambda: (nullcontext(), _FrozenStatistics(segment)))
 
 
-class Chain(nn.Module):
+class BlockSequence(nn.Module):
     """Blocks in a row. With `segment` s > 0, only every s-th block's input is kept for the backward pass."""
 
     def __init__(self, *blocks: nn.Module, segment: int = 0) -> None:
@@ -54,5 +54,5 @@ class Chain(nn.Module):
 
 def set_recompute_segment(module: nn.Module, segment: int) -> None:
     for child in module.modules():
-        if isinstance(child, Chain):
+        if isinstance(child, BlockSequence):
             child.segment = segment

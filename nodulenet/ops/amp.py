@@ -42,7 +42,8 @@ def float_function(function: Callable[P, R]) -> Callable[P, R]:
     torch.float32
     """
 
-    _call, _wrapped = _call_in_float32, function
+    _call = _call_in_float32
+    _wrapped = function
 
     def wrapper(*args: Any, **kwargs: Any) -> R:
         return _call(_wrapped, args, kwargs)

@@ -23,7 +23,9 @@ class WinogradConv3d(library.OpModule):
 
     def __init__(self, conv: nn.Module, relu: bool) -> None:
         super().__init__()
-        self.weight, self.bias, self.relu = conv.get_parameter("weight"), conv.get_parameter("bias"), relu
+        self.weight = conv.get_parameter("weight")
+        self.bias = conv.get_parameter("bias")
+        self.relu = relu
 
     def forward(self, input: Tensor) -> Tensor:
         if library.CPU and not self.fallback:  # noqa: SIM102

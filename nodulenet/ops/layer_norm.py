@@ -103,8 +103,10 @@ def layernorm(
         shape = list(ln_weight.shape)
     else:
         shape = list(input.shape[-1:] if ln_bias is None else ln_bias.shape)
-    rows, code = _rows(input, shape), activation_code(activation)
-    weight, bias = _flat(ln_weight, rows, "ln_weight"), _flat(ln_bias, rows, "ln_bias")
+    rows = _rows(input, shape)
+    code = activation_code(activation)
+    weight = _flat(ln_weight, rows, "ln_weight")
+    bias = _flat(ln_bias, rows, "ln_bias")
     if output is not None and not torch.jit.is_tracing():  # noqa: SIM102
         if output.shape != input.shape or output.dtype != input.dtype or output.device != input.device:
             raise ValueError("output must have the input's shape, dtype and device")
@@ -166,7 +168,8 @@ class FusedLayerNorm(library.OpModule):
         shape = list(self.normalized_shape)
         if self.fallback:
             rows = _rows(input, shape)
-            weight, bias = _flat(self.weight, rows, "weight"), _flat(self.bias, rows, "bias")
+            weight = _flat(self.weight, rows, "weight")
+            bias = _flat(self.bias, rows, "bias")
             return _fallback(rows, weight, bias, self.eps, activation_code(self.activation)).reshape_as(input)
         return layernorm(input, self.weight, self.bias, shape, eps=self.eps, activation=self.activation)
 

@@ -18,7 +18,8 @@ def _volume(low: Tensor, high: Tensor) -> Tensor:
 
 
 def _shared_and_union(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    a, b = first[:, None], second[None]
+    a = first[:, None]
+    b = second[None]
     shared = _volume(torch.maximum(a[..., :3], b[..., :3]), torch.minimum(a[..., 3:], b[..., 3:]))
     return shared, _volume(a[..., :3], a[..., 3:]) + _volume(b[..., :3], b[..., 3:]) - shared
 

@@ -77,7 +77,8 @@ def roi_align(
     >>> roi_align(ramp, torch.tensor([[0.0, 0, 0, 1, 1, 1, 3]]), (1, 1, 2), 1.0, 2).flatten()
     tensor([1., 2.])
     """
-    size, rows = _triple(output_size), _as_rois(rois)
+    size = _triple(output_size)
+    rows = _as_rois(rois)
     _check(input, rows, spatial_scale, sampling_ratio)
     if library.CPU and (input.is_cpu or (library.CUDA and input.is_cuda)):
         return torch.ops.nodulenet.roi_align_3d_forward(
@@ -100,8 +101,11 @@ class ROIAlign3D(library.OpModule):
 
     @float_function
     def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
-        input, rows = to_float32(input), _as_rois(rois)
-        size, scale, ratio = self.output_size, self.spatial_scale, self.sampling_ratio
+        input = to_float32(input)
+        rows = _as_rois(rois)
+        size = self.output_size
+        scale = self.spatial_scale
+        ratio = self.sampling_ratio
         if self.fallback:
             _check(input, rows, scale, ratio)
             return roi_align_fallback(input, rows, size, scale, ratio, self.aligned)

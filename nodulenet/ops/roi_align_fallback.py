@@ -30,7 +30,9 @@ def _taps(start: Tensor, length: Tensor, bins: int, size: int, ratio: int) -> tu
 
 def _gather(input: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: list[int], ratio: int) -> Tensor:
     """A small fixed ratio: one lookup a tap, each the size of the output, whatever the size of the volume."""
-    depth, height, width = input.size(2), input.size(3), input.size(4)
+    depth = input.size(2)
+    height = input.size(3)
+    width = input.size(4)
     z, z_weight = _taps(start[:, 0], length[:, 0], size[0], depth, ratio)
     y, y_weight = _taps(start[:, 1], length[:, 1], size[1], height, ratio)
     x, x_weight = _taps(start[:, 2], length[:, 2], size[2], width, ratio)
@@ -38,12 +40,16 @@ def _gather(input: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: l
     table = input.permute(0, 2, 3, 4, 1).flatten(0, 3)
     total = start.new_zeros(start.size(0), size[0], size[1], size[2], input.size(1))
     # Shaped outside the loops, since each step inside them is many nodes of an exported graph.
-    planes, plane_weights = (z * height * width)[:, :, None, None].unbind(4), z_weight[:, :, None, None, None].unbind(5)
-    rows, row_weights = (y * width)[:, None, :, None].unbind(4), y_weight[:, None, :, None, None].unbind(5)
-    columns, column_weights = x[:, None, None].unbind(4), x_weight[:, None, None, :, None].unbind(5)
+    planes = (z * height * width)[:, :, None, None].unbind(4)
+    plane_weights = z_weight[:, :, None, None, None].unbind(5)
+    rows = (y * width)[:, None, :, None].unbind(4)
+    row_weights = y_weight[:, None, :, None, None].unbind(5)
+    columns = x[:, None, None].unbind(4)
+    column_weights = x_weight[:, None, None, :, None].unbind(5)
     for i in range(2 * ratio):
         for j in range(2 * ratio):
-            row, row_weight = planes[i] + rows[j], plane_weights[i] * row_weights[j]
+            row = planes[i] + rows[j]
+            row_weight = plane_weights[i] * row_weights[j]
             for k in range(2 * ratio):
                 total = torch.addcmul(total, torch.embedding(table, row + columns[k]), row_weight * column_weights[k])
     return total.permute(0, 4, 1, 2, 3)
@@ -78,7 +84,10 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 def _multiply(volume: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: list[int], ratio: int) -> Tensor:
     """Any sampling of `volume[N, D, H, W, C]`: a matrix product an axis, holding one slice for each RoI."""
-    count, height, width, channels = start.size(0), volume.size(2), volume.size(3), volume.size(4)
+    count = start.size(0)
+    height = volume.size(2)
+    width = volume.size(3)
+    channels = volume.size(4)
     own_item = batch[:, None] == torch.arange(volume.size(0), device=batch.device)
     z = (
         _matrix(start[:, 0], length[:, 0], size[0], volume.size(1), ratio).unsqueeze(2) * own_item[:, None, :, None]

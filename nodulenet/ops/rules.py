@@ -111,7 +111,8 @@ def _no_second_derivative(ctx: Any, *grads: Tensor) -> None:
 
 
 def register() -> None:
-    fake, autograd = torch.library.register_fake, torch.library.register_autograd
+    fake = torch.library.register_fake
+    autograd = torch.library.register_autograd
     fake("nodulenet::roi_align_3d_forward", _pooled_shape)
     fake("nodulenet::roi_align_3d_backward", _spread_shape)
     fake("nodulenet::layer_norm_forward", _normalised_shapes)

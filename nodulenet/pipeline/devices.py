@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from nodulenet.errors import UsageError
+from nodulenet.base.errors import UsageError
 
 _PRECISIONS = {
     **dict.fromkeys(("float32", "fp32"), torch.float32),

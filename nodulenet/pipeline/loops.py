@@ -22,7 +22,9 @@ class RowMap(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
-        self.cpu_batch, self.gpu_batch = 4, 64  # A CPU is fastest with what stays in its cache.
+        # A CPU is fastest with what stays in its cache.
+        self.cpu_batch = 4
+        self.gpu_batch = 64
 
     def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
         raise NotImplementedError

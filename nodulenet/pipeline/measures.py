@@ -54,7 +54,8 @@ def solid_share(hu: Tensor, masks: Tensor) -> Tensor:
     """The share of each mask that stands out from its own ground glass. `hu` is twice as fine."""
     for axis in range(1, 4):
         masks = torch.stack([masks, masks], axis + 1).flatten(axis, axis + 1)
-    hu, masks = hu.flatten(1), masks.flatten(1)
+    hu = hu.flatten(1)
+    masks = masks.flatten(1)
     glassy = masks**8 * ((-200 - hu) / 100).clamp(0, 1)
     glass_hu = ((glassy * hu).sum(1) - 600) / (glassy.sum(1) + 1)
     glass_hu = glass_hu.clamp(-650, -400)[:, None]
@@ -77,11 +78,14 @@ class PleuraDistance(RowMap):
     def __init__(self, mask_size: int) -> None:
         super().__init__(1)
         self.mask_size = mask_size
-        self.cpu_batch, self.gpu_batch = 1, 16
+        self.cpu_batch = 1
+        self.gpu_batch = 16
 
     def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
-        side, cell_mm = self.mask_size, spacing[0]
-        boxes, masks = rows[:, :6], rows[:, 6:].unflatten(1, [side, side, side])
+        side = self.mask_size
+        cell_mm = spacing[0]
+        boxes = rows[:, :6]
+        masks = rows[:, 6:].unflatten(1, [side, side, side])
         centres = box_of_mask(masks, boxes)[0]
         z, y, x = [
             ((torch.arange(volume.size(axis), device=rows.device) + 0.5) * cell_mm - centres[:, axis, None]).square()

@@ -14,7 +14,8 @@ _GUESS_VOXELS = 6.0
 
 def _best_near(screener: Screener, hu: Tensor, spacing: Tensor, points: Tensor, reach_mm: float) -> Tensor:
     """For each point, the best candidate of one scale whose ellipsoid comes within `reach_mm` of it."""
-    side, stride = _WINDOW + -_WINDOW % screener.alignment, screener.network.screening.stride
+    side = _WINDOW + -_WINDOW % screener.alignment
+    stride = screener.network.screening.stride
     # On the tiles' lattice, so that a nodule scores as it does when it is detected.
     starts = ((points / screener.voxel_mm - side / 2) / screener.alignment).round() * screener.alignment
     steps = (screener.voxel_mm / spacing).expand_as(starts)

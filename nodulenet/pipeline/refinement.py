@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nodulenet.config import InferenceConfig, ModelConfig
+from nodulenet.core.config import InferenceConfig, ModelConfig
+from nodulenet.core.nodule_outputs import Output
 from nodulenet.model.boxes import as_rois, box_around, centres_of, sizes_of, with_margin
-from nodulenet.nodule_outputs import Output
 from nodulenet.ops import ROIAlign3D
 from nodulenet.pipeline.loops import RowMap, repeat_in_graph
 from nodulenet.pipeline.measures import box_of_mask, solid_share
@@ -54,7 +54,8 @@ class Outliner(RowMap):
         self.pool_hu = ROIAlign3D(2 * config.mask_size, 1.0, 1)
         self.names = ["tight", "boxes", "masks", "solid_share", *(output.name for output in outputs)]
         self.kinds = [output.kind for output in outputs]
-        self.means, self.spreads = [output.mean for output in outputs], [output.spread for output in outputs]
+        self.means = [output.mean for output in outputs]
+        self.spreads = [output.spread for output in outputs]
 
     def named(self, rows: Tensor) -> dict[str, Tensor]:
         """Boxes are in millimetres: `tight` on the nodule, and `boxes` with the margin that `masks` span."""
@@ -69,7 +70,8 @@ class Outliner(RowMap):
         rows = self._settled(volume, spacing, rows)
         views = self.windows(volume, spacing, rows, self.settle == 0)
         logits, channels = self.windows.network.outline(views.early, views.image, views.rois, views.grain)
-        wide, masks = _widened(rows, views), self.windows.mirror(self.windows.by_view(logits.sigmoid())).mean(0)
+        wide = _widened(rows, views)
+        masks = self.windows.mirror(self.windows.by_view(logits.sigmoid())).mean(0)
         first = views.rois[: rows.size(0)]
         hu = self.pool_hu(views.hu[:, None], as_rois(first[:, 0], with_margin(first[:, 1:])))[:, 0]
         return torch.cat([rows, wide, masks.flatten(1), solid_share(hu, masks)[:, None], self._values(channels)], 1)

@@ -20,7 +20,8 @@ def box_sum(values: Tensor, radius: int) -> Tensor:
 class SearchRegion(nn.Module):
     def __init__(self, cell_mm: float, margin_mm: float, holds_dense_lung: bool) -> None:
         super().__init__()
-        self.cell_mm, self.margin_mm = cell_mm, margin_mm
+        self.cell_mm = cell_mm
+        self.margin_mm = margin_mm
         self.holds_dense_lung = holds_dense_lung
 
     def forward(self, lungs: Tensor) -> Tensor:
@@ -44,7 +45,8 @@ class SearchRegion(nn.Module):
 
     def touches(self, table: Tensor, boxes_mm: Tensor) -> Tensor:
         """Whether each box is within the margin of a counted cell."""
-        last, boxes_mm = extent_of(table) - 1, boxes_mm.nan_to_num(0.0)
+        last = extent_of(table) - 1
+        boxes_mm = boxes_mm.nan_to_num(0.0)
         low = torch.minimum(((boxes_mm[:, :3] - self.margin_mm) / self.cell_mm).round().clamp(min=0), last).long()
         high = torch.minimum(((boxes_mm[:, 3:] + self.margin_mm) / self.cell_mm).round().clamp(min=0), last).long()
         z, y, x = torch.stack([low, high], 2).unbind(1)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nodulenet.config import InferenceConfig, ModelConfig
+from nodulenet.core.config import InferenceConfig, ModelConfig
 from nodulenet.model.boxes import box_around, centres_of, sizes_of
 from nodulenet.model.heads import grain_of
 from nodulenet.model.network import NoduleNet
@@ -73,7 +73,8 @@ class Screener(nn.Module):
         return self.network.screening(features.float(), grain)
 
     def shrink_tile(self) -> bool:
-        longest, smallest = max(self.tile), 3 * self.halo
+        longest = max(self.tile)
+        smallest = 3 * self.halo
         self.tile[self.tile.index(longest)] = max(longest // 2, min(smallest, longest))
         return longest > smallest
 

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nodulenet.config import Calibration, InferenceConfig, ModelConfig
-from nodulenet.errors import NoduleNetError
+from nodulenet.base.errors import NoduleNetError
+from nodulenet.core.config import Calibration, InferenceConfig, ModelConfig
+from nodulenet.core.nodule_outputs import Output
 from nodulenet.model.backbone import fold_norms
 from nodulenet.model.boxes import centres_of, sizes_of
 from nodulenet.model.lung_net import LungNet
 from nodulenet.model.network import NoduleNet
-from nodulenet.nodule_outputs import Output
 from nodulenet.ops import NMS
 from nodulenet.pipeline.air_lungs import AirLungs
 from nodulenet.pipeline.lungs import LungSegmenter
@@ -56,8 +56,10 @@ class Pipeline(nn.Module):
         self.pleura = PleuraDistance(model.mask_size)
         self.nms = NMS(config.nms_iou)
         self.output_names = [output.name for output in outputs]
-        self.slope, self.intercept = calibration.slope, calibration.intercept
-        self.has_masks, self.has_surface = calibration.has_masks, lungs is not None
+        self.slope = calibration.slope
+        self.intercept = calibration.intercept
+        self.has_masks = calibration.has_masks
+        self.has_surface = lungs is not None
         if not self.has_masks:
             self.outliner.settle = 0
         self.merges = config.merge_parts and self.has_masks
@@ -87,7 +89,8 @@ class Pipeline(nn.Module):
         logits = self.judged(hu, spacing, candidates)
         if threshold > 0:
             wanted = (~(logits.sigmoid() < lowest)).nonzero()[:, 0]
-            candidates, logits = candidates[wanted], logits[wanted]
+            candidates = candidates[wanted]
+            logits = logits[wanted]
         found = self.outline(hu, spacing, candidates[:, 1:], lungs)
         tight = found.pop("tight")
         if self.merges:
@@ -103,7 +106,8 @@ class Pipeline(nn.Module):
     def screen(self, hu: Tensor, spacing: Tensor, lungs: Tensor) -> Tensor:
         searched = self.region(lungs)
         bounds = torch.minimum(self.region.bounds(searched).clamp(min=0), extent_of(hu) * spacing).cpu()
-        spacing, table = spacing.cpu(), self.region.count_table(searched)
+        spacing = spacing.cpu()
+        table = self.region.count_table(searched)
         candidates: list[Tensor] = []
         for screener in self.screeners:
             candidates.append(screener(hu, spacing, bounds, table))
@@ -116,11 +120,13 @@ class Pipeline(nn.Module):
     def outline(self, hu: Tensor, spacing: Tensor, boxes_mm: Tensor, lungs: Tensor) -> dict[str, Tensor]:
         """All that is said of the nodule in each box, but its score."""
         found = self.outliner.named(self.outliner(hu, spacing, boxes_mm))
-        boxes, masks = found["boxes"], found["masks"]
+        boxes = found["boxes"]
+        masks = found["masks"]
         if not self.has_masks:
             masks = ellipsoids(sizes_of(found["tight"]) / sizes_of(boxes), masks.size(1))
         masks = within_volume(masks, boxes, extent_of(hu) * spacing)
-        found["boxes"], found["masks"] = boxes / spacing.repeat(2), masks
+        found["boxes"] = boxes / spacing.repeat(2)
+        found["masks"] = masks
 
         kinds = found["type"].argmax(1)  # solid, part-solid, non-solid
         solid = (kinds == 0) + (kinds == 1) * found.pop("solid_share")[:, 0]
@@ -133,7 +139,8 @@ class Pipeline(nn.Module):
         if not self.has_surface:
             return torch.full_like(boxes_mm[:, 0], -1.0)
         cell_mm = torch.full_like(extent_mm, self.lungs.cell_mm)
-        inside, scanned = lungs.sum(0), (((extent_mm - 1) / cell_mm).floor().long() + 1).clamp(min=2).cpu()
+        inside = lungs.sum(0)
+        scanned = (((extent_mm - 1) / cell_mm).floor().long() + 1).clamp(min=2).cpu()
         for axis in range(3):  # Where the scan ends, the lung has no surface.
             inside = inside.index_select(axis, torch.arange(size_from(scanned[axis], 2), device=lungs.device))
         gaps = self.pleura(inside, cell_mm, torch.cat([boxes_mm, masks.flatten(1)], 1))[:, 0]
@@ -152,7 +159,8 @@ class Pipeline(nn.Module):
         screeners = [module for module in self.modules() if isinstance(module, Screener)]
         backbone = copy.deepcopy(screeners[0].backbone).to(dtype)
         for screener in screeners:
-            screener.backbone, screener.dtype = backbone, dtype
+            screener.backbone = backbone
+            screener.dtype = dtype
         if isinstance(self.lungs, LungSegmenter):
             self.lungs.network.to(dtype)
             self.lungs.dtype = dtype

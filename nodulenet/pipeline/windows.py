@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nodulenet.config import InferenceConfig, ModelConfig
+from nodulenet.core.config import InferenceConfig, ModelConfig
 from nodulenet.model.backbone import EARLY_STRIDE, Backbone
 from nodulenet.model.boxes import as_rois, box_around, centres_of, sizes_of
 from nodulenet.model.heads import grain_of

@@ -10,15 +10,20 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 from pydicom import Dataset
 
 from nodulenet import NOTICE
-from nodulenet.errors import own_words
-from nodulenet.nodule import Nodule
+from nodulenet.base.errors import own_words
+from nodulenet.core.nodule import Nodule
+from nodulenet.core.scan import AIR_HU, Scan
 from nodulenet.reporting.dicom_objects import DicomObjects, remarks_on, remarks_on_exam
 from nodulenet.reporting.views import PLANES, WINDOWS, field_for, sample, view_grid
-from nodulenet.scan import AIR_HU, Scan
 
-_SIDE, _WIDTH, _MARGIN, _LINE, _LETTERS = 256, 768, 14, 24, 80
+_SIDE = 256
+_WIDTH = 768
+_MARGIN = 14
+_LINE = 24
+_LETTERS = 80
 _MOST_PICTURED = 30
-_MARK, _ALARM = (255, 196, 0), (150, 20, 20)
+_MARK = (255, 196, 0)
+_ALARM = (150, 20, 20)
 
 
 def text_page(
@@ -41,7 +46,8 @@ def text_page(
 
 
 def _three_planes(scan: Scan, nodule: Nodule) -> Image.Image:
-    strip, (level, width) = Image.new("RGB", (_WIDTH, _SIDE)), WINDOWS["lung"]
+    strip = Image.new("RGB", (_WIDTH, _SIDE))
+    (level, width) = WINDOWS["lung"]
     for index, (plane, (_, letters)) in enumerate(PLANES.items()):
         view = view_grid(scan, plane, nodule.center_mm, field_for(nodule), _SIDE)
         gray = ((sample(scan.hu, scan.grid, view, AIR_HU)[0] - level) / width + 0.5).clip(0, 1)
@@ -70,12 +76,14 @@ def _in_a_line(nodule: Nodule) -> str:
 def as_capture(page: Image.Image, study_uid: str, series: dict[str, Any]) -> Dataset:
     capture = hd.sc.SCImage(np.asarray(page), "RGB", 8, "PATIENT", study_uid, patient_orientation=("L", "P"), **series)
     capture.PatientOrientation = []  # The library asks for one, and a page has none.
-    capture.BodyPartExamined, capture.BurnedInAnnotation = "CHEST", "NO"
+    capture.BodyPartExamined = "CHEST"
+    capture.BurnedInAnnotation = "NO"
     return capture
 
 
 def captures_of(objects: DicomObjects) -> list[Dataset]:
-    scan, findings = objects.scan, objects.findings
+    scan = objects.scan
+    findings = objects.findings
     lines = [
         *(f"Warning: {warning}" for warning in findings.warnings),
         *remarks_on_exam(findings),

@@ -7,15 +7,18 @@ from typing import Any
 from urllib.parse import quote
 
 from nodulenet import NOTICE
-from nodulenet.errors import DataError, NoduleNetError, UsageError
-from nodulenet.files import StrPath, locked, write_text
+from nodulenet.base.errors import DataError, NoduleNetError, UsageError
+from nodulenet.base.files import StrPath, locked, write_text
+from nodulenet.core.output_kinds import INDEX, PREDICTIONS, STATUS, file_of
+from nodulenet.core.result_folder import damaged, is_result, read_document
 from nodulenet.io.tables import read_table
-from nodulenet.output_kinds import INDEX, PREDICTIONS, STATUS, file_of
 from nodulenet.reporting.csv_table import NODULE_COLUMNS, write_predictions, write_table
 from nodulenet.reporting.pages import render
-from nodulenet.result_folder import damaged, is_result, read_document
 
-DONE, NO_NODULE, NO_POINTS, FAILED = "done", "no nodule", "no points", "failed"
+DONE = "done"
+NO_NODULE = "no nodule"
+NO_POINTS = "no points"
+FAILED = "failed"
 _STUDY_COLUMNS = (
     *("study_date", "study_uid", "series_uid", "frame_of_reference_uid", "maker", "kernel", "slice_step_mm"),
     *("run_time", "reference"),

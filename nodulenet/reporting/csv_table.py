@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nodulenet import NOTICE
-from nodulenet.files import write_text
+from nodulenet.base.files import write_text
 from nodulenet.io.marks import POSITION_COLUMNS, Prediction
 from nodulenet.io.tables import as_text_cell
 from nodulenet.reporting.result import Result

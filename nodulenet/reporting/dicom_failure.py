@@ -6,11 +6,11 @@ import highdicom as hd
 from pydicom import Dataset
 
 from nodulenet import NOTICE
+from nodulenet.core.scan import uid_from
 from nodulenet.io.dicom.files import text_of
 from nodulenet.reporting.captures import as_capture, text_page
 from nodulenet.reporting.dicom_objects import new_series, report_root
 from nodulenet.reporting.dicom_sources import add_identity, bare_source
-from nodulenet.scan import uid_from
 
 _NOT_SEARCHED = "This study could not be processed. It was not searched, and may hold nodules."
 

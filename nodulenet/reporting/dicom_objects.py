@@ -11,19 +11,21 @@ from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
 from nodulenet import NOTICE, __version__
-from nodulenet.files import replacing
-from nodulenet.findings import Findings
+from nodulenet.base.files import replacing
+from nodulenet.core.findings import Findings
+from nodulenet.core.nodule import Nodule
+from nodulenet.core.scan import Scan, uid_from
 from nodulenet.io.dicom.files import ignore_dicom_warnings
-from nodulenet.nodule import Nodule
 from nodulenet.reporting.dicom_sources import add_identity, missing_uids, source_images
 from nodulenet.reporting.result import Result
-from nodulenet.scan import Scan, uid_from
 
 _NODULE = Code("27925004", "SCT", "Nodule")
 _LUNG = Code("39607008", "SCT", "Lung")
 _ABNORMAL = Code("49755003", "SCT", "Morphologically abnormal structure")
-_MM, _MM3 = Code("mm", "UCUM", "millimeter"), Code("mm3", "UCUM", "cubic millimeter")
-_HU, _PERCENT = Code("[hnsf'U]", "UCUM", "Hounsfield unit"), Code("%", "UCUM", "Percent")
+_MM = Code("mm", "UCUM", "millimeter")
+_MM3 = Code("mm3", "UCUM", "cubic millimeter")
+_HU = Code("[hnsf'U]", "UCUM", "Hounsfield unit")
+_PERCENT = Code("%", "UCUM", "Percent")
 _SIDES = {"left": Code("7771000", "SCT", "Left"), "right": Code("24028007", "SCT", "Right")}
 _TEXTURE = Code("C41144", "NCIt", "Texture")
 _TYPES = {
@@ -74,7 +76,9 @@ class DicomObjects:
     def __init__(self, scan: Scan, findings: Findings) -> None:
         assert scan.dicom is not None
         ignore_dicom_warnings()
-        self.scan, self.findings, self.sources = scan, findings, source_images(scan)
+        self.scan = scan
+        self.findings = findings
+        self.sources = source_images(scan)
         self.header = scan.dicom.headers[0]
         self.is_on_source_slices = not scan.dicom.resampled and len(self.sources) == scan.grid.shape[0]
         self.series_uid = self.sources[0].SeriesInstanceUID
@@ -90,7 +94,8 @@ class DicomObjects:
 
     def finished(self, dataset: Dataset) -> Dataset:
         add_identity(dataset, self.header)
-        dataset.SeriesDate, dataset.SeriesTime = dataset.InstanceCreationDate, dataset.InstanceCreationTime
+        dataset.SeriesDate = dataset.InstanceCreationDate
+        dataset.SeriesTime = dataset.InstanceCreationTime
         return dataset
 
     def _segment(self, number: int, nodule: Nodule) -> hd.seg.SegmentDescription:
@@ -218,7 +223,8 @@ def _comment(text: str) -> Any:
 
 def write_dicom(result: Result, seg_path: Path, sr_path: Path) -> str | None:
     """With no finding there is no SEG."""
-    scan, findings = result.scan, result.findings
+    scan = result.scan
+    findings = result.findings
     if scan.dicom is None:
         return "The input is not DICOM, so no SEG or SR was written."
     if any(not nodule.mask.size for nodule in findings):

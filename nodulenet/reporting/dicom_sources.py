@@ -10,8 +10,8 @@ from pydicom import Dataset
 from pydicom.uid import UID, CTImageStorage
 from pydicom.valuerep import format_number_as_ds
 
+from nodulenet.core.scan import Scan, uid_from
 from nodulenet.io.dicom.files import text_of
-from nodulenet.scan import Scan, uid_from
 
 _DATE = r"[12]\d{3}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 _ANY = r"[^\\]*"
@@ -39,8 +39,10 @@ def missing_uids(scan: Scan) -> list[str]:
 
 
 def _clean_slice(header: Dataset, scan: Scan, position: np.ndarray) -> Dataset:
-    source, grid = Dataset(), scan.grid
-    source.file_meta, source.SOPClassUID = header.file_meta, CTImageStorage
+    source = Dataset()
+    grid = scan.grid
+    source.file_meta = header.file_meta
+    source.SOPClassUID = CTImageStorage
     source.Rows, source.Columns = (int(text_of(header, keyword)) for keyword in ("Rows", "Columns"))
     source.ImagePositionPatient = _decimals(position)
     source.ImageOrientationPatient = _decimals([*grid.axes[2], *grid.axes[1]])
@@ -53,7 +55,8 @@ def _clean_slice(header: Dataset, scan: Scan, position: np.ndarray) -> Dataset:
 def source_images(scan: Scan) -> list[Dataset]:
     """With the geometry that was read, and with no patient: `add_identity` puts that into what is made from them."""
     assert scan.dicom is not None
-    headers, grid = scan.dicom.headers, scan.grid
+    headers = scan.dicom.headers
+    grid = scan.grid
     if "PerFrameFunctionalGroupsSequence" in headers[0]:
         sources = copy.deepcopy(headers)
     else:
@@ -67,7 +70,9 @@ def source_images(scan: Scan) -> list[Dataset]:
     for index, source in enumerate(sources):
         source.update(tags)
         source.SOPInstanceUID = own[index] if are_distinct else uid_from(index, scan.reference)
-        source.Rows, source.Columns = sources[0].Rows, sources[0].Columns  # Parts may differ; highdicom allows no such.
+        # Parts may differ; highdicom allows no such.
+        source.Rows = sources[0].Rows
+        source.Columns = sources[0].Columns
     return sources
 
 

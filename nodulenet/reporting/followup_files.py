@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from nodulenet import NOTICE, __version__
-from nodulenet.errors import own_words
-from nodulenet.files import write_json, write_text
+from nodulenet.base.errors import own_words
+from nodulenet.base.files import write_json, write_text
+from nodulenet.core.output_kinds import FOLLOWUP_FILES
+from nodulenet.core.scan import Scan
 from nodulenet.followup.tracks import ABSENT, Entry, FollowUp, Track
-from nodulenet.output_kinds import FOLLOWUP_FILES
 from nodulenet.reporting.csv_table import write_table
 from nodulenet.reporting.pages import render
 from nodulenet.reporting.views import PIXELS, View, field_for, still_views
-from nodulenet.scan import Scan
 
 SCHEMA_VERSION = 1
 _COLUMNS = (
@@ -38,7 +38,8 @@ class Pictured:
     def of(cls, followup: FollowUp, read: Callable[[str], Scan], earlier: Sequence["Pictured"] = ()) -> "Pictured":
         """`read` gives a scan by its id. `earlier` are the other patients on the page, which has room for so many."""
         room = (_MOST_PICTURED - sum(len(other.views) for other in earlier)) // len(followup.findings)
-        tracks, views = sorted(followup.tracks, key=Track.rank)[: max(room, 0)], {}
+        tracks = sorted(followup.tracks, key=Track.rank)[: max(room, 0)]
+        views = {}
         for index, findings in enumerate(followup.findings if tracks else ()):
             scan = read(findings.scan_id)
             for track in tracks:
@@ -49,7 +50,8 @@ class Pictured:
 
 def _row(track: Track, entry: Entry) -> list[Any]:
     record = entry.record()
-    nodule, growth = record["nodule"] or {}, record["growth"] or {}
+    nodule = record["nodule"] or {}
+    growth = record["growth"] or {}
     values = nodule | growth | record | {"track": track.number, "notice": NOTICE if nodule.get("category") else None}
     values |= dict(zip(("coordX", "coordY", "coordZ"), entry.center_mm))
     values["mean_diameter_change_mm"] = growth.get("diameter_change_mm")
@@ -86,7 +88,8 @@ def _chart(track: Track) -> dict[str, Any]:
 
 
 def _section(pictured: Pictured, identify: bool) -> dict[str, Any]:
-    followup, shown = pictured.followup, str if identify else own_words
+    followup = pictured.followup
+    shown = str if identify else own_words
     of_scans = [
         f"{day}: {text}" for findings, day in zip(followup.findings, followup.dates) for text in findings.warnings
     ]

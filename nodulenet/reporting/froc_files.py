@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from nodulenet.base.files import replacing, write_json
 from nodulenet.evaluation.froc import RATES, Froc
-from nodulenet.files import replacing, write_json
 
 
 def write_evaluation(folder: Path, froc: Froc, summary: dict[str, Any]) -> None:

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from nodulenet import NOTICE, __version__
-from nodulenet.errors import own_words
-from nodulenet.files import write_text
-from nodulenet.findings import Findings
+from nodulenet.base.errors import own_words
+from nodulenet.base.files import write_text
+from nodulenet.core.findings import Findings
+from nodulenet.core.scan import Scan
 from nodulenet.reporting.overview import projections
 from nodulenet.reporting.pages import render
 from nodulenet.reporting.result import Result
 from nodulenet.reporting.views import PIXELS, WINDOWS, View, nodule_views
-from nodulenet.scan import Scan
 
 _PICTURE_BYTES = 3_500_000  # keeps the page under 5 MB, to go by mail
 

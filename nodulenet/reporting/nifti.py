@@ -6,9 +6,9 @@ from pathlib import Path
 import nibabel
 import numpy as np
 
-from nodulenet.files import replacing
+from nodulenet.base.files import replacing
+from nodulenet.core.scan import RAS_TO_LPS, Grid
 from nodulenet.reporting.result import Result
-from nodulenet.scan import RAS_TO_LPS, Grid
 
 
 def write_nifti(path: Path, values: np.ndarray, grid: Grid, description: str = "") -> None:

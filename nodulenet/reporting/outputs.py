@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 
-from nodulenet.errors import NoduleNetError, UsageError, quoted
-from nodulenet.files import StrPath
-from nodulenet.findings import Findings
-from nodulenet.output_kinds import DEFAULT_OUTPUTS, KINDS, checked_outputs
+from nodulenet.base.errors import NoduleNetError, UsageError, quoted
+from nodulenet.base.files import StrPath
+from nodulenet.core.findings import Findings
+from nodulenet.core.output_kinds import DEFAULT_OUTPUTS, KINDS, checked_outputs
+from nodulenet.core.scan import Scan
 from nodulenet.reporting.result import Result
-from nodulenet.scan import Scan
 
 
 class OutputError(NoduleNetError):
@@ -18,14 +18,16 @@ class OutputError(NoduleNetError):
 
     def __init__(self, message: str, findings: Findings, kinds: list[str]) -> None:
         super().__init__(message)
-        self.findings, self.kinds = findings, kinds
+        self.findings = findings
+        self.kinds = kinds
 
 
 def write_results(
     folder: StrPath, scan: Scan, findings: Findings, write: Collection[str] = DEFAULT_OUTPUTS, identify: bool = False
 ) -> Findings:
     """Returns the findings, with a note of anything that does not exist for this kind of scan."""
-    folder, write = Path(folder), checked_outputs(write)
+    folder = Path(folder)
+    write = checked_outputs(write)
     if not findings.grid.matches(scan.grid):
         raise UsageError(f"The findings of {findings.scan_id} lie on another grid than {scan.id}. Give their own scan.")
     findings = replace(findings, scan_id=scan.id, source=scan.describe(identify))

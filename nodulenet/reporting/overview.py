@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nodulenet.findings import Findings
+from nodulenet.core.findings import Findings
+from nodulenet.core.scan import Scan
 from nodulenet.reporting.views import jpeg_url
-from nodulenet.scan import Scan
 
 _NUMBER_SHARE = 0.036  # a number's radius, over the picture's width where that is narrowest
 
@@ -36,14 +36,17 @@ def _marks(labels: list[int], centres: np.ndarray, radii: np.ndarray, size: np.n
     own = _NUMBER_SHARE * size[0] * 1.3
     angles = np.linspace(0, 2 * np.pi, 16, endpoint=False)
     headings = np.stack([np.cos(angles), np.sin(angles)], 1)
-    taken, reaches, marks = centres.copy(), radii.copy(), []
+    taken = centres.copy()
+    reaches = radii.copy()
+    marks = []
     for label, centre, radius in zip(labels, centres, radii):
         places = (centre + (radius + own * np.arange(1.05, 12, 0.7))[:, None, None] * headings).reshape(-1, 2)
         places = places.clip(own, np.maximum(size - own, own))
         clearance = (np.linalg.norm(places[:, None] - taken, axis=2) - reaches - own).min(1)
         place = places[np.minimum(clearance, 0).argmax()]
         edge = centre + (place - centre) * radius / max(float(np.linalg.norm(place - centre)), 1e-6)
-        taken, reaches = np.vstack([taken, place]), np.append(reaches, own)
+        taken = np.vstack([taken, place])
+        reaches = np.append(reaches, own)
         marks.append(
             Mark(label, centre.round(1).tolist(), round(radius, 1), edge.round(1).tolist(), place.round(1).tolist())
         )

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodulenet.files import write_json
-from nodulenet.findings import Findings
-from nodulenet.scan import Scan
+from nodulenet.base.files import write_json
+from nodulenet.core.findings import Findings
+from nodulenet.core.scan import Scan
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from nodulenet.files import write_json
-from nodulenet.nodule import Nodule
+from nodulenet.base.files import write_json
+from nodulenet.core.nodule import Nodule
 from nodulenet.reporting.result import Result
 
 _SCHEMA = (
@@ -17,7 +17,8 @@ _SCHEMA = (
 
 def _markup(nodule: Nodule) -> dict[str, Any]:
     low, high = np.array(nodule.box_mm)
-    centre, name = ((low + high) / 2).tolist(), f"Nodule {nodule.label}"
+    centre = ((low + high) / 2).tolist()
+    name = f"Nodule {nodule.label}"
     description = ", ".join(
         filter(None, [f"{nodule.diameter_mm:.1f} mm", nodule.type, f"p = {nodule.probability:.2f}"])
     )

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from scipy import ndimage
 
-from nodulenet.nodule import Nodule
-from nodulenet.scan import AIR_HU, Grid, Scan
+from nodulenet.core.nodule import Nodule
+from nodulenet.core.scan import AIR_HU, Grid, Scan
 
 WINDOWS = {"lung": (-600, 1500), "mediastinal": (40, 400)}  # level and width, in HU
 PIXELS = 128
@@ -47,7 +47,8 @@ def sample(values: np.ndarray, source: Grid, view: Grid, outside: float) -> np.n
     low = np.clip(np.floor(corners.min(0)) - 1, 0, np.subtract(source.shape, 1)).astype(int)
     high = np.clip(np.ceil(corners.max(0)) + 1, low + 1, source.shape).astype(int)
     part = values[tuple(map(slice, low, high))].astype(np.float32)
-    matrix, first = (view.steps @ np.linalg.inv(source.steps)).T, source.to_voxels(view.origin) - low - 0.5
+    matrix = (view.steps @ np.linalg.inv(source.steps)).T
+    first = source.to_voxels(view.origin) - low - 0.5
     return ndimage.affine_transform(part, matrix, first, view.shape, order=1, mode="grid-constant", cval=outside)
 
 
@@ -64,7 +65,8 @@ def field_for(nodule: Nodule) -> float:
 
 def view_grid(scan: Scan, plane: str, centre: ArrayLike, field_mm: float, pixels: int, reach_mm: float = 0) -> Grid:
     """The slices within `reach_mm` of a point, at the scan's own step."""
-    axial, axis = scan.grid.axial(), list(PLANES).index(plane)
+    axial = scan.grid.axial()
+    axis = list(PLANES).index(plane)
     middle = axial.to_world(np.floor(axial.to_voxels(centre)) + 0.5)  # on the scan's own slices
     # Across the slices that were acquired, finer steps than the picture's pixels would show nothing more.
     step = axial.spacing[axis] if plane == "Axial" else max(axial.spacing[axis], field_mm / pixels)
@@ -76,11 +78,9 @@ def view_grid(scan: Scan, plane: str, centre: ArrayLike, field_mm: float, pixels
 def view_of(
     scan: Scan, plane: str, centre: ArrayLike, field_mm: float, nodule: Nodule | None, reach_mm: float = 0
 ) -> View:
-    view, axis, (directions, letters) = (
-        view_grid(scan, plane, centre, field_mm, PIXELS, reach_mm),
-        list(PLANES).index(plane),
-        PLANES[plane],
-    )
+    view = view_grid(scan, plane, centre, field_mm, PIXELS, reach_mm)
+    axis = list(PLANES).index(plane)
+    (directions, letters) = PLANES[plane]
     strip = sample(scan.hu, scan.grid, view, AIR_HU).reshape(-1, PIXELS)
     is_acquired = abs(scan.grid.axes[0] @ directions[0]) > 0.99
     captions = [

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import yaml
 
-from nodulenet.config import CONFIG_VERSION
-from nodulenet.errors import DataError, NoduleNetError, UsageError, listing
-from nodulenet.files import StrPath, make_output_folder, write_text
+from nodulenet.base.errors import DataError, NoduleNetError, UsageError, listing
+from nodulenet.base.files import StrPath, make_output_folder, write_text
+from nodulenet.core.config import CONFIG_VERSION
+from nodulenet.core.nodule import Nodule
+from nodulenet.core.output_kinds import FOLLOWUP_FILES
+from nodulenet.core.scan import Scan
 from nodulenet.io.marks import POSITION_COLUMNS
-from nodulenet.nodule import Nodule
-from nodulenet.output_kinds import FOLLOWUP_FILES
 from nodulenet.reporting.csv_table import write_table
 from nodulenet.reporting.nifti import write_nifti
 from nodulenet.review.decisions import ACCEPTED, ADDED, REJECTED, UNDECIDED, Review
 from nodulenet.review.store import Store
-from nodulenet.scan import Scan
 
 _VALIDATION_SHARE = 0.25
 _TABLES = {
@@ -76,14 +76,18 @@ def _row(name: str, nodule: Nodule) -> tuple[object, ...]:
 
 def make_dataset(results: StrPath, output: StrPath, model: StrPath | None = None) -> Summary:
     """Accepted and added findings are nodules, rejected ones hard negatives, and undecided ones ignored."""
-    store, folder = Store(Path(results)), Path(output)
+    store = Store(Path(results))
+    folder = Path(output)
     if folder.is_dir() and any(folder.iterdir()):
         raise UsageError(
             f"{folder}: it is not empty, and an old data set must not mix with a new one. Give another.", "-o"
         )
     make_output_folder(folder)
     reviews: dict[str, Review] = {}
-    patients, nameless, warnings, compared = {}, [], [], _compared_with(store.root)
+    patients = {}
+    nameless = []
+    warnings = []
+    compared = _compared_with(store.root)
     for name in store.reviewed_names():
         try:
             review = Review.load(store.folder(name))
@@ -96,7 +100,8 @@ def make_dataset(results: StrPath, output: StrPath, model: StrPath | None = None
         _write_volumes(folder, scan, review)
         patient_id = scan.dicom.text("PatientID") if scan.dicom else None
         nameless += [name] * (not patient_id and name not in compared)
-        reviews[name], patients[name] = review, "p" + _digest(patient_id or compared.get(name) or scan.reference)
+        reviews[name] = review
+        patients[name] = "p" + _digest(patient_id or compared.get(name) or scan.reference)
     if not reviews:
         raise DataError(" ".join([f"{store.root}: it holds no reviewed scan that can be read.", *warnings]))
     if nameless:

@@ -10,16 +10,19 @@ from typing import Any
 
 from filelock import FileLock
 
-from nodulenet.errors import DataError
-from nodulenet.files import replacing
-from nodulenet.findings import Findings
-from nodulenet.followup.guidelines import regraded
-from nodulenet.nodule import Nodule
-from nodulenet.output_kinds import REVIEW_LOG
-from nodulenet.scan import Grid
+from nodulenet.assessment.guidelines import regraded
+from nodulenet.base.errors import DataError
+from nodulenet.base.files import replacing
+from nodulenet.core.findings import Findings
+from nodulenet.core.nodule import Nodule
+from nodulenet.core.output_kinds import REVIEW_LOG
+from nodulenet.core.scan import Grid
 
 VERSION = 1
-UNDECIDED, ACCEPTED, REJECTED, ADDED = "undecided", "accepted", "rejected", "added"
+UNDECIDED = "undecided"
+ACCEPTED = "accepted"
+REJECTED = "rejected"
+ADDED = "added"
 Event = dict[str, Any]
 
 
@@ -40,7 +43,8 @@ def append_event(folder: Path, findings: Findings, who: str, action: str, **cont
     """It is on the disk when this returns. The log is read again under a lock, so no other writer's event is lost."""
     scan = {"grid": findings.grid.as_lists(), "reference": findings.source.get("reference")}
     with FileLock(folder / ".review.lock"):
-        events, when = read_events(folder), datetime.now(timezone.utc).isoformat(timespec="seconds")
+        events = read_events(folder)
+        when = datetime.now(timezone.utc).isoformat(timespec="seconds")
         events.append({"number": len(events) + 1, "who": who, "when": when, "action": action, **content, "scan": scan})
         with replacing(folder / REVIEW_LOG, durable=True) as partial:
             partial.write_text(json.dumps({"version": VERSION, "events": events}, indent=1))
@@ -97,7 +101,8 @@ def _is_same(first: Nodule, second: Nodule) -> bool:
 
 def _joined(findings: Findings, decided: Mapping[str, Item]) -> Iterator[Item]:
     """Decisions take the places and labels of today's findings, which another model may have made since."""
-    left, own_ids = dict(decided), {nodule.id for nodule in findings}
+    left = dict(decided)
+    own_ids = {nodule.id for nodule in findings}
     for nodule in findings:
         others = (id for id, item in left.items() if id not in own_ids and _is_same(item.nodule, nodule))
         item = left.pop(nodule.id if nodule.id in left else next(others, ""), Item(nodule))
@@ -115,7 +120,8 @@ class Review:
 
     @classmethod
     def load(cls, folder: Path) -> "Review":
-        findings, events = Findings.load(folder), standing(read_events(folder))
+        findings = Findings.load(folder)
+        events = standing(read_events(folder))
         own = [event for event in events if _is_about(event, findings)]
         decided: dict[str, Item] = {}
         for event in (event for event in own if "nodule" in event):

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 from scipy import ndimage
 
-from nodulenet.errors import UsageError
-from nodulenet.nodule import Nodule
-from nodulenet.scan import Scan
+from nodulenet.base.errors import UsageError
+from nodulenet.core.nodule import Nodule
+from nodulenet.core.scan import Scan
 
 _STEP = 1.2  # in volume
 _KEPT = ("id", "probability", "type", "lung", "calcified", "spiculated", "outputs", "tracking_uid")

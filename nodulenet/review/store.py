@@ -7,16 +7,16 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from nodulenet.errors import NoduleNetError, ScanError, UsageError
-from nodulenet.findings import Findings
+from nodulenet.base.errors import NoduleNetError, ScanError, UsageError
+from nodulenet.core.findings import Findings
+from nodulenet.core.output_kinds import DEFAULT_OUTPUTS, MARKER, PREDICTIONS, REVIEW_LOG, REVIEWED, STATUS, file_of
+from nodulenet.core.result_folder import is_result, read_marker
+from nodulenet.core.scan import Scan
 from nodulenet.io.cases import find_cases
 from nodulenet.io.scans import read_case
-from nodulenet.output_kinds import DEFAULT_OUTPUTS, MARKER, PREDICTIONS, REVIEW_LOG, REVIEWED, STATUS, file_of
 from nodulenet.reporting.cohort import collect
 from nodulenet.reporting.outputs import write_results
-from nodulenet.result_folder import is_result, read_marker
 from nodulenet.review.decisions import Review
-from nodulenet.scan import Scan
 
 _VOXEL_BYTES_KEPT = 600e6
 
@@ -49,7 +49,8 @@ class Store:
             raise UsageError(f"{root}: there is no such folder. Give the one that results were written to.")
         self.root = root
         self._scans: OrderedDict[tuple[str, str], Scan] = OrderedDict()
-        self._reading, self._writing = threading.Lock(), threading.Lock()
+        self._reading = threading.Lock()
+        self._writing = threading.Lock()
 
     def folder(self, name: str) -> Path:
         """Only a result that lies in the folder itself has a name, so no name leads out of it."""
@@ -88,7 +89,8 @@ class Store:
 
     def write_reviewed(self, name: str) -> None:
         """`reviewed/` is a results folder of its own. What cannot be written anew is removed, never left stale."""
-        review, folder = Review.load(self.folder(name)), self.root / REVIEWED / name
+        review = Review.load(self.folder(name))
+        folder = self.root / REVIEWED / name
         shutil.rmtree(folder, ignore_errors=True)
         if review.progress == "not begun":
             return

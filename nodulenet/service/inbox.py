@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pydicom
 
-from nodulenet.errors import DataError, NoduleNetError
-from nodulenet.files import replacing, sync_folder
+from nodulenet.base.errors import DataError, NoduleNetError
+from nodulenet.base.files import replacing, sync_folder
 from nodulenet.io.dicom.files import ignore_dicom_warnings, text_of
 from nodulenet.service.monitoring import Monitor
 from nodulenet.service.queue import PROCESSING, WAITING, Queue
@@ -37,7 +37,9 @@ def images_folder(settings: NodeSettings, study: str) -> Path:
 
 class Inbox:
     def __init__(self, settings: NodeSettings, queue: Queue, monitor: Monitor) -> None:
-        self.settings, self.queue, self.monitor = settings, queue, monitor
+        self.settings = settings
+        self.queue = queue
+        self.monitor = monitor
         self.uploads = settings.state_folder / "uploads"
         shutil.rmtree(self.uploads, ignore_errors=True)  # Nobody was told that these had arrived.
         for folder in (self.uploads, images_folder(settings, "")):

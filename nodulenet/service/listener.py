@@ -9,14 +9,18 @@ from pynetdicom import AE, AllStoragePresentationContexts, _config, build_contex
 from pynetdicom.service_class import StorageServiceClass
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 
-from nodulenet.errors import NoduleNetError
+from nodulenet.base.errors import NoduleNetError
 from nodulenet.io.dicom.pixels import TRANSFER_SYNTAXES
 from nodulenet.service.inbox import FullError, Inbox, digest_of
 from nodulenet.service.settings import NodeSettings
 
-SUCCESS, OUT_OF_RESOURCES, CANNOT_UNDERSTAND = 0x0000, 0xA700, 0xC000
+SUCCESS = 0x0000
+OUT_OF_RESOURCES = 0xA700
+CANNOT_UNDERSTAND = 0xC000
 _CLASSES = {Verification, *(context.abstract_syntax for context in AllStoragePresentationContexts)}
-_PERMANENT, _BY_USER, _UNKNOWN_CALLER = 1, 1, 3
+_PERMANENT = 1
+_BY_USER = 1
+_UNKNOWN_CALLER = 3
 _PDU_BYTES = 1 << 20
 
 
@@ -49,11 +53,13 @@ def without_delay(event: Any) -> None:
 
 class Listener:
     def __init__(self, settings: NodeSettings, inbox: Inbox) -> None:
-        self.settings, self.inbox = settings, inbox
+        self.settings = settings
+        self.inbox = inbox
         _config.LOG_HANDLER_LEVEL = "none"
         logging.getLogger("pynetdicom").disabled = True  # Its messages quote what it was sent.
         self._ae = AE(settings.ae_title)
-        self._ae.maximum_associations, self._ae.maximum_pdu_size = settings.max_associations, _PDU_BYTES
+        self._ae.maximum_associations = settings.max_associations
+        self._ae.maximum_pdu_size = _PDU_BYTES
         self._ae.add_supported_context(Verification)
         handlers: list[Any] = [
             (evt.EVT_CONN_OPEN, without_delay),
@@ -76,7 +82,8 @@ class Listener:
             event.assoc.dul.socket.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
     def _on_request(self, event: Any) -> None:
-        request, allowed = event.assoc.requestor.primitive, self.settings.allow
+        request = event.assoc.requestor.primitive
+        allowed = self.settings.allow
         title = request.calling_ae_title.strip()
         if allowed and title not in allowed and f"{title}@{event.assoc.requestor.address}" not in allowed:
             self.inbox.monitor.log("caller refused", address=event.assoc.requestor.address)

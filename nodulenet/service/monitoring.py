@@ -12,7 +12,8 @@ from nodulenet.service import queue
 
 class Monitor:
     def __init__(self, studies: queue.Queue) -> None:
-        self._queue, self._registry = studies, CollectorRegistry()
+        self._queue = studies
+        self._registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "nodulenet", "registry": self._registry}
         self.images = Counter("images_received", "Images that were stored", **own)
         self.seconds = Histogram("study_seconds", "From taking a study up to its result", **own)
@@ -37,7 +38,8 @@ class Monitor:
             self._steps.labels("not logged").inc()
 
     def metrics(self) -> bytes:
-        counts, undelivered = self._queue.counts(), [row["state"] for row in self._queue.deliveries()]
+        counts = self._queue.counts()
+        undelivered = [row["state"] for row in self._queue.deliveries()]
         for state in (queue.WAITING, queue.PROCESSING, queue.HELD, queue.DONE, queue.SKIPPED, queue.FAILED):
             self._studies.labels(state).set(counts.get(state, 0))
         for state in (queue.PENDING, queue.REFUSED):

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from nodulenet.errors import NoduleNetError
-from nodulenet.files import locked
+from nodulenet.base.errors import NoduleNetError
+from nodulenet.base.files import locked
 from nodulenet.review.decisions import Review, read_events
 from nodulenet.service.inbox import Inbox
 from nodulenet.service.listener import Listener
@@ -20,12 +20,14 @@ from nodulenet.service.settings import NodeSettings
 from nodulenet.service.worker import Worker, WorkerError
 
 _MOST_STARTS = 20  # for a study that seems to take the whole node down with it
-_IDLE_SECONDS, _CHORE_SECONDS = 0.1, 1.0
+_IDLE_SECONDS = 0.1
+_CHORE_SECONDS = 1.0
 
 
 class Node:
     def __init__(self, settings: NodeSettings, stopping: threading.Event) -> None:
-        self.settings, self.stopping = settings, stopping
+        self.settings = settings
+        self.stopping = stopping
         self.queue = Queue(settings.state_folder / "queue.sqlite")
         self.monitor = Monitor(self.queue)
         self.inbox = Inbox(settings, self.queue, self.monitor)

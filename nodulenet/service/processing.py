@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from nodulenet.comparison import PatientJobs
-from nodulenet.errors import NoduleNetError, ScanError, quoted
-from nodulenet.files import replacing
-from nodulenet.findings import Findings
+from nodulenet.base.errors import NoduleNetError, ScanError, quoted
+from nodulenet.base.files import replacing
+from nodulenet.core.findings import Findings
+from nodulenet.core.output_kinds import FOLLOWUP_FILES, KINDS
+from nodulenet.core.scan import Scan
 from nodulenet.inference.detector import Detector
 from nodulenet.io.cases import Case, find_cases
 from nodulenet.io.dicom.files import DicomFile, read_headers
 from nodulenet.io.dicom.series import is_ct_slice
-from nodulenet.job import Job, Options
-from nodulenet.output_kinds import FOLLOWUP_FILES, KINDS
+from nodulenet.jobs.job import Job, Options
+from nodulenet.jobs.patients import PatientJobs
 from nodulenet.pipeline.region import NARROWEST_CHEST_MM
 from nodulenet.reporting.captures import captures_of
 from nodulenet.reporting.cohort import FAILED as FAILED_JOB
@@ -28,13 +29,14 @@ from nodulenet.reporting.dicom_failure import failure_objects
 from nodulenet.reporting.dicom_objects import DicomObjects
 from nodulenet.reporting.followup_files import Pictured, write_followups
 from nodulenet.review.decisions import Review
-from nodulenet.scan import Scan
 from nodulenet.service.inbox import digest_of, images_folder
 from nodulenet.service.queue import DONE, FAILED, HELD, SKIPPED, Verdict
 from nodulenet.service.settings import NodeSettings
 
 _MOST_PRIORS = 2
-_CELL_MM, _AERATED_HU, _LEAST_LUNG_MM3 = 4.0, -400, 10e3
+_CELL_MM = 4.0
+_AERATED_HU = -400
+_LEAST_LUNG_MM3 = 10e3
 _REPLACES = "This result replaces an earlier one for this study."
 EarlierStudies = Callable[[str, str], list[dict[str, Any]]]
 
@@ -48,7 +50,10 @@ class Task:
 
 class StudyRun:
     def __init__(self, task: Task, settings: NodeSettings, detector: Detector, earlier_studies: EarlierStudies) -> None:
-        self.task, self.settings, self.detector, self.earlier_studies = task, settings, detector, earlier_studies
+        self.task = task
+        self.settings = settings
+        self.detector = detector
+        self.earlier_studies = earlier_studies
         options = Options(settings.threshold, identify=settings.identify, guideline=settings.guideline)
         self.options = options.checked(detector)
         self._replacing = [_REPLACES] if task.content else []
@@ -98,7 +103,8 @@ class StudyRun:
         scan = job.read()
         if self._lacks_lungs(scan):
             return Verdict(SKIPPED, "Its CT shows no lungs.")
-        patient, date = self._patient(scan), scan.describe()["study_date"] or ""
+        patient = self._patient(scan)
+        date = scan.describe()["study_date"] or ""
         findings = self._compared(job, scan, self.earlier_studies(patient, date))
         about = Verdict(DONE, f"Nodules: {len(findings)}.", patient, date)
         if self.settings.hold_for_review:

@@ -9,12 +9,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nodulenet.errors import NoduleNetError
+from nodulenet.base.errors import NoduleNetError
 
 VERSION = 1
-WAITING, PROCESSING, HELD, DONE, SKIPPED, FAILED = "waiting", "processing", "held", "done", "skipped", "failed"
-PENDING, SENT, REFUSED = "pending", "sent", "refused"
-_LONGEST_PAUSE_S, _SKIPPED_KEPT_S = 900, 86400
+WAITING = "waiting"
+PROCESSING = "processing"
+HELD = "held"
+DONE = "done"
+SKIPPED = "skipped"
+FAILED = "failed"
+PENDING = "pending"
+SENT = "sent"
+REFUSED = "refused"
+_LONGEST_PAUSE_S = 900
+_SKIPPED_KEPT_S = 86400
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS studies (
     id TEXT PRIMARY KEY,
@@ -226,7 +234,8 @@ class Queue:
             "AND (arrived < ? AND state IN (?, ?) OR arrived < ? AND state = ?) "
             "AND id NOT IN (SELECT study FROM deliveries WHERE state = ?)"
         )
-        usual, sooner = time.time() - seconds, time.time() - min(seconds, _SKIPPED_KEPT_S)
+        usual = time.time() - seconds
+        sooner = time.time() - min(seconds, _SKIPPED_KEPT_S)
         return [row["id"] for row in self._rows(query, usual, DONE, FAILED, sooner, SKIPPED, PENDING)]
 
     def forget_images(self, id: str) -> bool:

@@ -13,9 +13,9 @@ from fastapi.responses import FileResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, Field
 
-from nodulenet.errors import UsageError
+from nodulenet.base.errors import UsageError
+from nodulenet.core.output_kinds import FOLLOWUP_FILES, RESULT_FILES
 from nodulenet.io.volumes import volume_suffix
-from nodulenet.output_kinds import FOLLOWUP_FILES, RESULT_FILES
 from nodulenet.service import queue
 from nodulenet.service.inbox import FullError
 from nodulenet.service.node import Node
@@ -53,11 +53,14 @@ def _problems(undelivered: list[dict[str, Any]]) -> list[str]:
 
 
 def _with_states(node: Node, rows: Rows) -> Rows:
-    undelivered, results, joined = defaultdict(list), {row["id"]: row for row in rows}, []
+    undelivered = defaultdict(list)
+    results = {row["id"]: row for row in rows}
+    joined = []
     for row in node.queue.deliveries():
         undelivered[row["study"]].append(row)
     for study in node.queue.studies():
-        row, problems = results.pop(study["id"], {"id": study["id"]}), _problems(undelivered[study["id"]])
+        row = results.pop(study["id"], {"id": study["id"]})
+        problems = _problems(undelivered[study["id"]])
         has_no_result = study["state"] in (queue.FAILED, queue.SKIPPED)
         if has_no_result:  # An older result of the study must not pass for this one.
             row = {"id": study["id"], "status": study["state"], "warnings": study["message"]}
@@ -75,7 +78,9 @@ def _suffix_of(filename: str) -> str:
 
 
 async def _upload(node: Node, request: Request, suffix: str) -> str:
-    limit, size, digest = node.settings.max_upload_mb * 1e6, 0, hashlib.sha256()
+    limit = node.settings.max_upload_mb * 1e6
+    size = 0
+    digest = hashlib.sha256()
     too_large = HTTPException(413, f"An upload may have {node.settings.max_upload_mb:g} MB.")
     if (stated := int(request.headers.get("content-length", 0))) > limit:
         raise too_large
@@ -93,7 +98,8 @@ async def _upload(node: Node, request: Request, suffix: str) -> str:
 
 
 def node_app(node: Node, desk: Desk) -> FastAPI:
-    app, settings = review_app(desk, lambda rows: _with_states(node, rows)), node.settings
+    app = review_app(desk, lambda rows: _with_states(node, rows))
+    settings = node.settings
     app.add_exception_handler(
         FullError, lambda _, error: JSONResponse({"detail": str(error)}, 503, {"Retry-After": "30"})
     )

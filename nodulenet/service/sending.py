@@ -37,10 +37,13 @@ def _of_status(status: int | None) -> Outcome:
 
 
 def _by_c_store(files: list[Path], destination: str, settings: NodeSettings) -> Iterator[Outcome]:
-    target, datasets = DICOM_DESTINATION.fullmatch(destination), [pydicom.dcmread(file) for file in files]
+    target = DICOM_DESTINATION.fullmatch(destination)
+    datasets = [pydicom.dcmread(file) for file in files]
     assert target is not None
     ae = AE(settings.ae_title)
-    ae.connection_timeout, ae.acse_timeout, ae.dimse_timeout = 5, _TIMEOUT_S, _TIMEOUT_S
+    ae.connection_timeout = 5
+    ae.acse_timeout = _TIMEOUT_S
+    ae.dimse_timeout = _TIMEOUT_S
     for kind in dict.fromkeys(dataset.SOPClassUID for dataset in datasets):
         ae.add_requested_context(kind, [ExplicitVRLittleEndian, ImplicitVRLittleEndian])
     tls = (tls_context(settings, as_server=False), target["host"]) if settings.send_tls else None
@@ -66,7 +69,8 @@ def _by_c_store(files: list[Path], destination: str, settings: NodeSettings) -> 
 
 
 def _by_stow(files: list[Path], destination: str, settings: NodeSettings) -> Iterator[Outcome]:
-    url, boundary = urlsplit(destination), secrets.token_hex(16)
+    url = urlsplit(destination)
+    boundary = secrets.token_hex(16)
     path = url.path.rstrip("/").removesuffix("/studies") + "/studies"
     headers = {
         "Content-Type": f'multipart/related; type="application/dicom"; boundary={boundary}',
@@ -85,7 +89,8 @@ def _by_stow(files: list[Path], destination: str, settings: NodeSettings) -> Ite
     with closing(connection):
         connection.connect()
         for file in files:
-            start, end = f"--{boundary}\r\nContent-Type: application/dicom\r\n\r\n", f"\r\n--{boundary}--\r\n"
+            start = f"--{boundary}\r\nContent-Type: application/dicom\r\n\r\n"
+            end = f"\r\n--{boundary}--\r\n"
             try:
                 connection.request("POST", path, start.encode() + file.read_bytes() + end.encode(), headers)
                 response = connection.getresponse()

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from nodulenet.config import Settings, Share
-from nodulenet.errors import UsageError
+from nodulenet.base.errors import UsageError
+from nodulenet.core.config import Settings, Share
 from nodulenet.io.config_file import read_yaml
 from nodulenet.web.guard import is_loopback
 

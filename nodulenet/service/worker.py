@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from nodulenet.errors import NoduleNetError
+from nodulenet.base.errors import NoduleNetError
 from nodulenet.service.queue import Queue, Verdict
 from nodulenet.service.settings import NodeSettings
 
@@ -36,12 +36,12 @@ def _work(settings: NodeSettings, pipe: Connection) -> None:
     with suppress(OSError):  # When memory runs out, Linux should end this process, and not the node.
         Path("/proc/self/oom_score_adj").write_text("500")
 
-    from nodulenet.allocator import keep_freed_memory
+    from nodulenet.base.allocator import keep_freed_memory
 
     keep_freed_memory()
 
+    from nodulenet.core.phantom import make_phantom
     from nodulenet.inference.detector import Detector
-    from nodulenet.phantom import make_phantom
     from nodulenet.service.processing import StudyRun, Task
 
     def earlier_studies(patient: str, date: str) -> Any:
@@ -68,7 +68,9 @@ def _work(settings: NodeSettings, pipe: Connection) -> None:
 
 class Worker:
     def __init__(self, settings: NodeSettings, queue: Queue, stopping: threading.Event) -> None:
-        self.settings, self.queue, self.stopping = settings, queue, stopping
+        self.settings = settings
+        self.queue = queue
+        self.stopping = stopping
         self._process: Any = None
 
     @property

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from nodulenet.config import AugmentConfig
+from nodulenet.core.config import AugmentConfig
 from nodulenet.training.patches import Patch
 
 
@@ -47,7 +47,8 @@ def vary_appearance(patch: Patch, config: AugmentConfig, voxel_mm: float, rng: n
         hu = hu + noise * np.float32(config.noise_hu * rng.random() ** 2 / noise.std())
     thickness = (2 + 3 * rng.random() ** 2) / voxel_mm
     if rng.random() < config.thick_slices and thickness > max(patch.slice_voxels, 1):
-        hu, patch.slice_voxels = _thick_slices(hu, thickness, rng.random()), thickness
+        hu = _thick_slices(hu, thickness, rng.random())
+        patch.slice_voxels = thickness
     air, tissue = rng.uniform(-config.intensity_hu, config.intensity_hu, 2)
     patch.hu = torch.from_numpy(hu * np.float32(1 + (tissue - air) / 1000) + np.float32(tissue))
 

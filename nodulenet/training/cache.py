@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from scipy import ndimage
 
+from nodulenet.base.errors import DataError, NoduleNetError
+from nodulenet.base.files import replacing, write_json, write_text
+from nodulenet.core.scan import AIR_HU, Grid
 from nodulenet.datasets import Record
 from nodulenet.datasets.instances import Drawing
-from nodulenet.errors import DataError, NoduleNetError
-from nodulenet.files import replacing, write_json, write_text
 from nodulenet.inference.model_file import load_model
 from nodulenet.io.cases import Case
 from nodulenet.io.marks import Annotation
 from nodulenet.pipeline.resample import resample, resample_nearest
-from nodulenet.scan import AIR_HU, Grid
 from nodulenet.training.cached_case import ARRAY_TYPES, CachedCase
 
 CACHE_VERSION = 2
@@ -82,11 +82,13 @@ class Cache:
     @torch.no_grad()
     def _store_voxels(self, record: Record, folder: Path) -> None:
         scan = record.read_scan()
-        axial, (step, size) = scan.axial(), self._steps(scan.grid)
+        axial = scan.axial()
+        (step, size) = self._steps(scan.grid)
         hu = torch.from_numpy(np.ascontiguousarray(axial.hu))
         _save(folder / "hu", resample(hu, torch.zeros(3), step, size).clamp_(AIR_HU, 32767).round_().numpy())
 
-        lungs, cell_mm = self.pipeline.lungs(hu, torch.tensor(axial.grid.spacing).float()), self.pipeline.lungs.cell_mm
+        lungs = self.pipeline.lungs(hu, torch.tensor(axial.grid.spacing).float())
+        cell_mm = self.pipeline.lungs.cell_mm
         cells = axial.grid.isotropic(cell_mm)
         searched = self.pipeline.region(lungs).numpy()[tuple(map(slice, cells.shape))]
         _save(folder / "near_lungs", ndimage.binary_dilation(searched, np.ones((3, 3, 3))))
@@ -112,7 +114,9 @@ class Cache:
         return Drawing(instances, ignored, stored["whole"] and _annotation(stored["whole"]), stored["is_balls"])
 
     def case(self, record: Record) -> CachedCase:
-        voxels, drawn, drawing = self._voxels_folder(record), None, None
+        voxels = self._voxels_folder(record)
+        drawn = None
+        drawing = None
         if not (voxels / "summary.json").exists():
             self._store_voxels(record, voxels)
         summary = json.loads((voxels / "summary.json").read_text())

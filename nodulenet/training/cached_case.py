@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from nodulenet.base.errors import DataError
+from nodulenet.core.scan import Grid
 from nodulenet.datasets.instances import Marks
-from nodulenet.errors import DataError
 from nodulenet.io.marks import Annotation
-from nodulenet.scan import Grid
 
 ARRAY_TYPES = {"hu": "<i2", "labels": "<u2", "places": "<i2", "near_lungs": "?"}
 Region = tuple[slice, ...]
@@ -65,7 +65,8 @@ class CachedCase:
 
     def place(self, rng: np.random.Generator, towards_surface: bool = False) -> np.ndarray:
         """A random voxel of the lungs, or of anywhere in a crop. Places are stored from the surface inwards."""
-        path, row_bytes = self.voxels / "places", 6
+        path = self.voxels / "places"
+        row_bytes = 6
         index = int(rng.random() ** (2 if towards_surface else 1) * (path.stat().st_size // row_bytes))
         return np.fromfile(path, ARRAY_TYPES["places"], 3, offset=index * row_bytes).astype(float)
 

@@ -4,12 +4,13 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, logit
 
-from nodulenet.config import Calibration
+from nodulenet.core.config import Calibration
 from nodulenet.evaluation.froc import MISSED, RATES, Froc
 from nodulenet.io.marks import Prediction
 from nodulenet.training.cached_case import CachedCase
 
-FEWEST_CHESTS, FEWEST_NODULES = 3, 20
+FEWEST_CHESTS = 3
+FEWEST_NODULES = 20
 
 
 def _logits(scores: np.ndarray) -> np.ndarray:
@@ -20,7 +21,8 @@ def _fit(true: np.ndarray, true_weight: float, false: np.ndarray) -> tuple[float
     """Platt scaling. A weak pull towards no change keeps a small or perfectly separated set from running away."""
 
     def cost(line: np.ndarray) -> float:
-        missed, raised = np.logaddexp(0, -(line[0] * true + line[1])), np.logaddexp(0, line[0] * false + line[1])
+        missed = np.logaddexp(0, -(line[0] * true + line[1]))
+        raised = np.logaddexp(0, line[0] * false + line[1])
         return true_weight * missed.sum() + raised.sum() + (line[0] - 1) ** 2 + 0.02 * line[1] ** 2
 
     slope, intercept = minimize(cost, [1.0, 0.0], bounds=[(0.1, 10), (None, None)]).x

@@ -7,11 +7,11 @@ from dataclasses import dataclass, make_dataclass
 
 import numpy as np
 
-from nodulenet.config import Config, DataConfig
+from nodulenet.base.errors import DataError, UsageError, listing
+from nodulenet.core.config import Config, DataConfig
+from nodulenet.core.nodule_outputs import Output
 from nodulenet.datasets import Dataset, Record
 from nodulenet.datasets.records import ALWAYS_TRAINED
-from nodulenet.errors import DataError, UsageError, listing
-from nodulenet.nodule_outputs import Output
 from nodulenet.training.cache import Cache
 from nodulenet.training.cached_case import CachedCase
 from nodulenet.training.labels import label_of
@@ -64,9 +64,11 @@ def _format_1_key(record: Record, cache: Cache) -> str:
 def _describe(name: str, cases: list[CachedCase]) -> str:
     nodules = [nodule for case in cases for nodule in case.nodules]
     sizes = [nodule.diameter_mm for nodule in nodules] or [0]
-    chests, clear = sum(case.has_lungs for case in cases), sum(not case.nodules for case in cases)
+    chests = sum(case.has_lungs for case in cases)
+    clear = sum(not case.nodules for case in cases)
     partly = f", {count} partly labelled" if (count := sum(case.partly_labelled for case in cases)) else ""
-    masked, typed = sum(n.label is not None for n in nodules), sum(n.type is not None for n in nodules)
+    masked = sum(n.label is not None for n in nodules)
+    typed = sum(n.type is not None for n in nodules)
     return (
         f"{name}: {len(cases)} cases ({chests} whole chests, {clear} without a nodule{partly}); "
         f"{len(nodules)} nodules of {min(sizes):.1f} to {max(sizes):.1f} mm (median {np.median(sizes):.1f}), "
@@ -121,7 +123,8 @@ def prepare_data(config: Config, dataset: Dataset, advance: Callable[[], None] =
     test = [record for record in dataset.records if record.split == "test"]
     cache = Cache(config.data.cache, config.model.spacing_mm)
     cases, problems = cache.cases(train + validation, advance)
-    problems, notes = dataset.problems + problems, list(dataset.notes)
+    problems = dataset.problems + problems
+    notes = list(dataset.notes)
     if twice := [name for name, count in Counter(record.id for record in dataset.records).items() if count > 1]:
         problems.append(f"These ids stand for more than one case: {listing(twice)}.")
     unfolded = [record.id for record in train + validation if record.fold is None]

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nodulenet.errors import UsageError
+from nodulenet.base.errors import UsageError
 from nodulenet.ops import debug_fn
 
 

@@ -5,11 +5,11 @@ from dataclasses import fields
 
 import numpy as np
 
-from nodulenet.errors import DataError, UsageError, listing
+from nodulenet.base.errors import DataError, UsageError, listing
+from nodulenet.core.nodule import Nodule
+from nodulenet.core.nodule_outputs import BUILT_IN, TYPE, Output, Value
 from nodulenet.io.marks import POSITION_COLUMNS, Annotation
 from nodulenet.io.tables import plain_name
-from nodulenet.nodule import Nodule
-from nodulenet.nodule_outputs import BUILT_IN, TYPE, Output, Value
 
 _MOST_CLASSES = 20
 _INNER_NAMES = (
@@ -52,7 +52,8 @@ def declare_outputs(names: Sequence[str], nodules: list[Annotation], inherited: 
     """An output that the data cannot teach is kept if the starting model has it; a built-in one is else left out."""
     taken = {plain_name(name) for name in (*(field.name for field in fields(Nodule)), *POSITION_COLUMNS)}
     taken = (taken | set(map(plain_name, _INNER_NAMES))) - set(BUILT_IN)
-    known, outputs = {output.name: output for output in inherited}, [TYPE]
+    known = {output.name: output for output in inherited}
+    outputs = [TYPE]
     for name in dict.fromkeys(name for name in names if name != TYPE.name):
         if plain_name(name) in taken:
             raise UsageError(f"model.outputs names '{name}', which results already have. Rename the column.")

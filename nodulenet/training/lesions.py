@@ -3,10 +3,13 @@
 import numpy as np
 from scipy import ndimage
 
-from nodulenet.nodule_outputs import Value
+from nodulenet.core.nodule_outputs import Value
 from nodulenet.training.shapes import random_shape
 
-SMALLEST_MM, LARGEST_NODULE_MM, SMALLEST_MASS_MM, LARGEST_MM = 4.0, 26.0, 18.0, 125.0
+SMALLEST_MM = 4.0
+LARGEST_NODULE_MM = 26.0
+SMALLEST_MASS_MM = 18.0
+LARGEST_MM = 125.0
 TYPE_SHARES = {"solid": 0.68, "part-solid": 0.13, "non-solid": 0.19}  # about what comes out
 
 
@@ -46,24 +49,29 @@ def add_lesion(
     hu: np.ndarray, centre: np.ndarray, diameter: float, voxel_mm: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, dict[str, Value]] | None:
     """The voxels with a lesion of `diameter` voxels, its mask and its labels; None if too little of it is in lung."""
-    shape, kind = random_shape(hu.shape, centre, diameter, rng), _kind(diameter * voxel_mm, rng)
+    shape = random_shape(hu.shape, centre, diameter, rng)
+    kind = _kind(diameter * voxel_mm, rng)
     edge = max(rng.uniform(0.8, 2.0) / voxel_mm, rng.uniform(0.5, 1))
-    is_plain, is_large = rng.random() < 0.3, diameter * voxel_mm > 15
+    is_plain = rng.random() < 0.3
+    is_large = diameter * voxel_mm > 15
     depth = shape.depth
     if is_large and not is_plain and rng.random() < 0.65:  # Cancers are ragged, and creep along vessels and walls.
         density = ndimage.gaussian_filter(np.clip((hu + 800) / 800, 0, 1), rng.uniform(0.6, 2), truncate=2)
         ragged = _mottle(hu.shape, rng.uniform(2, 6), rng) * rng.uniform(0.03, 0.13)
         depth = depth + diameter * (ragged + (density - 0.2) * rng.uniform(0, 0.25))
-    share, wall = _share(depth, edge), _outside_lung(hu, voxel_mm)
+    share = _share(depth, edge)
+    wall = _outside_lung(hu, voxel_mm)
     in_lung = (share * (1 - wall)).sum() / max(share.sum(), 1)
     if in_lung < 0.25:
         return None
     # Most lesions take the shape of the wall that they lie against. Some masses grow through it.
     mask = _share(depth, 1.0)
     if kind != "solid" or in_lung < 0.5 or diameter * voxel_mm < 25 or rng.random() < (0.4 if is_plain else 0.8):
-        mask, share = mask * (1 - wall), share * (hu < 40) * (1 - wall**4)
+        mask = mask * (1 - wall)
+        share = share * (hu < 40) * (1 - wall**4)
     own = _main_part(mask)
-    mask, share = mask * own, share * own
+    mask = mask * own
+    share = share * own
     if (mask > 0.5).sum() < 8:
         return None
 

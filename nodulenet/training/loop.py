@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from nodulenet.config import Calibration, Config
-from nodulenet.errors import NoduleNetError, UsageError
+from nodulenet.base.errors import NoduleNetError, UsageError
+from nodulenet.base.ranks import Ranks
+from nodulenet.base.terminal import progress_bar, say
+from nodulenet.core.config import Calibration, Config
+from nodulenet.core.nodule_outputs import Output
 from nodulenet.evaluation.froc import RATES, Froc
 from nodulenet.inference.model_file import ModelCard, load_model, save_model
 from nodulenet.io.marks import read_predictions
 from nodulenet.model.network import NoduleNet
-from nodulenet.nodule_outputs import Output
 from nodulenet.pipeline.stages import Pipeline
 from nodulenet.pipeline.windows import full_window
-from nodulenet.ranks import Ranks
 from nodulenet.reporting.csv_table import write_marks
-from nodulenet.terminal import progress_bar, say
 from nodulenet.training.calibration import calibrated, calibration_for, has_masks
 from nodulenet.training.data import TrainingData
 from nodulenet.training.faults import first_fault, tap_modules
@@ -52,7 +52,10 @@ class Trainer:
     def __init__(
         self, config: Config, data: TrainingData, checkpoint: dict[str, Any] | None, folder: RunFolder, ranks: Ranks
     ) -> None:
-        self.config, self.data, self.folder, self.ranks = config, data, folder, ranks
+        self.config = config
+        self.data = data
+        self.folder = folder
+        self.ranks = ranks
         start = None if checkpoint else starting_model(config)
         if checkpoint:
             self.outputs = tuple(Output(**output) for output in checkpoint["outputs"])
@@ -71,7 +74,8 @@ class Trainer:
         window = config.inference.window or min(full_window(config.model, network.backbone), config.train.patch_size)
         self.inference = config.inference.model_copy(update={"window": window})
         bundled = load_model()
-        self.lungs, self.lungs_credit = bundled.lungs, bundled.card.lungs_credit
+        self.lungs = bundled.lungs
+        self.lungs_credit = bundled.card.lungs_credit
         train = config.train
         sampler = PatchSampler(data.train, config)
         nodules_a_step = max(train.nodule_share * train.batch_size * train.accumulate * ranks.count, 1)
@@ -98,7 +102,8 @@ class Trainer:
             part.load_state_dict(checkpoint[name])
 
     def run(self) -> None:
-        train, state = self.config.train, self.state
+        train = self.config.train
+        state = self.state
         if state.step == 0:  # From here on there is always a checkpoint, so a missing one is never a fresh start.
             self._checkpoint("last")
             if train.init_from:
@@ -123,7 +128,8 @@ class Trainer:
         self.ranks.on_first(self._say_verdict)
 
     def _score_starting_model(self) -> None:
-        start, cases = starting_model(self.config), self.data.validation
+        start = starting_model(self.config)
+        cases = self.data.validation
         assert start is not None
         marks = predict_cases(start.pipeline().to(self.ranks.device), cases, self.ranks)
 
@@ -138,16 +144,19 @@ class Trainer:
             marks = read_predictions(path, known=[case.id for case in self.data.validation])
             return froc_of(self.data.validation, [marks.get(case.id, []) for case in self.data.validation])
 
-        calibration, lines = load_model(self.folder.model).card.calibration, []
+        calibration = load_model(self.folder.model).card.calibration
+        lines = []
         if self.start_calibration and self.folder.starting_marks.exists():
-            old, new = scored(self.folder.starting_marks), scored(self.folder.validation)
+            old = scored(self.folder.starting_marks)
+            new = scored(self.folder.validation)
             lines = old_against_new(old, self.start_calibration, new, calibration)
         for line in lines + caveats(self.data.validation, calibration):
             say(line)
 
     def _batches_until_mining(self) -> Iterator[tuple[list[PatchBatch], float]]:
         """Each step's batches, with the seconds waited for them. Workers start anew with each new pool."""
-        train, first = self.config.train, self.state.step
+        train = self.config.train
+        first = self.state.step
         span = train.mine_every or self.total_steps
         last = min(self.total_steps, (first // span + 1) * span)
         sampler = PatchSampler(self.data.train, self.config, self.outputs, self.ranks.rank, self.state.pool)
@@ -167,7 +176,8 @@ class Trainer:
         )
 
     def _step(self, batches: list[PatchBatch], waited: float) -> None:
-        state, started = self.state, time.perf_counter()
+        state = self.state
+        started = time.perf_counter()
         self._seed_step()
         values = self.optimisation.step(batches, state.step)
         state.skipped += values is None
@@ -194,7 +204,8 @@ class Trainer:
         )
 
     def _log(self) -> None:
-        records, self._since_log = self._since_log, []
+        records = self._since_log
+        self._since_log = []
         names = dict.fromkeys(name for record in records for name in record)
         values = {name: float(np.mean([record[name] for record in records if name in record])) for name in names}
         values |= {"learning_rate": self.optimisation.learning_rate(self.state.step - 1), "skipped": self.state.skipped}
@@ -218,14 +229,18 @@ class Trainer:
         )
 
     def _mine(self) -> None:
-        config, state = self.config, self.state
+        config = self.config
+        state = self.state
         wide = self._pipeline(
             self._shared_average(), screening_floor=config.inference.screening_floor * 0.8, max_candidates=400
         )
         state.pool = mine(wide, self.data.train, state.pool, config, state.step, self.ranks)
 
     def _validate(self) -> None:
-        config, state, cases, average = self.config, self.state, self.data.validation, self._shared_average()
+        config = self.config
+        state = self.state
+        cases = self.data.validation
+        average = self._shared_average()
         marks = predict_cases(self._pipeline(average), cases, self.ranks)
         froc = froc_of(cases, marks)
         is_best = froc.cpm >= state.best_cpm

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nodulenet.config import Config
+from nodulenet.core.config import Config
+from nodulenet.core.nodule_outputs import Output
 from nodulenet.model.boxes import as_rois, centres_of, sizes_of, with_margin
 from nodulenet.model.network import NoduleNet
-from nodulenet.nodule_outputs import Output
 from nodulenet.ops import float_function, roi_align
 from nodulenet.pipeline.screening import peak_logits
 from nodulenet.pipeline.windows import largest_unzoomed
@@ -29,7 +29,8 @@ def focal_loss(logits: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
 @float_function
 def mask_loss(logits: Tensor, targets: Tensor) -> Tensor:
     """Soft Dice, cross-entropy and the error in volume, averaged over boxes."""
-    probability, truth = logits.sigmoid().flatten(1), targets.flatten(1)
+    probability = logits.sigmoid().flatten(1)
+    truth = targets.flatten(1)
     dice = (2 * (probability * truth).sum(1) + 1) / (probability.square().sum(1) + truth.square().sum(1) + 1)
     entropy = F.binary_cross_entropy_with_logits(logits.flatten(1), truth, reduction="none").mean(1)
     volume = F.smooth_l1_loss((probability.sum(1) + 1).log(), (truth.sum(1) + 1).log(), reduction="none", beta=0.2)
@@ -39,7 +40,8 @@ def mask_loss(logits: Tensor, targets: Tensor) -> Tensor:
 @float_function
 def output_loss(output: Output, channels: Tensor, targets: Tensor, class_weights: Tensor) -> Tensor:
     """Summed over nodules. A NaN target adds nothing."""
-    known, targets = targets.isfinite(), targets.nan_to_num(0)
+    known = targets.isfinite()
+    targets = targets.nan_to_num(0)
     if output.kind == "classes":
         losses = F.cross_entropy(channels, targets.long(), class_weights, reduction="none")
     elif output.kind == "probability":
@@ -122,7 +124,9 @@ class Objective(nn.Module):
         boxes = batch.boxes[batch.centred, 0]
         chosen = self._is_usable(boxes).nonzero()[: self.settings.mask_rois * on, 0]
         # From exact boxes the head would learn to trace the box, and a size would then depend on screening's guess.
-        patches, boxes, drawn = batch.centred[chosen], jittered(boxes[chosen], 1.8), batch.has_mask[chosen]
+        patches = batch.centred[chosen]
+        boxes = jittered(boxes[chosen], 1.8)
+        drawn = batch.has_mask[chosen]
         masks, channels = self.network.outline(early, image, as_rois(patches, boxes), batch.grain[patches])
         truth = roi_align(batch.masks[:, None], as_rois(chosen, with_margin(boxes)), self.mask_size, 1.0, 1)[:, 0]
         losses = {"mask": mask_loss(masks[drawn], truth[drawn])}

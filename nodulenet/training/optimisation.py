@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from nodulenet.config import TrainConfig
+from nodulenet.base.ranks import Ranks
+from nodulenet.core.config import TrainConfig
 from nodulenet.pipeline.devices import fastest_half_precision
-from nodulenet.ranks import Ranks
 from nodulenet.training.objective import Objective
 from nodulenet.training.patch_batch import PatchBatch
 
@@ -28,7 +28,10 @@ def _optimizer(network: nn.Module, config: TrainConfig) -> torch.optim.Optimizer
 
 class Optimisation:
     def __init__(self, objective: Objective, config: TrainConfig, total_steps: int, ranks: Ranks) -> None:
-        self.objective, self.config, self.total_steps, self.device = objective, config, total_steps, ranks.device
+        self.objective = objective
+        self.config = config
+        self.total_steps = total_steps
+        self.device = ranks.device
         self.network = objective.network
         self.average = copy.deepcopy(self.network).eval().requires_grad_(False)
         self.parallel = DistributedDataParallel(objective) if ranks.count > 1 else None

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from nodulenet.core.nodule_outputs import Output
 from nodulenet.io.tables import plain_name
 from nodulenet.model.heads import grain_of
-from nodulenet.nodule_outputs import Output
 from nodulenet.training.patches import Patch
 
 FAR_AWAY = -1e4  # pads the marks of a batch to one length
@@ -35,7 +35,8 @@ class PatchBatch:
 
         hu = torch.stack([patch.hu for patch in patches])
         centred = [index for index, patch in enumerate(patches) if patch.labels is not None]
-        masks, targets = hu.new_zeros(len(centred), *hu.shape[1:]), torch.full((len(centred), len(outputs)), math.nan)
+        masks = hu.new_zeros(len(centred), *hu.shape[1:])
+        targets = torch.full((len(centred), len(outputs)), math.nan)
         for row, patch in enumerate(patches[index] for index in centred):
             labels = patch.labels or {}
             targets[row] = torch.tensor([output.target(labels.get(plain_name(output.name))) for output in outputs])

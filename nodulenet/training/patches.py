@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from nodulenet.config import AugmentConfig
+from nodulenet.core.config import AugmentConfig
+from nodulenet.core.nodule_outputs import Value
 from nodulenet.model.backbone import SCREENING_STRIDE
-from nodulenet.nodule_outputs import Value
 from nodulenet.training.cached_case import CachedCase
 
 _SMALLEST_SEEN = 4.0  # voxels: from afar, a smaller nodule is neither asked for nor counted as false
@@ -78,7 +78,8 @@ class Placement:
 def place(
     case: CachedCase, target: np.ndarray, zoom: float, size: int, config: AugmentConfig, rng: np.random.Generator
 ) -> Placement:
-    matrix, nominal_zoom = np.eye(3), zoom
+    matrix = np.eye(3)
+    nominal_zoom = zoom
     if rng.random() < config.rotate:
         tumbles = rng.random() < config.tumble
         turn = Rotation.from_quat(rng.normal(size=4)) if tumbles else Rotation.from_rotvec(rng.normal(0, 0.12, 3))
@@ -132,7 +133,8 @@ def cut_patch(case: CachedCase, placement: Placement, nodule: int | None) -> Pat
     is_faint = (placement.nominal_zoom > 1) & (2 * spheres[:, 3] < _SMALLEST_SEEN) & (np.arange(len(spheres)) != nodule)
     near = sorted(np.flatnonzero(_is_near(spheres, placement.size) & ~is_faint), key=lambda index: index != nodule)
     boxes = np.hstack([spheres[near, :3] - spheres[near, 3:], spheres[near, :3] + spheres[near, 3:]])
-    own, mask = None if nodule is None else case.nodules[nodule], None
+    own = None if nodule is None else case.nodules[nodule]
+    mask = None
     if own and own.label is not None and (drawn := _box_and_mask(case, placement, own.label)):
         boxes[0], mask = drawn
     ignored = np.vstack([_spheres(case, case.ignored, placement), spheres[is_faint]])

@@ -7,13 +7,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle, Rectangle
 
-from nodulenet.config import Config
-from nodulenet.files import replacing
+from nodulenet.base.files import replacing
+from nodulenet.core.config import Config
 from nodulenet.training.data import TrainingData
 from nodulenet.training.patches import Patch
 from nodulenet.training.sampling import PatchSampler
 
-_ROWS, _COLUMNS = 4, 8
+_ROWS = 4
+_COLUMNS = 8
 
 
 def _draw(axes: Axes, patch: Patch) -> None:

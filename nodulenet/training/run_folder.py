@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from nodulenet.config import Config
-from nodulenet.errors import ModelError, UsageError
-from nodulenet.files import replacing, write_text
+from nodulenet.base.errors import ModelError, UsageError
+from nodulenet.base.files import replacing, write_text
+from nodulenet.base.migration import FORMAT_1_SETTINGS, weights_from_format_1
+from nodulenet.core.config import Config
+from nodulenet.core.nodule_outputs import TYPE
 from nodulenet.io.config_file import config_keys, load_config, save_config
-from nodulenet.migration import FORMAT_1_SETTINGS, weights_from_format_1
-from nodulenet.nodule_outputs import TYPE
 
 CHECKPOINT_VERSION = 2
 LOG_VERSION = 1

@@ -6,19 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nodulenet.config import Config
+from nodulenet.base.errors import DataError, NoduleNetError, UsageError
+from nodulenet.base.files import StrPath, locked
+from nodulenet.base.ranks import Ranks, joined
+from nodulenet.base.terminal import progress_bar, say
+from nodulenet.core.config import Config
 from nodulenet.datasets import Dataset, read_dataset
-from nodulenet.errors import DataError, NoduleNetError, UsageError
 from nodulenet.evaluation.froc import Froc
 from nodulenet.evaluation.summary import summarise
-from nodulenet.files import StrPath, locked
 from nodulenet.io.graph_file import with_graph_inlined
 from nodulenet.io.marks import Prediction, read_predictions
 from nodulenet.model.network import NoduleNet
 from nodulenet.pipeline.devices import choose_device
-from nodulenet.ranks import Ranks, joined
 from nodulenet.reporting.csv_table import write_marks
-from nodulenet.terminal import progress_bar, say
 from nodulenet.training.data import TrainingData, folds_of, prepare_data, validation_folds
 from nodulenet.training.loop import Trainer
 from nodulenet.training.run_folder import RunFolder
@@ -76,7 +76,8 @@ def _clear_folds(output: Path) -> None:
 
 def train(config: Config, output: StrPath, resume: bool = False, overwrite: bool = False) -> Path:
     """Trains one model and returns its file. Under torchrun, every rank calls this."""
-    config, folder = with_graph_inlined(config), RunFolder(Path(output))
+    config = with_graph_inlined(config)
+    folder = RunFolder(Path(output))
     with _ranks_holding(Path(output), config) as ranks:
         config = ranks.on_first(partial(folder.checked, config, resume, overwrite))
         _run(config, read_dataset(config.data), folder, resume, ranks)

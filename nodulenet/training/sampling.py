@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from nodulenet.config import Config
-from nodulenet.nodule_outputs import TYPE, Output
+from nodulenet.core.config import Config
+from nodulenet.core.nodule_outputs import TYPE, Output
 from nodulenet.pipeline.windows import largest_unzoomed
 from nodulenet.training import lesions
 from nodulenet.training.appearance import paste_nodule, vary_aeration, vary_appearance
@@ -53,7 +53,11 @@ class PatchSampler(Dataset):
         rank: int = 0,
         pool: Tensor = EMPTY_POOL,
     ) -> None:
-        self.cases, self.config, self.outputs, self.rank, self.pool = cases, config, outputs, rank, pool.numpy()
+        self.cases = cases
+        self.config = config
+        self.outputs = outputs
+        self.rank = rank
+        self.pool = pool.numpy()
         self.nodules = [(case, index) for case in cases for index in range(len(case.nodules))]
         marks = [case.nodules[index] for case, index in self.nodules]
         # Rare types and large nodules are shown more often, though not as often as the common ones.
@@ -75,7 +79,8 @@ class PatchSampler(Dataset):
         real = [sum(weight for weight, label in zip(self.weights, labels) if label == name) for name in output.classes]
         if output != TYPE or not self.chests:
             return real
-        share, total = self.config.augment.generate, sum(self.weights)
+        share = self.config.augment.generate
+        total = sum(self.weights)
         return [
             (1 - share) * own + share * total * lesions.TYPE_SHARES[name] for own, name in zip(real, output.classes)
         ]
@@ -162,10 +167,12 @@ class PatchSampler(Dataset):
         )
         diameter = _log_uniform(*sizes, rng) / spacing_mm
         for _ in range(3):
-            case, zoom = self._chest(rng), self._zoom_for(1.25 * diameter, rng)
+            case = self._chest(rng)
+            zoom = self._zoom_for(1.25 * diameter, rng)
             patch = self._cut(case, _place_for_mass(case, rng) if is_mass else case.place(rng), zoom, rng)
             # A large one stays nearer the middle, or the patch would cut it.
-            middle, room = len(patch.hu) / 2, max(len(patch.hu) - 1.25 * diameter / zoom, 4) / 2
+            middle = len(patch.hu) / 2
+            room = max(len(patch.hu) - 1.25 * diameter / zoom, 4) / 2
             centre = patch.target.clip(middle - room, middle + room) + rng.uniform(-0.5, 0.5, 3)
             lesion = lesions.add_lesion(patch.hu.numpy(), centre, diameter / zoom, zoom * spacing_mm, rng)
             if lesion and not len(patch.boxes):

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nodulenet.config import Config
+from nodulenet.base.ranks import Ranks
+from nodulenet.core.config import Config
 from nodulenet.evaluation.froc import ScanOutcome, hits, match_scan
 from nodulenet.io.marks import Prediction
 from nodulenet.model.boxes import centres_of, sizes_of
 from nodulenet.pipeline.devices import fastest_half_precision
 from nodulenet.pipeline.stages import Pipeline, within_memory
-from nodulenet.ranks import Ranks
 from nodulenet.training.cached_case import CachedCase
 from nodulenet.training.sampling import EMPTY_POOL
 
@@ -53,7 +53,8 @@ def mine(pipeline: Pipeline, cases: list[CachedCase], pool: Tensor, config: Conf
         with torch.autocast(ranks.device.type, half, enabled=half is not None):
             candidates = within_memory(pipeline, lambda: pipeline.screen(hu, spacing, pipeline.lungs(hu, spacing)))
         candidates = candidates.cpu()
-        boxes, scores = candidates[:, 1:] / case.grid.spacing[0], candidates[:, 0].sigmoid()
+        boxes = candidates[:, 1:] / case.grid.spacing[0]
+        scores = candidates[:, 0].sigmoid()
         is_false = ~hits(_marks(case, boxes, scores), case.nodules + case.ignored).any(1)
         is_false &= ~case.is_unlabelled(centres_of(boxes).numpy())
         # A crop's cut edge makes false shapes that no whole scan has.

@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 
 
 @dataclass(frozen=True)
-class Shape:
+class LesionForm:
     depth: np.ndarray  # about how many voxels each voxel lies inside the surface; negative outside
     is_spiculated: bool
 
@@ -27,7 +27,7 @@ def _bumps(directions: np.ndarray, count: int, width: float, rng: np.random.Gene
     return np.exp((_directions(count, rng) @ directions - 1) / np.float32(width**2))
 
 
-def random_shape(sides: tuple[int, ...], centre: np.ndarray, diameter: float, rng: np.random.Generator) -> Shape:
+def random_shape(sides: tuple[int, ...], centre: np.ndarray, diameter: float, rng: np.random.Generator) -> LesionForm:
     """A shape of roughly the volume of a ball of `diameter`, in an array of `sides`."""
     offsets = np.indices(sides, np.float32).reshape(3, -1) + (0.5 - centre[:, None]).astype(np.float32)
     near = np.flatnonzero((offsets**2).sum(0) < (1.3 * diameter + 3) ** 2)
@@ -48,4 +48,4 @@ def random_shape(sides: tuple[int, ...], centre: np.ndarray, diameter: float, rn
 
     depth = np.full(sides, -diameter, np.float32)
     depth.flat[near] = (surface - reach) * (np.sqrt((offsets**2).sum(0)) + 1e-6) / reach
-    return Shape(depth, bool(is_spiculated))
+    return LesionForm(depth, bool(is_spiculated))

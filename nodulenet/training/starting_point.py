@@ -2,11 +2,11 @@
 
 import json
 
-from nodulenet.config import Config
-from nodulenet.errors import UsageError, listing
+from nodulenet.base.errors import UsageError, listing
+from nodulenet.core.config import Config
+from nodulenet.core.nodule_outputs import Output
 from nodulenet.inference.model_file import StoredModel, load_model
 from nodulenet.model.network import NoduleNet
-from nodulenet.nodule_outputs import Output
 
 _OPTIONAL_PARTS = ("output_head.", "grain.")
 
@@ -18,7 +18,8 @@ def starting_model(config: Config) -> StoredModel | None:
 
 def take_weights(network: NoduleNet, outputs: tuple[Output, ...], start: StoredModel, config: Config) -> None:
     """Outputs are paired by name and kind. What the starting model lacks keeps its fresh weights."""
-    own, theirs = network.state_dict(), start.network.state_dict()
+    own = network.state_dict()
+    theirs = start.network.state_dict()
     fitting = {name for name in own if name in theirs and own[name].shape == theirs[name].shape}
     if any(not any(part in name for part in _OPTIONAL_PARTS) for name in {*own, *theirs} - fitting):
         settings = [(key, value) for key, value in start.card.model if value != getattr(config.model, key)]

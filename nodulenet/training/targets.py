@@ -33,7 +33,8 @@ def cell_targets(batch: PatchBatch, stride: int) -> CellTargets:
     index = torch.arange(side, device=batch.hu.device)
     cells = torch.cartesian_prod(index, index, index)
     points = (cells + 0.5) * stride
-    centres, radii = centres_of(batch.boxes), sizes_of(batch.boxes).mean(2)[:, None] / 2
+    centres = centres_of(batch.boxes)
+    radii = sizes_of(batch.boxes).mean(2)[:, None] / 2
     distances = _distances(points, centres)
     closest = distances.argmin(2)
     in_patch = ((centres >= 0) & (centres < side * stride)).all(2)[:, None]

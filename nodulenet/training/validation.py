@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nodulenet.config import Calibration
+from nodulenet.core.config import Calibration
 from nodulenet.evaluation.froc import Froc
 from nodulenet.evaluation.summary import difference_in_words, paired_difference
 from nodulenet.io.marks import Prediction
@@ -25,7 +25,8 @@ def _at_threshold(froc: Froc, calibration: Calibration) -> str:
 
 def old_against_new(old: Froc, old_calibration: Calibration, new: Froc, calibration: Calibration) -> list[str]:
     """Scores are calibrated."""
-    before, after = _at_threshold(old, old_calibration), _at_threshold(new, calibration)
+    before = _at_threshold(old, old_calibration)
+    after = _at_threshold(new, calibration)
     return [
         f"Starting model against new, on the same cases: {difference_in_words(paired_difference(old, new))}",
         f"At their default thresholds: {before}; now {after}.",
@@ -36,5 +37,6 @@ def caveats(cases: Sequence[CachedCase], calibration: Calibration) -> list[str]:
     if can_calibrate(froc_of(cases, [[] for _ in cases])):
         return []
     scant = f"under {FEWEST_CHESTS} fully labelled whole scans or under {FEWEST_NODULES} nodules"
-    kept, void = "the starting model's calibration was kept", "the model's thresholds mean nothing"
+    kept = "the starting model's calibration was kept"
+    void = "the model's thresholds mean nothing"
     return [f"Validation has {scant}, so its CPM says little, and {kept if calibration.is_reliable else void}."]

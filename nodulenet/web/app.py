@@ -9,8 +9,8 @@ from fastapi import FastAPI, Query, Request
 from fastapi.responses import FileResponse, JSONResponse, Response
 
 from nodulenet import NOTICE, __version__
-from nodulenet.errors import NoduleNetError, UsageError
-from nodulenet.output_kinds import FOLLOWUP_FILES, RESULT_FILES, REVIEWED
+from nodulenet.base.errors import NoduleNetError, UsageError
+from nodulenet.core.output_kinds import FOLLOWUP_FILES, RESULT_FILES, REVIEWED
 from nodulenet.review.store import MovedError
 from nodulenet.web.desk import Decision, Desk
 from nodulenet.web.viewing import described, plane_of, prior_of

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from nodulenet.errors import UsageError
-from nodulenet.nodule import Nodule, Point
-from nodulenet.output_kinds import MARKER, REVIEW_LOG, file_of
+from nodulenet.base.errors import UsageError
+from nodulenet.base.terminal import say
+from nodulenet.core.nodule import Nodule, Point
+from nodulenet.core.output_kinds import MARKER, REVIEW_LOG, file_of
+from nodulenet.core.scan import Scan
 from nodulenet.review.decisions import REJECTED, Review, append_event
 from nodulenet.review.editing import resized, with_type
 from nodulenet.review.store import Store, scan_at
-from nodulenet.scan import Scan
-from nodulenet.terminal import say
 
 if TYPE_CHECKING:
     from nodulenet.inference.detector import Detector
@@ -51,7 +51,9 @@ class Desk:
         model: Path | None = None,
         on_decision: Callable[[str], None] = lambda name: None,
     ) -> None:
-        self.store, self.reviewer, self._model = Store(root), reviewer, model
+        self.store = Store(root)
+        self.reviewer = reviewer
+        self._model = model
         self._on_decision = on_decision
         self._stamps: dict[str, object] = {}
         self._deciding = threading.Lock()
@@ -84,7 +86,8 @@ class Desk:
 
     def decide(self, name: str, decision: Decision) -> None:
         with self._deciding:
-            review, who = self.review(name), decision.who.strip() or self.reviewer
+            review = self.review(name)
+            who = decision.who.strip() or self.reviewer
             if decision.reference not in (None, review.findings.source.get("reference")):
                 raise UsageError("This result is now of other images than the page shows. Reload the page.")
             append_event(
@@ -137,7 +140,8 @@ class Desk:
                 self._changed.wait_for(lambda: self._stale or not self._is_open)
                 while self._is_open and self._changed.wait(_QUIET_SECONDS):
                     pass
-                names, self._stale = sorted(self._stale), set()
+                names = sorted(self._stale)
+                self._stale = set()
             if not names:
                 return
             for problem in self.store.refresh(names):

@@ -9,7 +9,7 @@ from pathlib import Path
 import uvicorn
 from starlette.types import ASGIApp
 
-from nodulenet.errors import NoduleNetError, UsageError
+from nodulenet.base.errors import NoduleNetError, UsageError
 from nodulenet.web.guard import Guard, is_loopback
 
 _SHORTEST_TOKEN = 16

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from nodulenet.output_kinds import FOLLOWUP_FILES
+from nodulenet.core.output_kinds import FOLLOWUP_FILES
+from nodulenet.core.scan import Grid, Scan
 from nodulenet.review.decisions import Item, Review
-from nodulenet.scan import Grid, Scan
 
 
 def _item(item: Item, grid: Grid, category: tuple[str | None, str | None]) -> dict[str, Any]:
@@ -41,7 +41,8 @@ def prior_of(root: Path, name: str) -> dict[str, Any] | None:
 
 
 def described(name: str, review: Review) -> dict[str, Any]:
-    findings, axial = review.reviewed(), review.findings.grid.axial()
+    findings = review.reviewed()
+    axial = review.findings.grid.axial()
     categories = {nodule.id: (nodule.category, nodule.category_row) for nodule in findings}
     last = review.last_decision
     return {

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from nodulenet.errors import NoduleNetError
-from nodulenet.output_kinds import MARKER, REVIEW_LOG, STATUS, file_of
+from nodulenet.base.errors import NoduleNetError
+from nodulenet.core.output_kinds import MARKER, REVIEW_LOG, STATUS, file_of
 from nodulenet.reporting.cohort import FAILED, Outcome, index_row, listed_failures, read_outcome
 from nodulenet.review.decisions import Review
 
@@ -24,11 +24,13 @@ def _stamp(folder: str) -> tuple[int | None, ...]:
 
 
 def _row(folder: Path, has_review: bool) -> dict[str, Any]:
-    outcome, progress = read_outcome(folder), "not begun"
+    outcome = read_outcome(folder)
+    progress = "not begun"
     if has_review and outcome.status != FAILED:
         try:
             review = Review.load(folder)
-            outcome, progress = Outcome.of_document(folder.name, review.reviewed().document()), review.progress
+            outcome = Outcome.of_document(folder.name, review.reviewed().document())
+            progress = review.progress
         except NoduleNetError as error:
             outcome = Outcome(folder.name, "", FAILED, [str(error)])
     link = None if outcome.status == FAILED else f"/view?scan={quote(folder.name, errors='replace')}"

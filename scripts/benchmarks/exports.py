@@ -8,7 +8,7 @@ import torch
 from timing import median_seconds
 
 from nodulenet import Detector, read_scan
-from nodulenet.allocator import keep_freed_memory
+from nodulenet.base.allocator import keep_freed_memory
 from nodulenet.export import export_model
 from nodulenet.export.standalone import load
 from nodulenet.inference.detector import volume_tensors

@@ -20,10 +20,10 @@ from scipy.spatial.transform import Rotation
 from sizes import central_nodule
 
 from nodulenet import Scan, read_scan
-from nodulenet.allocator import keep_freed_memory
-from nodulenet.followup.comparing import Visit, date_of, follow
+from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.core.scan import Grid
 from nodulenet.followup.registration import CELL_MM, Mapping, sketch_of
-from nodulenet.scan import Grid
+from nodulenet.followup.tracking import Visit, date_of, follow
 
 DAYS = 366
 # What becomes of a nodule: its volume in the two scans, over its own, and what the second row should say.
@@ -60,7 +60,8 @@ def rescanned(scan, step_mm, to_source, noise_hu, rng, offset=(0, 0, 0)):
 
 
 def with_nodule(hu, grid, place, crop, volume):
-    truth, reach = central_nodule(crop), 18 / grid.spacing
+    truth = central_nodule(crop)
+    reach = 18 / grid.spacing
     low = np.maximum(grid.to_voxels(place) - reach, 0).astype(int)
     region = tuple(map(slice, low, (low + 2 * reach).astype(int)))
     inside = ndimage.gaussian_filter((crop.labels == truth.label).astype(np.float32), 0.8) * 3
@@ -94,12 +95,11 @@ def simulated_pair(scan, detector, crops, step_mm, rng):
         for hu, volume in (pair for pair in zip(volumes, fate) if pair[1]):
             with_nodule(hu, scan.grid, place, crop, volume)
 
-    centre, (low, top) = places.mean(0), (places[:, 2].min() - 20, places[:, 2].max() + 20)
-    turn, table, breath = (
-        Rotation.from_rotvec(rng.normal(0, 2.5, 3), degrees=True),
-        rng.uniform(-60, 60, 3),
-        rng.uniform(-25, 25),
-    )
+    centre = places.mean(0)
+    (low, top) = (places[:, 2].min() - 20, places[:, 2].max() + 20)
+    turn = Rotation.from_rotvec(rng.normal(0, 2.5, 3), degrees=True)
+    table = rng.uniform(-60, 60, 3)
+    breath = rng.uniform(-25, 25)
 
     def to_source(points):
         points = (points - table - centre) @ turn.as_matrix() + centre
@@ -113,7 +113,10 @@ def simulated_pair(scan, detector, crops, step_mm, rng):
 
 
 def show_tracks(chests, crops, rng):
-    right, doubling_errors, seconds, agreements = Counter(), [], [], []
+    right = Counter()
+    doubling_errors = []
+    seconds = []
+    agreements = []
     for (detector, case), step_mm in ((chest, step) for chest in chests for step in (1.25, 3)):
         earlier, later, places, fates, to_source = simulated_pair(case.scan.axial(), detector, crops, step_mm, rng)
         findings = [detector(scan) for scan in (earlier, later)]
@@ -143,7 +146,8 @@ def show_tracks(chests, crops, rng):
 
 def measured_anew(detector, crop, step_mm, rng):
     """In a rescan that is turned a little, moved by part of a voxel, and has its own noise."""
-    centre, move = central_nodule(crop).center_mm, rng.uniform(-2, 2, 3)
+    centre = central_nodule(crop).center_mm
+    move = rng.uniform(-2, 2, 3)
     turn = Rotation.from_rotvec(rng.normal(0, 3, 3), degrees=True).as_matrix()
     scan = rescanned(crop.scan.axial(), step_mm, lambda points: (points - move - centre) @ turn + centre, 25, rng)
     return detector.measure(scan, [centre + move])
@@ -200,8 +204,10 @@ if __name__ == "__main__":
     parser.add_argument("--register", nargs="+", metavar="SCAN", help="instead, register each two of these")
     args = parser.parse_args()
     keep_freed_memory()
-    trials, rng = held_out(args.data, args.model), np.random.default_rng(0)
-    detector, crops = trials[0][0], [case for _, case in trials if not is_whole(case)]
+    trials = held_out(args.data, args.model)
+    rng = np.random.default_rng(0)
+    detector = trials[0][0]
+    crops = [case for _, case in trials if not is_whole(case)]
     if args.register:
         show_real_pairs(detector, args.register)
     if not args.register and args.only in (None, "measuring"):

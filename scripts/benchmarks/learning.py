@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from nodulenet import Detector, Scan
-from nodulenet.allocator import keep_freed_memory
-from nodulenet.batch import Options, predict_batch
+from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.core.phantom import Phantom, ellipsoid_share, make_phantom
 from nodulenet.io.config_file import load_config
-from nodulenet.phantom import Phantom, ellipsoid_share, make_phantom
+from nodulenet.jobs.batch import Options, predict_batch
 from nodulenet.reporting.nifti import write_nifti
 from nodulenet.review.dataset import make_dataset
 from nodulenet.training.runs import train
@@ -60,11 +60,9 @@ if __name__ == "__main__":
     parser.add_argument("-o", "--output", type=Path, help="keep the fine-tuned model here")
     output = parser.parse_args().output
     keep_freed_memory()
-    reviewed, others, start = (
-        [chest(seed) for seed in range(8)],
-        [chest(seed) for seed in range(8, 16)],
-        Detector.load(),
-    )
+    reviewed = [chest(seed) for seed in range(8)]
+    others = [chest(seed) for seed in range(8, 16)]
+    start = Detector.load()
     with tempfile.TemporaryDirectory() as name:
         for each in reviewed:
             write_nifti(Path(name, "scans", f"{each.scan.id}.nii.gz"), each.scan.hu, each.scan.grid)

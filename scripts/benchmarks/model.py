@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from nodulenet import Detector, Findings, Nodule, Scan
-from nodulenet.allocator import keep_freed_memory
-from nodulenet.config import DataConfig
+from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.core.config import DataConfig
+from nodulenet.core.nodule_outputs import BUILT_IN
+from nodulenet.core.scan import Grid
 from nodulenet.datasets import read_dataset
 from nodulenet.datasets.records import LabelledScan
 from nodulenet.evaluation.froc import Froc, hits, match_scan
 from nodulenet.evaluation.summary import summarise
 from nodulenet.io.marks import Annotation, Prediction
-from nodulenet.nodule_outputs import BUILT_IN
-from nodulenet.scan import Grid
 from nodulenet.training.data import folds_of
 
 RNG = np.random.default_rng(0)
@@ -53,7 +53,9 @@ def show_curve(name: str, trials: list[Trial], results: list[Findings]) -> None:
 
 
 def show_measurements(trials: list[Trial], results: list[Findings]) -> None:
-    rows, by_type, said = [], defaultdict(list), defaultdict(list)
+    rows = []
+    by_type = defaultdict(list)
+    said = defaultdict(list)
     for (detector, case), found in zip(trials, results):
         for truth in case.nodules:
             if (nodule := match(found, truth)) and nodule.probability >= detector.threshold_for(false_positives=2):

@@ -13,7 +13,7 @@ from predict import on_the_benchmark_grid
 from pydicom.uid import generate_uid
 
 from nodulenet import read_scan
-from nodulenet.phantom import make_phantom
+from nodulenet.core.phantom import make_phantom
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.dicom import save, slices_of
@@ -30,7 +30,8 @@ def new_study(scan, folder: Path) -> Path:
 
 
 def show_one_study(node, scan, folder: Path, count: int) -> None:
-    study, before = new_study(scan, folder / f"large{count}"), time.perf_counter()
+    study = new_study(scan, folder / f"large{count}")
+    before = time.perf_counter()
     assert node.store(study).returncode == 0
     receiving = time.perf_counter() - before
     node.jobs(count)
@@ -42,7 +43,9 @@ def show_one_study(node, scan, folder: Path, count: int) -> None:
 def show_many_studies(node, pacs, folder: Path, count: int) -> None:
     scan = make_phantom(3, (14, 9), (110, 130, 190), (2.5, 1.0, 1.0)).scan
     studies = [new_study(scan, folder / f"small{index}") for index in range(count)]
-    earlier, before, memory = len(pacs.http.get("/studies").json()), time.perf_counter(), {}
+    earlier = len(pacs.http.get("/studies").json())
+    before = time.perf_counter()
+    memory = {}
 
     def are_all_back() -> bool:
         back = len(pacs.http.get("/studies").json()) - earlier

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from timing import median_seconds
 
-from nodulenet.allocator import keep_freed_memory
+from nodulenet.base.allocator import keep_freed_memory
 from nodulenet.ops import layernorm, nms, roi_align
 
 
@@ -26,7 +26,8 @@ def bench_roi_align() -> None:
     features = torch.randn(1, 40, 48, 56, 32).permute(0, 4, 1, 2, 3).requires_grad_()
     sizes = 1 + 10 * torch.rand(128, 3)
     starts = torch.rand(128, 3) * (extent - sizes)
-    rois, grad = torch.cat([torch.zeros(128, 1), starts, starts + sizes], 1), torch.randn(128, 32, 7, 7, 7)
+    rois = torch.cat([torch.zeros(128, 1), starts, starts + sizes], 1)
+    grad = torch.randn(128, 32, 7, 7, 7)
 
     def by_grid_sample() -> torch.Tensor:
         points = (starts[..., None] + sizes[..., None] * (torch.arange(14) + 0.5) / 14) * 2 / extent[:, None] - 1
@@ -47,7 +48,8 @@ def bench_roi_align() -> None:
 
 def bench_layer_norm(rows: int, width: int) -> float:
     x, weight, bias = inputs = [torch.randn(shape, requires_grad=True) for shape in ((rows, width), width, width)]
-    grad, plain = torch.randn(rows, width), x.detach()
+    grad = torch.randn(rows, width)
+    plain = x.detach()
     rivals = {
         "ours": lambda: torch.autograd.grad(layernorm(x, weight, bias), inputs, grad),
         "F.layer_norm": lambda: torch.autograd.grad(F.layer_norm(x, [width], weight, bias), inputs, grad),
@@ -57,8 +59,10 @@ def bench_layer_norm(rows: int, width: int) -> float:
 
 
 def bench_nms() -> None:
-    centres, sizes = torch.rand(5000, 3) * 300, 4 + 26 * torch.rand(5000, 3)
-    boxes, scores = torch.cat([centres - sizes / 2, centres + sizes / 2], 1), torch.rand(5000)
+    centres = torch.rand(5000, 3) * 300
+    sizes = 4 + 26 * torch.rand(5000, 3)
+    boxes = torch.cat([centres - sizes / 2, centres + sizes / 2], 1)
+    scores = torch.rand(5000)
     rivals = {"ours": lambda: nms(boxes, scores, 0.1)}
     if find_spec("monai") is None:
         print(f"NMS of 5,000 boxes: {1e3 * median_seconds(rivals)['ours']:.3f} ms; MONAI is not installed")

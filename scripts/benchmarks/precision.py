@@ -7,13 +7,14 @@ import numpy as np
 from model import held_out, show_curve
 
 from nodulenet import Detector
-from nodulenet.allocator import keep_freed_memory
+from nodulenet.base.allocator import keep_freed_memory
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a LUNA16-style folder with a `val` split")
     keep_freed_memory()
-    trials, results = held_out(parser.parse_args().data, None), {}
+    trials = held_out(parser.parse_args().data, None)
+    results = {}
     for precision in ("float32", "bfloat16"):
         detector = Detector.load(precision=precision)
         results[precision] = [detector(case.scan, 0) for _, case in trials]

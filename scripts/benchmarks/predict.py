@@ -20,24 +20,28 @@ import torch
 from timing import median_seconds
 
 from nodulenet import Detector, Scan, read_scan
-from nodulenet.allocator import keep_freed_memory
-from nodulenet.phantom import make_phantom
+from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.core.phantom import make_phantom
 from nodulenet.pipeline.resample import resample
 from nodulenet.reporting.outputs import write_results
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.dicom import save, slices_of
 
-EXTENT_MM, BATCH = np.array([350.0, 420, 420]), 11
-PEER_SPACING, PEER_PATCH = (1.25, 0.703, 0.703), (192, 192, 80)
+EXTENT_MM = np.array([350.0, 420, 420])
+BATCH = 11
+PEER_SPACING = (1.25, 0.703, 0.703)
+PEER_PATCH = (192, 192, 80)
 
 
 def on_the_benchmark_grid(scan: Scan, slices: int = 140) -> Scan:
     """The scan at its true size, in the middle of the benchmark's field of view."""
-    scan, shape = scan.axial(), [slices, 512, 512]
+    scan = scan.axial()
+    shape = [slices, 512, 512]
     spacing = EXTENT_MM / shape
     start = (scan.grid.spacing * scan.grid.shape - EXTENT_MM) / 2 / spacing
-    hu, step = torch.from_numpy(scan.hu.clip(-1024)), spacing / scan.grid.spacing
+    hu = torch.from_numpy(scan.hu.clip(-1024))
+    step = spacing / scan.grid.spacing
     values = resample(hu, torch.tensor(start).float(), torch.tensor(step).float(), shape)
     return Scan.from_array(values.round().short().numpy(), spacing_zyx=spacing)
 
@@ -45,7 +49,8 @@ def on_the_benchmark_grid(scan: Scan, slices: int = 140) -> Scan:
 def process(*arguments: object, checkout: Path | None = None) -> tuple[float, float]:
     """Seconds and peak gigabytes. It is started by a small process, since a child's peak begins at its parent's."""
     starter = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[1:][1].ru_maxrss)"
-    command, started = [sys.executable, "-Sc", starter, sys.executable, *map(str, arguments)], time.perf_counter()
+    command = [sys.executable, "-Sc", starter, sys.executable, *map(str, arguments)]
+    started = time.perf_counter()
     result = subprocess.run(command, cwd=checkout, capture_output=True)
     seconds = time.perf_counter() - started
     assert b"error" not in result.stderr.lower(), result.stderr
@@ -120,7 +125,8 @@ if __name__ == "__main__":
         runs = {f"one scan{label}": partial(predict, [series], checkout) for label, checkout in versions.items()}
         runs["with the HTML report"] = partial(predict, [series], write="csv,json,mask,html")
         runs[f"importing torch {torch.__version__}"] = partial(process, "-c", "import os, torch; os._exit(0)")
-        single, batch = in_turns(runs, 7)[0], copies(series, BATCH)
+        single = in_turns(runs, 7)[0]
+        batch = copies(series, BATCH)
         in_turns(
             {f"{BATCH} scans{label}": partial(predict, batch, checkout) for label, checkout in versions.items()}, 3
         )

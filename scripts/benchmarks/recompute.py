@@ -6,10 +6,10 @@ import resource
 import time
 from pathlib import Path
 
+from nodulenet.core.nodule_outputs import TYPE
 from nodulenet.datasets import read_dataset
 from nodulenet.io.config_file import load_config
 from nodulenet.model.network import NoduleNet
-from nodulenet.nodule_outputs import TYPE
 from nodulenet.training.data import prepare_data
 from nodulenet.training.objective import Objective
 from nodulenet.training.sampling import PatchSampler
@@ -21,7 +21,8 @@ def measure(path: Path, segment: int, steps: int) -> tuple[float, float]:
     config = load_config(path, [*overrides, "train.negative_rois=8"])
     sampler = PatchSampler(prepare_data(config, read_dataset(config.data)).train, config)
     objective = Objective(NoduleNet(config.model), config, [TYPE], [sampler.class_shares(TYPE)])
-    batch, seconds = sampler[0], []
+    batch = sampler[0]
+    seconds = []
     for _ in range(steps):
         started = time.perf_counter()
         sum(objective(batch, 1.0).values()).backward()

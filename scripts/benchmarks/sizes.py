@@ -9,9 +9,9 @@ from model import held_out, is_whole, match, thick_slices
 from scipy import ndimage
 
 from nodulenet import Scan
-from nodulenet.allocator import keep_freed_memory
+from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.core.nodule import sphere_diameter
 from nodulenet.io.marks import Annotation
-from nodulenet.nodule import sphere_diameter
 
 SHIFTS = [(0, 0, 0), (1, 0, 1), (0, 1, 2), (3, 3, 0), (2, 1, 3)]
 FINE_MM = 0.35
@@ -77,7 +77,9 @@ def fine_points():
 
 
 def show_known_shapes(detector):
-    rng, points, rows = np.random.default_rng(0), fine_points(), []
+    rng = np.random.default_rng(0)
+    points = fine_points()
+    rows = []
     for kind in ("ellipsoid", "lobulated", "spiculated"):
         for diameter in (10, 20):
             shape = inside(kind, diameter, points, rng)
@@ -93,7 +95,9 @@ def show_known_shapes(detector):
 
 
 def show_solid_cores(detector):
-    rng, reach, errors = np.random.default_rng(0), np.linalg.norm(fine_points(), axis=-1), []
+    rng = np.random.default_rng(0)
+    reach = np.linalg.norm(fine_points(), axis=-1)
+    errors = []
     for whole, core, glass in [
         (10, 4, -600),
         (12, 6, -550),

@@ -20,7 +20,8 @@ from nodulenet.pipeline.resample import resample
 from nodulenet.reporting.nifti import write_nifti
 
 VOXEL_MM = 2.0
-LEFT, RIGHT = 3, 4
+LEFT = 3
+RIGHT = 4
 
 
 def on_grid(values, source, grid):
@@ -42,7 +43,9 @@ def two_lungs(air):
 
 
 def outline(hu, tumours):
-    hu, tumours = np.pad(hu, 1, constant_values=-1000), np.pad(tumours, 1)  # Nothing may grow round the ends.
+    # Nothing may grow round the ends.
+    hu = np.pad(hu, 1, constant_values=-1000)
+    tumours = np.pad(tumours, 1)
     smooth = ndimage.uniform_filter(hu, 2)
     body = np.stack([ndimage.binary_fill_holes(plane > -500) for plane in smooth])
     air = body & (hu < -450)

@@ -47,7 +47,8 @@ def fill(hu, lungs, rng):
 
 def add_mass(hu, lungs, rng):
     places = np.argwhere(lungs > 0.5)
-    centre, diameter = places[rng.integers(len(places))], rng.uniform(20, 110) / CELL_MM
+    centre = places[rng.integers(len(places))]
+    diameter = rng.uniform(20, 110) / CELL_MM
     low = np.maximum(centre - int(diameter), 0)
     region = tuple(map(slice, low, centre + int(diameter)))
     share = np.clip(0.5 + random_shape(hu[region].shape, centre - low, diameter, rng).depth, 0, 1)

@@ -16,12 +16,12 @@ from scipy.spatial.transform import Rotation
 from sick_chests import make_sick
 
 from nodulenet import read_scan
-from nodulenet.allocator import keep_freed_memory
+from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.core.phantom import make_phantom
 from nodulenet.inference.model_file import load_model, save_model
 from nodulenet.io.cases import case_id
 from nodulenet.io.volumes import open_volume
 from nodulenet.model.lung_net import CELL_MM, LEFT, RIGHT, LungNet
-from nodulenet.phantom import make_phantom
 from nodulenet.pipeline.devices import fastest_half_precision
 from nodulenet.pipeline.resample import resample_nearest
 
@@ -78,18 +78,21 @@ def moved_crop(volume, at_bases, is_far, rng):
         centre[0] = np.percentile(lung[:, 0], 5) + rng.normal(0, 5)
     turn = Rotation.from_rotvec(rng.normal(0, (0.15, 0.06, 0.06))).as_matrix()
     matrix = turn * np.exp(rng.normal(0.02, 0.1) + rng.normal(0, 0.07, 3))
-    is_prone, is_mirrored = rng.random() < 0.04, rng.random() < 0.4
+    is_prone = rng.random() < 0.04
+    is_mirrored = rng.random() < 0.4
     matrix = matrix * (1, -1 if is_prone else 1, -1 if is_mirrored else 1)
     theta = np.column_stack([matrix * CROP / sides[:, None], 2 * centre / sides - 1])[::-1][:, [2, 1, 0, 3]]
     grid = F.affine_grid(torch.tensor(theta.copy()).float()[None], [1, 3, *CROP], align_corners=False)
     hu, left, right = F.grid_sample(volume[None], grid, padding_mode="border", align_corners=False)[0].numpy()
     if is_mirrored:
         left, right = right, left
-    labels, beyond = np.stack([1 - left - right, left, right]), (grid[0].abs() > 1).numpy()
+    labels = np.stack([1 - left - right, left, right])
+    beyond = (grid[0].abs() > 1).numpy()
     if rng.random() < 0.5:
         return hu, labels, beyond.any(3)
     beside = beyond[..., :2].any(3)  # as in a wider field of view
-    hu[beside], labels[:, beside] = rng.uniform(-1024, -990), [[1], [0], [0]]
+    hu[beside] = rng.uniform(-1024, -990)
+    labels[:, beside] = [[1], [0], [0]]
     return hu, labels, beyond[..., 2]
 
 
@@ -98,14 +101,17 @@ def narrow_view(hu, labels, unscanned, at_bases, rng):
     z, y, x = np.ogrid[tuple(map(slice, CROP))]
     is_lung = labels[0] < 0.5
     if rng.random() < 0.25:
-        across, radius = (y - rng.normal(26, 4), x - rng.normal(37, 4)), rng.uniform(70, 125) / CELL_MM
+        across = (y - rng.normal(26, 4), x - rng.normal(37, 4))
+        radius = rng.uniform(70, 125) / CELL_MM
         outside = np.broadcast_to(np.hypot(*across) > radius, CROP)
         if rng.random() < 0.7:
-            hu[outside], labels[:, outside] = -1024, [[1], [0], [0]]
+            hu[outside] = -1024
+            labels[:, outside] = [[1], [0], [0]]
         unscanned |= np.maximum(np.abs(across[0]), np.abs(across[1])) > radius
     if not is_lung.any():
         return
-    heights, kind = np.nonzero(is_lung)[0], rng.random()
+    heights = np.nonzero(is_lung)[0]
+    kind = rng.random()
     if at_bases and kind < 0.55:
         unscanned |= z > np.percentile(heights, rng.uniform(3, 50))
     elif kind < 0.2:
@@ -118,7 +124,8 @@ def sample(volumes, rng):
     """Scans that reach far beyond the lungs are few, so they are asked for more often."""
     is_far = rng.random() < 0.2
     beyond = np.array([1 + float((volume[1:].sum((0, 2, 3)) == 0).sum()) ** 2 if is_far else 1 for volume in volumes])
-    volume, at_bases = volumes[rng.choice(len(volumes), p=beyond / beyond.sum())], not is_far and rng.random() < 0.4
+    volume = volumes[rng.choice(len(volumes), p=beyond / beyond.sum())]
+    at_bases = not is_far and rng.random() < 0.4
     hu, labels, unscanned = moved_crop(volume, at_bases, is_far, rng)
     make_sick(hu, labels, rng)
     hu += rng.standard_normal(CROP, np.float32) * rng.uniform(0, 20) + rng.normal(0, 12)
@@ -138,7 +145,8 @@ def loss_of(network, hu, labels, unscanned):
 
 def train(network, volumes, phantoms, steps):
     """A new network learns its norms' statistics; a trained one keeps them, as two crops are a poor sample."""
-    rng, peak = np.random.default_rng(steps), 4e-3 if network.training else 2e-3
+    rng = np.random.default_rng(steps)
+    peak = 4e-3 if network.training else 2e-3
     network.to(memory_format=torch.channels_last_3d)
     optimizer = torch.optim.AdamW(network.parameters(), peak, weight_decay=0.03)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, peak, steps, pct_start=0.05, cycle_momentum=False)
@@ -178,7 +186,8 @@ def main():
     parser.add_argument("--go-on", action="store_true", help="start from the model's own segmenter")
     args = parser.parse_args()
     keep_freed_memory()
-    examples, held_out = read_examples(args.pairs), args.hold_out.split(",")
+    examples = read_examples(args.pairs)
+    held_out = args.hold_out.split(",")
     volumes = [volume for name, volume in examples.items() if name not in held_out]
     model = load_model(args.model)
     torch.manual_seed(0)

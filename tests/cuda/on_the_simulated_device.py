@@ -5,9 +5,9 @@ import torch
 from support.simulated_device import DEVICE, Simulation
 
 from nodulenet import Detector
+from nodulenet.core.phantom import make_phantom
 from nodulenet.inference.model_file import load_model
 from nodulenet.ops import library
-from nodulenet.phantom import make_phantom
 from nodulenet.pipeline import screening
 from nodulenet.training.runs import train
 

@@ -7,11 +7,11 @@ import pytest
 from support.scans import write_scan
 
 from nodulenet import read_scan
+from nodulenet.base.errors import DataError, UsageError
+from nodulenet.core.phantom import make_phantom
 from nodulenet.datasets import read_dataset
 from nodulenet.datasets.lidc_xml import read_consensus, series_of
-from nodulenet.errors import DataError, UsageError
 from nodulenet.io.marks import read_annotations
-from nodulenet.phantom import make_phantom
 from nodulenet.training.data import prepare_data
 
 PHANTOM = make_phantom(5, (11, 8), (48, 60, 90), (2.0, 0.8, 1.2))

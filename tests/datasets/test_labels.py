@@ -11,10 +11,10 @@ from support.dicom import save, slices_of
 from support.scans import write_scan
 
 from nodulenet import Detector
+from nodulenet.base.errors import NoduleNetError
+from nodulenet.core.phantom import make_phantom
 from nodulenet.datasets import Record, read_dataset
 from nodulenet.datasets.lidc_xml import read_consensus
-from nodulenet.errors import NoduleNetError
-from nodulenet.phantom import make_phantom
 from nodulenet.training.data import prepare_data
 from nodulenet.training.runs import train
 from nodulenet.training.sampling import PatchSampler

@@ -10,7 +10,7 @@ from support.native import TORCH
 from support.paths import RELEASE_1, ROOT
 
 from nodulenet import Detector
-from nodulenet.errors import NoduleNetError
+from nodulenet.base.errors import NoduleNetError
 from nodulenet.export import export_model, formats
 from nodulenet.export.check import check_export
 from nodulenet.inference.detector import volume_tensors

@@ -11,10 +11,10 @@ from support.dicom import save, slices_of
 from support.scans import write_scan
 
 from nodulenet import Detector, Findings, NoduleNetError, compare, read_scan
-from nodulenet.followup.comparing import Visit, follow
+from nodulenet.core.phantom import ellipsoid_share, make_followup, make_phantom
 from nodulenet.followup.matching import chains_of
 from nodulenet.followup.registration import REFUSED_BELOW
-from nodulenet.phantom import ellipsoid_share, make_followup, make_phantom
+from nodulenet.followup.tracking import Visit, follow
 
 DATES = ["2024-01-01", "2024-07-19"]  # 200 days
 CHANGES = ["growing", "stable", "resolved", "new"]

@@ -6,10 +6,10 @@ import pytest
 from support.paths import RELEASE_1
 
 from nodulenet import NOTICE, Findings
-from nodulenet.followup import fleischner, lung_rads
+from nodulenet.assessment import fleischner, lung_rads
+from nodulenet.assessment.guidelines import graded, graded_with_faint, regraded
+from nodulenet.assessment.history import Sighting
 from nodulenet.followup.growth import growth_between
-from nodulenet.followup.guidelines import graded, graded_with_faint, regraded
-from nodulenet.followup.history import Sighting
 
 S, P, N = "solid", "part-solid", "non-solid"
 FINDINGS = replace(Findings.load(RELEASE_1 / "results/chest"), lungs_wholly_searched=True)

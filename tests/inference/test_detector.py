@@ -8,11 +8,11 @@ from scipy.spatial.transform import Rotation
 from support.scans import itk_image
 
 from nodulenet import Detector, Scan
-from nodulenet.errors import NoduleNetError, UsageError
+from nodulenet.base.errors import NoduleNetError, UsageError
+from nodulenet.core.phantom import ellipsoid_share, make_phantom
+from nodulenet.core.scan import Grid
 from nodulenet.inference.detector import volume_tensors
 from nodulenet.inference.model_file import load_model
-from nodulenet.phantom import ellipsoid_share, make_phantom
-from nodulenet.scan import Grid
 
 REAL_NODULE_MM = (56.2, 86.3, -115.9)
 

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from support.networks import all_heads
 
-from nodulenet.errors import ModelError, UsageError
+from nodulenet.base.errors import ModelError, UsageError
 from nodulenet.inference.model_file import BUNDLED, load_model
 
 

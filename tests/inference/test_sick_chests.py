@@ -7,9 +7,9 @@ import pytest
 import SimpleITK as sitk
 
 from nodulenet import read_scan
-from nodulenet.phantom import ellipsoid_share, make_phantom
+from nodulenet.core.phantom import ellipsoid_share, make_phantom
+from nodulenet.core.scan import Grid
 from nodulenet.reporting.outputs import write_results
-from nodulenet.scan import Grid
 
 REAL_NODULE_MM = (56.2, 86.3, -115.9)
 

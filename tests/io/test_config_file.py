@@ -1,7 +1,7 @@
 import pytest
 from support.paths import CONFIGS
 
-from nodulenet.errors import UsageError
+from nodulenet.base.errors import UsageError
 from nodulenet.io.config_file import load_config, save_config
 
 

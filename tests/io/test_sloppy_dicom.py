@@ -16,9 +16,9 @@ from support.dicom import ct_slices, save, slices_of
 from support.scans import AXIAL_STEPS, assert_has_ball, ball_volume
 
 from nodulenet import read_scan
-from nodulenet.errors import ScanError
+from nodulenet.base.errors import ScanError
+from nodulenet.core.phantom import make_phantom
 from nodulenet.io.cases import find_cases
-from nodulenet.phantom import make_phantom
 
 HU, ORIGIN = ball_volume()
 SERIES = {"SeriesInstanceUID": "2.25.55"}

@@ -9,9 +9,9 @@ from scipy import ndimage
 from support.scans import AXIAL_STEPS, assert_has_ball, ball_volume, write_scan
 
 from nodulenet import Scan, read_scan
-from nodulenet.errors import ScanError
+from nodulenet.base.errors import ScanError
+from nodulenet.core.phantom import make_phantom
 from nodulenet.io.cases import find_cases
-from nodulenet.phantom import make_phantom
 
 HU, ORIGIN = ball_volume()
 AFFINE = np.vstack([np.diag([-1, -1, 1]) @ np.column_stack([*AXIAL_STEPS[::-1], ORIGIN]), [0, 0, 0, 1]])

@@ -3,7 +3,7 @@ import torch
 from support.networks import all_heads
 from torch.utils.flop_counter import FlopCounterMode
 
-from nodulenet.config import ModelConfig
+from nodulenet.core.config import ModelConfig
 from nodulenet.inference.model_file import BUNDLED, load_model
 from nodulenet.model.backbone import fold_norms
 from nodulenet.model.lung_net import CELL_MM

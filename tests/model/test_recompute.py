@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from nodulenet.model.recompute import Chain
+from nodulenet.model.recompute import BlockSequence
 
 
 def chain(count=6):
     blocks = [nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Tanh()) for _ in range(count)]
-    return Chain(*blocks).double()
+    return BlockSequence(*blocks).double()
 
 
 def run(module, x):
@@ -51,7 +51,7 @@ def peak_live_activations(count, segment):
         storages.append(weakref.ref(output.untyped_storage()))
         peak = max(peak, sum(storage() is not None for storage in storages))
 
-    module = Chain(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(count)), segment=segment)
+    module = BlockSequence(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(count)), segment=segment)
     for block in module.blocks:
         block.register_forward_hook(note)
     module(torch.randn(3, 4)).sum().backward()

@@ -7,7 +7,8 @@ from scipy.ndimage import map_coordinates
 from support.paths import CONFIGS, RELEASE_1
 
 from nodulenet import read_scan
-from nodulenet.config import Calibration
+from nodulenet.core.config import Calibration
+from nodulenet.core.nodule_outputs import TYPE
 from nodulenet.inference.detector import volume_tensors
 from nodulenet.inference.model_file import load_model
 from nodulenet.io.config_file import load_config
@@ -15,7 +16,6 @@ from nodulenet.io.graph_file import with_graph_inlined
 from nodulenet.io.marks import read_annotations
 from nodulenet.model.boxes import box_around
 from nodulenet.model.network import NoduleNet
-from nodulenet.nodule_outputs import TYPE
 from nodulenet.ops import use_fallback_ops
 from nodulenet.pipeline.resample import Sampler, resample
 from nodulenet.pipeline.stages import Pipeline

@@ -8,9 +8,9 @@ from support.scans import AXIAL_STEPS, BALL_MM, ball_volume, write_scan
 from support.servers import started
 
 from nodulenet import Findings
-from nodulenet.phantom import make_followup
+from nodulenet.core.phantom import make_followup
+from nodulenet.core.scan import Grid, Scan
 from nodulenet.review.decisions import Review
-from nodulenet.scan import Grid, Scan
 
 pytestmark = pytest.mark.slow
 expect = pytest.importorskip("playwright.sync_api").expect

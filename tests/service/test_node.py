@@ -19,7 +19,7 @@ from support.dicom import STUDY, save, slices_of
 from support.scans import write_scan
 from support.servers import children, dcmtk, eventually, free_port, orthanc, started
 
-from nodulenet.phantom import make_followup, make_phantom
+from nodulenet.core.phantom import make_followup, make_phantom
 
 pytestmark = pytest.mark.slow
 SEG_CLASS = pydicom.uid.SegmentationStorage

@@ -13,10 +13,10 @@ from support.processes import torchrun
 from support.scans import write_scan
 
 from nodulenet import Detector
-from nodulenet.errors import NoduleNetError, UsageError
-from nodulenet.files import locked
+from nodulenet.base.errors import NoduleNetError, UsageError
+from nodulenet.base.files import locked
+from nodulenet.core.phantom import make_phantom
 from nodulenet.inference.model_file import load_model
-from nodulenet.phantom import make_phantom
 from nodulenet.training.loop import Trainer
 from nodulenet.training.run_folder import RunFolder
 from nodulenet.training.runs import cross_validate, train

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.ndimage import map_coordinates
 
-from nodulenet.config import AugmentConfig
+from nodulenet.core.config import AugmentConfig
 from nodulenet.datasets import Record, read_dataset
 from nodulenet.model.boxes import centres_of
 from nodulenet.training.appearance import vary_appearance

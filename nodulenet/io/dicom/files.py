@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from nodulenet.errors import ScanError
+from nodulenet.base.errors import ScanError
 
 if TYPE_CHECKING:  # Whoever reads no DICOM need not load the library, nor have it.
     from pydicom import Dataset
@@ -193,7 +193,8 @@ def parse(location: Location, with_pixels: bool) -> "Dataset | None":
 
 def read_headers(locations: list[Location]) -> tuple[list[DicomFile], dict[Location, str]]:
     """The DICOM files among `locations`, and what is wrong with those that are damaged."""
-    files, damaged = [], {}
+    files = []
+    damaged = {}
     for location in locations:
         try:
             header = parse(location, with_pixels=False)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nodulenet.errors import ScanError
+from nodulenet.base.errors import ScanError
 from nodulenet.io.dicom.files import DicomFile, text_of
 
 if TYPE_CHECKING:
@@ -88,12 +88,14 @@ def _seconds(text: str) -> float:
 
 def _groups(header: "Dataset", index: int) -> list["Dataset"]:
     """The frame's own functional groups, then the shared ones."""
-    own, shared = header.get("PerFrameFunctionalGroupsSequence"), header.get("SharedFunctionalGroupsSequence")
+    own = header.get("PerFrameFunctionalGroupsSequence")
+    shared = header.get("SharedFunctionalGroupsSequence")
     return [*(own or ())[index : index + 1], *(shared or ())[:1]]
 
 
 def _frame(file: DicomFile, index: int, count: int) -> Frame:
-    header, groups = file.header, _groups(file.header, index)
+    header = file.header
+    groups = _groups(file.header, index)
 
     def text(group: str, keyword: str) -> str:
         holders = [*(item for macros in groups for item in macros.get(group) or ()), header]
@@ -109,7 +111,8 @@ def _frame(file: DicomFile, index: int, count: int) -> Frame:
     if np.abs(directions @ directions.T - np.eye(2)).max() > 0.02:
         raise ValueError("its ImageOrientationPatient is not two perpendicular unit vectors")
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    number, rescale = str(index + 1) if count > 1 else file.text("InstanceNumber"), "PixelValueTransformationSequence"
+    number = str(index + 1) if count > 1 else file.text("InstanceNumber")
+    rescale = "PixelValueTransformationSequence"
     rows, columns = (int(numbers("", keyword, 1)[0]) for keyword in ("Rows", "Columns"))
     return Frame(
         file,

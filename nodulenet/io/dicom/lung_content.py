@@ -22,7 +22,8 @@ def _lung_mm2(frame: Frame) -> float:
     """Air inside the body, in pieces that are larger and denser than the bowel's gas."""
     pixel_mm = np.linalg.norm(frame.steps, axis=1)
     stride = max(1, round(3 / pixel_mm.min()))
-    hu, cell_mm2 = read_plane(frame)[::stride, ::stride], pixel_mm.prod() * stride**2
+    hu = read_plane(frame)[::stride, ::stride]
+    cell_mm2 = pixel_mm.prod() * stride**2
     pieces, count = ndimage.label(ndimage.binary_fill_holes(hu > -400) & (hu <= -400))
     areas = np.bincount(pieces.ravel(), minlength=count + 1)[1:] * cell_mm2
     densities = np.array([np.median(hu[pieces == label]) for label in np.flatnonzero(areas > _SMALLEST_LUNG_MM2) + 1])

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from nodulenet.errors import ScanError
+from nodulenet.base.errors import ScanError
 from nodulenet.io.dicom.frames import Frame, heights_of
 
 ROUNDING_MM = 0.11  # Some archives write positions to one decimal.
@@ -51,7 +51,8 @@ def _by_numbering(frames: list[Frame]) -> list[list[Frame]]:
             return [frames]
         return [[same[turn] for same in twins if turn < len(same)] for turn in range(most)]
     ordered = sorted(frames, key=lambda frame: frame.number or 0)
-    runs, heading = [[ordered[0]]], 0.0
+    runs = [[ordered[0]]]
+    heading = 0.0
     for frame, move in zip(ordered[1:], np.diff(heights_of(ordered))):
         if move * heading < 0 or abs(move) <= max(ROUNDING_MM, 0.75 * abs(heading)):
             runs.append([])
@@ -82,7 +83,8 @@ def _beyond(frames: list[Frame], taken: list[tuple[float, float]]) -> list[Frame
 
 def _without_overlap(passes: list[list[Frame]]) -> list[Frame]:
     def rank(frames: list[Frame]) -> tuple[object, ...]:
-        length, first = np.ptp(heights_of(frames)), frames[0]
+        length = np.ptp(heights_of(frames))
+        first = frames[0]
         return -round(length), -round(first.width_mm / 10), -len(frames), first.acquisition, first.seconds
 
     taken: list[tuple[float, float]] = []

@@ -6,10 +6,10 @@ from pydicom import uid
 from pydicom.encaps import get_frame
 from pydicom.pixels import pixel_array
 
-from nodulenet.errors import ScanError
+from nodulenet.base.errors import ScanError
+from nodulenet.core.scan import AIR_HU
 from nodulenet.io.dicom.files import DicomFile, parse, text_of
 from nodulenet.io.dicom.frames import Frame
-from nodulenet.scan import AIR_HU
 
 # Each one's function in imagecodecs. pydicom decodes the rest itself.
 _CODECS = {
@@ -28,7 +28,8 @@ _MAYBE_LOSSY = (uid.JPEGLSNearLossless, uid.JPEG2000, uid.JPEG2000MC, uid.HTJ2K)
 
 
 def is_lossy(file: DicomFile) -> bool:
-    syntax, flag = file.header.file_meta.get("TransferSyntaxUID"), file.text("LossyImageCompression")
+    syntax = file.header.file_meta.get("TransferSyntaxUID")
+    flag = file.text("LossyImageCompression")
     return flag in ("01", "1") or syntax in _ALWAYS_LOSSY or (syntax in _MAYBE_LOSSY and flag != "00")
 
 
@@ -87,7 +88,8 @@ def _readable(file: DicomFile) -> pydicom.Dataset:
 
 def _plain_values(frame: Frame) -> np.ndarray | None:
     """Those of an uncompressed 16-bit slice, with no second parse of its header. None for any other file."""
-    file, size = frame.file, 2 * frame.shape[0] * frame.shape[1]
+    file = frame.file
+    size = 2 * frame.shape[0] * frame.shape[1]
     start = _PIXEL_ELEMENT_STARTS.get(text_of(file.header.file_meta, "TransferSyntaxUID"))
     samples, allocated, stored, is_signed = (file.header.get(keyword) for keyword in _LAYOUT)
     if not start or (samples, allocated) != (1, 16) or stored not in range(1, 17) or is_signed not in (0, 1):
@@ -96,7 +98,8 @@ def _plain_values(frame: Frame) -> np.ndarray | None:
         stream.seek(file.header.header_bytes)
         if stream.read(len(start) + 4) != start + size.to_bytes(4, "little") or len(raw := stream.read(size)) < size:
             return None
-    values, unused = np.frombuffer(raw, "<i2" if is_signed else "<u2").reshape(frame.shape), 16 - stored
+    values = np.frombuffer(raw, "<i2" if is_signed else "<u2").reshape(frame.shape)
+    unused = 16 - stored
     return (values << unused) >> unused if unused else values
 
 

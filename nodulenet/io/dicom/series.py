@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nodulenet.errors import ScanError, quoted
+from nodulenet.base.errors import ScanError, quoted
 from nodulenet.io.dicom.files import DicomFile, group_by
 from nodulenet.io.dicom.frames import Frame, frames_of, heights_of
 from nodulenet.io.dicom.stack import parallel_groups
@@ -73,7 +73,8 @@ class Series:
         )
 
     def preference(self) -> Preference:
-        first, length = self.frames[0], float(np.ptp(self.heights))
+        first = self.frames[0]
+        length = float(np.ptp(self.heights))
         names = (self.description, first.file.text("BodyPartExamined"))
         named = [name for name in names if _CHEST.search(name) or _ELSEWHERE.search(name)]
         return Preference(
@@ -152,7 +153,8 @@ def choose_series(files: list[DicomFile]) -> tuple[Series, list[str], list[str]]
         modalities = sorted({file.text("Modality") or "unknown" for file in files})
         found = "only scouts or reports" if "CT" in modalities else f"modality {', '.join(modalities)}"
         raise ScanError(f"it holds no CT slices, but {found}. Give a chest CT.")
-    usable, problems = [], []
+    usable = []
+    problems = []
     for members in groups:
         try:
             usable.append(_series(members[0].text("SeriesInstanceUID"), members))

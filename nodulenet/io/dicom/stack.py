@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nodulenet.errors import ScanError
+from nodulenet.base.errors import ScanError
+from nodulenet.core.scan import Grid
 from nodulenet.io.checks import check_grid
 from nodulenet.io.dicom.frames import Frame, heights_of
 from nodulenet.io.dicom.passes import ROUNDING_MM, one_pass, usual_step
-from nodulenet.scan import Grid
 
 WIDEST_GAP_MM = 6.0
 
@@ -51,7 +51,8 @@ def _planes(heights: np.ndarray, usual: float) -> tuple[float, float, int]:
     if np.abs(heights - np.linspace(heights[0], heights[-1], len(heights))).max() <= ROUNDING_MM:
         return heights[0], (heights[-1] - heights[0]) / (len(heights) - 1), len(heights)
     middle = heights[len(heights) // 2]
-    below, above = round((middle - heights[0]) / usual), round((heights[-1] - middle) / usual)
+    below = round((middle - heights[0]) / usual)
+    above = round((heights[-1] - middle) / usual)
     return middle - below * usual, usual, below + above + 1
 
 
@@ -68,8 +69,10 @@ def build_stack(frames: list[Frame]) -> Stack:
     main = next(frame for frame in frames if frame.pixel_grid == commonest)
     heights = np.array([frame.position for frame in frames]) @ main.normal
     if heights[0] > heights[-1]:
-        frames, heights = frames[::-1], heights[::-1]
-    gaps, usual = np.diff(heights), usual_step(heights)
+        frames = frames[::-1]
+        heights = heights[::-1]
+    gaps = np.diff(heights)
+    usual = usual_step(heights)
     _check_gaps(frames, gaps, usual)
 
     first, step, count = _planes(heights, usual)
@@ -87,7 +90,8 @@ def build_stack(frames: list[Frame]) -> Stack:
     drifts = np.linalg.norm((corners - own) * grid.spacing[1:], axis=2)
     is_misplaced = drifts.max() > 3 * ROUNDING_MM
     if is_misplaced:
-        low, high = np.floor(corners.min((0, 1)) + 1e-3), np.ceil(corners.max((0, 1)) - 1e-3)
+        low = np.floor(corners.min((0, 1)) + 1e-3)
+        high = np.ceil(corners.max((0, 1)) - 1e-3)
         grid = grid.crop((0, *low), (count, *(int(size) for size in high - low + 1)))
         check_grid(grid)
         if np.ptp(drifts, axis=1).max() > ROUNDING_MM:

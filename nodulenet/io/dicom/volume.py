@@ -7,13 +7,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from nodulenet.errors import ScanError
+from nodulenet.base.errors import ScanError
+from nodulenet.core.scan import AIR_HU, DicomSource, Scan
 from nodulenet.io.dicom.files import DicomFile
 from nodulenet.io.dicom.frames import Frame
 from nodulenet.io.dicom.pixels import is_lossy, read_frames
 from nodulenet.io.dicom.series import LUNG_LEFT_OUT, choose_series
 from nodulenet.io.dicom.stack import Stack, build_stack
-from nodulenet.scan import AIR_HU, DicomSource, Scan
 
 
 def _read_into(frames: list[Frame], planes: list[np.ndarray]) -> None:
@@ -46,7 +46,8 @@ def _regularised(planes: list[np.ndarray], stack: Stack) -> np.ndarray:
 
     hu = np.empty(grid.shape, np.float32)
     for z, position in enumerate(np.interp(np.arange(len(hu)), places[:, 0], np.arange(len(planes))).round(4)):
-        low, share = int(position), position % 1
+        low = int(position)
+        share = position % 1
         hu[z] = placed(low) * (1 - share) + placed(low + 1) * share if share else placed(low)
     return hu
 
@@ -84,7 +85,8 @@ def read_study(files: list[DicomFile]) -> Scan:
         warnings.append(
             "The images were compressed with loss: small or faint nodules may be missed, and sizes changed."
         )
-    positions, numbers = np.array([frame.position for frame in stack.frames]), _slice_numbers(stack.frames)
+    positions = np.array([frame.position for frame in stack.frames])
+    numbers = _slice_numbers(stack.frames)
     headers = [file.header for file in used]
     is_partial = any(warning.startswith(LUNG_LEFT_OUT) for warning in warnings)
     source = DicomSource(series.uid, series.description, headers, positions, numbers, stack.resampled)

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from nodulenet.phantom import make_phantom
 
 from nodulenet.cli import main
-from nodulenet.phantom import make_phantom
 from nodulenet.reporting.csv_table import write_table
 from nodulenet.reporting.nifti import write_nifti
 from nodulenet.training.run_folder import RunFolder

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from nodulenet.nodule import Nodule
+from nodulenet.core.nodule import Nodule
 
 
 def tenths(millimetres: float) -> int:
@@ -24,7 +24,8 @@ class Sighting:
     def of(cls, nodule: Nodule, day: int = 0, is_new: bool = False, gains_volume: bool = False) -> "Sighting":
         """A nodule of unknown type counts as solid, and one with an unknown core as all core."""
         size = (tenths(nodule.long_axis_mm) + tenths(nodule.short_axis_mm) + 1) // 2
-        kind, solid_mm = nodule.type or "solid", nodule.solid_diameter_mm
+        kind = nodule.type or "solid"
+        solid_mm = nodule.solid_diameter_mm
         core = {"solid": size, "non-solid": 0}.get(kind, size if solid_mm is None else min(tenths(solid_mm), size))
         return cls(kind, size, core, day, is_new, gains_volume)
 

@@ -12,7 +12,7 @@ GRADIENT = "grad "
 
 
 @dataclass(frozen=True)
-class Row:
+class Deviation:
     name: str
     absolute: float | None  # the largest difference
     relative: float | None  # the same, over the reference's largest magnitude
@@ -27,7 +27,7 @@ class Section:
     name: str
     title: str
     tolerance: float | None = None
-    rows: list[Row] = field(default_factory=list)
+    rows: list[Deviation] = field(default_factory=list)
     not_run: str | None = None
     failed: bool = False  # It should have run, and broke.
     attempts: int = 1
@@ -91,18 +91,22 @@ def _problem(expected: Tensor | None, actual: Tensor | None) -> str | None:
     return None if expected.shape == actual.shape else f"shape {list(actual.shape)}, not {list(expected.shape)}"
 
 
-def compare(expected: Results, actual: Results, tolerance: float | None, floor: float) -> list[Row]:
+def deviations_of(expected: Results, actual: Results, tolerance: float | None, floor: float) -> list[Deviation]:
     """A gradient that should be zero is all rounding, so it may differ by `floor` times the largest gradient."""
     largest = max((_magnitude(tensor) for name, tensor in expected.items() if name.startswith(GRADIENT)), default=0)
     rows = []
     for name in {**expected, **actual}:
-        ours, theirs = expected.get(name), actual.get(name)
+        ours = expected.get(name)
+        theirs = actual.get(name)
         problem = _problem(ours, theirs)
         if problem or ours is None or theirs is None:
-            rows.append(Row(name, None, None, False, problem))
+            rows.append(Deviation(name, None, None, False, problem))
             continue
-        difference, scale = _magnitude(ours - theirs), _magnitude(ours)
+        difference = _magnitude(ours - theirs)
+        scale = _magnitude(ours)
         allowed = math.inf if tolerance is None else max(tolerance * scale, floor * largest * name.startswith(GRADIENT))
         is_zero = name.startswith(GRADIENT) and scale <= floor * largest
-        rows.append(Row(name, difference, difference / scale if scale and not is_zero else None, difference <= allowed))
+        rows.append(
+            Deviation(name, difference, difference / scale if scale and not is_zero else None, difference <= allowed)
+        )
     return rows

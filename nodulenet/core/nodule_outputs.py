@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from nodulenet.config import Settings
-from nodulenet.nodule import NODULE_TYPES
+from nodulenet.core.config import Settings
+from nodulenet.core.nodule import NODULE_TYPES
 
 Value = float | str
 BUILT_IN = ("calcified", "spiculated")  # Each is a field of `Nodule`.

@@ -12,12 +12,12 @@ from typing import Any, overload
 import numpy as np
 
 from nodulenet import NOTICE, __version__
-from nodulenet.errors import DataError, UsageError
-from nodulenet.files import StrPath, write_json
-from nodulenet.nodule import Nodule, Unmeasured, as_point
-from nodulenet.output_kinds import file_of
-from nodulenet.result_folder import SCHEMA_VERSION, damaged, read_document
-from nodulenet.scan import RAS_TO_LPS, Grid, Scan
+from nodulenet.base.errors import DataError, UsageError
+from nodulenet.base.files import StrPath, write_json
+from nodulenet.core.nodule import Nodule, Unmeasured, as_point
+from nodulenet.core.output_kinds import file_of
+from nodulenet.core.result_folder import SCHEMA_VERSION, damaged, read_document
+from nodulenet.core.scan import RAS_TO_LPS, Grid, Scan
 
 _GRID_KEYS = ("size", "spacing_mm", "origin_mm", "axes")
 _NO_MASKS = "This result was stored without masks, so its nodules have no outlines."
@@ -137,7 +137,9 @@ class Findings:
 
     @classmethod
     def _from_document(cls, document: dict[str, Any], folder: Path) -> "Findings":
-        source, mask_file, lungs_file = document["input"], folder / file_of("mask"), folder / file_of("lungs")
+        source = document["input"]
+        mask_file = folder / file_of("mask")
+        lungs_file = folder / file_of("lungs")
         lacks_masks = any("mask" not in record for record in document["nodules"])
         labels = _labels(mask_file) if lacks_masks and mask_file.exists() else None
         grid = _stored_grid(source, mask_file)

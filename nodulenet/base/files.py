@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nodulenet.errors import UsageError
+from nodulenet.base.errors import UsageError
 
 StrPath = str | os.PathLike[str]
 

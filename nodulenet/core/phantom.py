@@ -4,10 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nodulenet.scan import Grid, Scan
+from nodulenet.core.scan import Grid, Scan
 
-_LUNG_HU, _TISSUE_HU, _BONE_HU = -850.0, 40.0, 600.0
-_TABLE_MOVE_MM, _BREATH = np.array([6.0, -14, 85]), np.array([[1.08], [1.03], [1.01]])
+_LUNG_HU = -850.0
+_TISSUE_HU = 40.0
+_BONE_HU = 600.0
+_TABLE_MOVE_MM = np.array([6.0, -14, 85])
+_BREATH = np.array([[1.08], [1.03], [1.01]])
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,8 @@ class Phantom:
 
 def ellipsoid_share(grid: Grid, center_mm: np.ndarray, radii_zyx: np.ndarray) -> tuple[tuple[slice, ...], np.ndarray]:
     """The region that an ellipsoid along the grid's axes touches, and the share of each voxel there that it fills."""
-    centre, reach = grid.to_voxels(center_mm), radii_zyx / grid.spacing
+    centre = grid.to_voxels(center_mm)
+    reach = radii_zyx / grid.spacing
     low, high = np.clip([np.floor(centre - reach), np.ceil(centre + reach)], 0, grid.shape).astype(int)
     fine = np.ceil(grid.spacing / (radii_zyx.min() / 12)).astype(int)
     z, y, x = (((np.arange(a * n, b * n) + 0.5) / n - c) / r for a, b, n, c, r in zip(low, high, fine, centre, reach))
@@ -74,7 +78,8 @@ def make_phantom(
 ) -> Phantom:
     """A body with a spine, two lungs, branching vessels, noise and round solid nodules. `extent_mm` is z, y, x."""
     rng = np.random.default_rng(seed)
-    extent, spacing = np.array(extent_mm), np.array(spacing_zyx)
+    extent = np.array(extent_mm)
+    spacing = np.array(spacing_zyx)
     shape = tuple(int(size) for size in np.round(extent / spacing))
     grid = Grid(shape, np.add((spacing - extent)[::-1] / 2, (0, 10, -150)), np.diag(spacing)[:, ::-1].copy())
     everywhere = _positions(grid, tuple(slice(0, size) for size in shape))
@@ -126,10 +131,13 @@ def make_followup(
 
     The second has a deeper breath, and another table position.
     """
-    spacing, earlier_mm, later_mm = (2.0, 1.0, 1.0), (8.0, 10.0, 7.0, 0.0), (10.1, 10.0, 0.0, 8.0)
+    spacing = (2.0, 1.0, 1.0)
+    earlier_mm = (8.0, 10.0, 7.0, 0.0)
+    later_mm = (10.1, 10.0, 0.0, 8.0)
     centres = make_phantom(seed, (11.0,) * 4, extent_mm, spacing).centers_mm
     clear = make_phantom(seed, (), extent_mm, spacing).scan
     deeper = replace(clear, grid=Grid(clear.grid.shape, clear.grid.origin + _TABLE_MOVE_MM, clear.grid.steps * _BREATH))
     moved = deeper.grid.to_world(clear.grid.to_voxels(centres))
-    earlier, later = with_nodules(clear, centres, earlier_mm), with_nodules(deeper, moved, later_mm)
+    earlier = with_nodules(clear, centres, earlier_mm)
+    later = with_nodules(deeper, moved, later_mm)
     return replace(earlier, id="earlier"), replace(later, id="later"), centres

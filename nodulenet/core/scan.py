@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nodulenet.errors import ScanError
+from nodulenet.base.errors import ScanError
 
 AIR_HU = -1024
 RAS_TO_LPS = np.array([-1.0, -1.0, 1.0])
@@ -101,7 +101,8 @@ class Grid:
     def axial(self) -> "Grid":
         """The same voxels, in the order that `to_axial` gives."""
         order, flips = self._axial_order()
-        first, steps = np.full(3, 0.5), self.steps[order]
+        first = np.full(3, 0.5)
+        steps = self.steps[order]
         for axis in flips:
             first[order[axis]] = self.shape[order[axis]] - 0.5
             steps[axis] *= -1
@@ -175,8 +176,10 @@ class Scan:
 
         Its columns are the LPS directions of the array's last, middle and first axis, so the identity is axial.
         """
-        hu, spacing = np.asarray(hu), np.asarray(spacing_zyx, float)
-        origin, matrix = np.asarray(origin_lps, float), np.asarray(direction, float)
+        hu = np.asarray(hu)
+        spacing = np.asarray(spacing_zyx, float)
+        origin = np.asarray(origin_lps, float)
+        matrix = np.asarray(direction, float)
         if hu.ndim != 3 or spacing.shape != (3,) or origin.shape != (3,) or matrix.size != 9:
             raise ScanError(f"{id}: give a 3D array, three spacings, three origin coordinates and a 3x3 direction.")
         axes = matrix.reshape(3, 3).T[::-1]

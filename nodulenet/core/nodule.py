@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nodulenet.errors import UsageError
-from nodulenet.scan import Scan
-from nodulenet.shape import Shape, measure_shape
+from nodulenet.base.errors import UsageError
+from nodulenet.core.scan import Scan
+from nodulenet.core.shape import Shape, measure_shape
 
 NODULE_TYPES = ("solid", "part-solid", "non-solid")
 Point = tuple[float, float, float]
@@ -103,7 +103,8 @@ class Nodule:
         values = scan.hu[tuple(map(slice, first, last))][mask]
         corners = scan.grid.to_world(list(product(*zip(first, last))))
         centre = known.pop("center_mm", scan.grid.to_world(np.argwhere(mask).mean(0) + first + 0.5))
-        long_axis, short_axis = round(shape.long_axis_mm, 1), round(shape.short_axis_mm, 1)
+        long_axis = round(shape.long_axis_mm, 1)
+        short_axis = round(shape.short_axis_mm, 1)
         known = {"probability": 1.0, "type": None, "lung": None, **known}
         return cls(
             **known,
@@ -138,7 +139,8 @@ class Nodule:
     def from_record(cls, record: Mapping[str, Any], labels: np.ndarray | None = None) -> "Nodule":
         """A record of the first release has no mask; it is then cut from the instance `labels`, or is empty."""
         if "mask" in record:
-            shape, start = record["mask"]["shape"], tuple(record["mask"]["start"])
+            shape = record["mask"]["shape"]
+            start = tuple(record["mask"]["start"])
             bits = np.frombuffer(zlib.decompress(base64.b64decode(record["mask"]["bits"])), np.uint8)
             mask = np.unpackbits(bits)[: np.prod(shape, dtype=int)].reshape(shape).astype(bool)
         else:

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from nodulenet import __version__
-from nodulenet.errors import NoduleNetError, listing
-from nodulenet.files import write_json
-from nodulenet.findings import Findings
-from nodulenet.followup.guidelines import graded, guideline_named
+from nodulenet.assessment.guidelines import graded, guideline_named
+from nodulenet.base.errors import NoduleNetError, listing
+from nodulenet.base.files import write_json
+from nodulenet.core.findings import Findings
+from nodulenet.core.nodule import Point
+from nodulenet.core.output_kinds import DEFAULT_OUTPUTS, MARKER, RESULT_FILES, checked_outputs
+from nodulenet.core.result_folder import MARKER_VERSION, read_marker
+from nodulenet.core.scan import Scan
 from nodulenet.inference.detector import Detector
 from nodulenet.io.cases import Case
 from nodulenet.io.scans import read_case
-from nodulenet.nodule import Point
-from nodulenet.output_kinds import DEFAULT_OUTPUTS, MARKER, RESULT_FILES, checked_outputs
 from nodulenet.reporting.cohort import FAILED, Outcome, read_outcome
 from nodulenet.reporting.outputs import OutputError, write_results
-from nodulenet.result_folder import MARKER_VERSION, read_marker
-from nodulenet.scan import Scan
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,10 @@ class Job:
     """Its steps are `read`, `detect`, `graded` and `finish`, or `fail`. A marker says what made its files."""
 
     def __init__(self, case: Case, output: Path, detector: Detector, options: Options) -> None:
-        self.case, self.folder, self.detector, self.options = case, output / case.id, detector, options
+        self.case = case
+        self.folder = output / case.id
+        self.detector = detector
+        self.options = options
         self.write = set(options.write) - {"csv"}  # A results folder has one table for all its scans.
         choices = {name: getattr(options, name) for name in ("threshold", "whole_volume", "series", "identify")}
         choices["precision"] = str(detector.precision)
@@ -105,7 +108,8 @@ class Job:
         return self._failure(error)
 
     def _store(self, scan: Scan, findings: Findings) -> Outcome:
-        current, problem = self._current_marker(), None
+        current = self._current_marker()
+        problem = None
         compared = [*findings.comparison, *(f"{each.change} {each.category} {each.tracking_uid}" for each in findings)]
         if not current:
             self._clear()
@@ -115,7 +119,8 @@ class Job:
         try:
             findings = write_results(self.folder, scan, findings, self.write | outdated, self.options.identify)
         except OutputError as error:
-            findings, problem = error.findings, error
+            findings = error.findings
+            problem = error
         written = {*self.write, *current.get("write", ())} - set(problem.kinds if problem else ())
         document = findings.document()
         copy = {} if "json" in written else {"result": document}

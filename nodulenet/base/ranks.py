@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from nodulenet.errors import UsageError
+from nodulenet.base.errors import UsageError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

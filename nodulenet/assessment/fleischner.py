@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from nodulenet.followup.history import Grade, Sighting
-from nodulenet.nodule import Nodule
+from nodulenet.assessment.history import Grade, Sighting
+from nodulenet.core.nodule import Nodule
 
 NAME = "Fleischner 2017"
 NOT_JUDGED = (
@@ -35,7 +35,8 @@ _TABLE = {
     "one part-solid": (_NOTHING, _PART_SOLID, _PART_SOLID),
     "several sub-solid": ((4, "CT at 3-6 months; optionally at 2 and 4 years"), _SEVERAL_SUBSOLID, _SEVERAL_SUBSOLID),
 }
-_GROWTH_MM, _PERSISTS_DAYS = 2, 80
+_GROWTH_MM = 2
+_PERSISTS_DAYS = 80
 
 
 def _millimetres(size: int) -> int:
@@ -44,7 +45,8 @@ def _millimetres(size: int) -> int:
 
 def grade_nodule(history: Sequence[Sighting], others: Sequence[Sighting] = ()) -> Grade:
     """The advice for a nodule's last sighting, beside the `others` of that scan."""
-    now, size = history[-1], _millimetres(history[-1].size)
+    now = history[-1]
+    size = _millimetres(history[-1].size)
     if any(size - _millimetres(then.size) >= _GROWTH_MM for then in history[:-1]):
         return Grade("has grown: the table does not apply, consider work-up", "growth of 2 mm or more", 8)
     subsolid = [then for then in history[:-1] if then.type != "solid"]

@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from nodulenet.errors import UsageError, quoted
-from nodulenet.findings import Findings
+from nodulenet.assessment.guidelines import graded_with_faint, guideline_named
+from nodulenet.assessment.history import Sighting
+from nodulenet.base.errors import UsageError, quoted
+from nodulenet.core.findings import Findings
+from nodulenet.core.nodule import Nodule, as_point
+from nodulenet.core.scan import Scan, uid_from
 from nodulenet.followup import registration
 from nodulenet.followup.growth import OTHER_PROTOCOL, growth_between, volume_noise
-from nodulenet.followup.guidelines import graded_with_faint, guideline_named
-from nodulenet.followup.history import Sighting
 from nodulenet.followup.matching import SLACK_MM, Chain, chains_of
 from nodulenet.followup.registration import Mapping, RegistrationError, Sketch, sketch_of
 from nodulenet.followup.tracks import ABSENT, BASELINE, NEW, NOT_COVERED, RESOLVED, Entry, FollowUp, Track
 from nodulenet.inference.detector import Detector
 from nodulenet.io.scans import read_scan
-from nodulenet.nodule import Nodule, as_point
-from nodulenet.scan import Scan, uid_from
 
 _FAINT_SHARE = 0.25  # of the model's default threshold: what scores that much at the expected place is the nodule
 _AERATED_HU = -400
@@ -85,7 +85,8 @@ def _protocol_changes(earlier: Visit, later: Visit) -> list[str]:
 
 
 def _warnings(earlier: Visit, later: Visit, mapping: Mapping) -> list[str]:
-    pair, warnings = f"{earlier.name} and {later.name}", []
+    pair = f"{earlier.name} and {later.name}"
+    warnings = []
     if mapping.is_doubted:
         warnings.append(
             f"{pair} register poorly (their vessels agree by {mapping.agreement:.2f}). Check that they are of one "
@@ -126,8 +127,10 @@ def _is_covered(scan: Scan, place: np.ndarray, diameter_mm: float) -> bool:
 
 def _is_hidden(scan: Scan, place: np.ndarray, diameter_mm: float) -> bool:
     """In an effusion or in collapsed lung, a nodule would not show."""
-    centre, reach = scan.grid.to_voxels(place), (diameter_mm / 2 + 2) / scan.grid.spacing
-    low, high = np.maximum(centre - reach, 0).astype(int), np.ceil(centre + reach).astype(int)
+    centre = scan.grid.to_voxels(place)
+    reach = (diameter_mm / 2 + 2) / scan.grid.spacing
+    low = np.maximum(centre - reach, 0).astype(int)
+    high = np.ceil(centre + reach).astype(int)
     return bool(np.mean(scan.hu[tuple(map(slice, low, high))] < _AERATED_HU) < 0.1)
 
 
@@ -141,18 +144,22 @@ def _entries_of(
     index: int, visit: Visit, chains: list[Chain], mappings: list[Mapping], detector: Detector
 ) -> list[Entry]:
     """Looks at the expected place of every nodule that was not detected here. Changes are not settled yet."""
-    name, missing = visit.findings.scan_id, [chain for chain in chains if index not in chain.nodules]
+    name = visit.findings.scan_id
+    missing = [chain for chain in chains if index not in chain.nodules]
     entries = {
         id(chain): Entry(name, visit.day, BASELINE, chain.nodules[index].center_mm, chain.nodules[index], True)
         for chain in chains
         if index in chain.nodules
     }
     if missing:
-        scan, places = visit.read(), [chain.place_in(index, mappings) for chain in missing]
+        scan = visit.read()
+        places = [chain.place_in(index, mappings) for chain in missing]
         measured = {nodule.label: nodule for nodule in detector.measure(scan, places, reach_mm=SLACK_MM - 2)}
-        taken, faintest = list(visit.findings), _FAINT_SHARE * detector.threshold_for()
+        taken = list(visit.findings)
+        faintest = _FAINT_SHARE * detector.threshold_for()
         for number, (chain, place) in enumerate(zip(missing, places), 1):
-            found, entry = measured.get(number), Entry(name, visit.day, ABSENT, as_point(place))
+            found = measured.get(number)
+            entry = Entry(name, visit.day, ABSENT, as_point(place))
             known = chain.nodules[chain.nearest_to(index)]
             if not _is_covered(scan, place, known.diameter_mm):
                 entry = replace(entry, change=NOT_COVERED)
@@ -175,12 +182,17 @@ def _with_changes(entries: Sequence[Entry], visits: Sequence[Visit]) -> tuple[En
             interval = (nodule.exact_volume_mm3 / margin, nodule.exact_volume_mm3 * margin)
             entry = replace(entry, change=NEW if was_absent else BASELINE, volume_interval=interval)
             if last:
-                days, steps = (visit.day - last[1].day).days, (last[1].step_mm, visit.step_mm)
+                days = (visit.day - last[1].day).days
+                steps = (last[1].step_mm, visit.step_mm)
                 growth = growth_between(last[0], nodule, days, steps, not _protocol_changes(last[1], visit))
                 entry = replace(entry, change=growth.change, growth=growth)
-            last, was_seen, was_absent = (nodule, visit), True, False
+            last = (nodule, visit)
+            was_seen = True
+            was_absent = False
         elif entry.change == ABSENT:
-            entry, last, was_absent = replace(entry, change=RESOLVED if was_seen else ABSENT), None, True
+            entry = replace(entry, change=RESOLVED if was_seen else ABSENT)
+            last = None
+            was_absent = True
         settled.append(entry)
     return tuple(settled)
 

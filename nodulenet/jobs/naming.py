@@ -8,11 +8,11 @@ from pathlib import Path
 
 from pydicom.datadict import tag_for_keyword
 
-from nodulenet.errors import ScanError, UsageError
+from nodulenet.base.errors import ScanError, UsageError
+from nodulenet.core.output_kinds import FOLLOWUP_FILES, INDEX, PREDICTIONS, RESULT_FILES, REVIEWED, STATUS
+from nodulenet.core.result_folder import read_marker
 from nodulenet.io.cases import Case
 from nodulenet.io.dicom.files import read_headers
-from nodulenet.output_kinds import FOLLOWUP_FILES, INDEX, PREDICTIONS, RESULT_FILES, REVIEWED, STATUS
-from nodulenet.result_folder import read_marker
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\\ud800-\udfff<>:"|?*]|^[. ]|[. ]$')
 _WINDOWS_DEVICE = re.compile(r"^(con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³]|conin\$|conout\$)(?= *(\.|$))", re.IGNORECASE)
@@ -82,7 +82,9 @@ def named(cases: list[Case], output: Path, template: str | None = None) -> tuple
     if template is not None:
         _check_template(template)
     unique = {case.identity(): _with_template(case, template) for case in cases}
-    taken, names, numbered = {PREDICTIONS, STATUS, INDEX, REVIEWED, *FOLLOWUP_FILES}, {}, set()
+    taken = {PREDICTIONS, STATUS, INDEX, REVIEWED, *FOLLOWUP_FILES}
+    names = {}
+    numbered = set()
     for identity, case in sorted(unique.items()):
         stem = folder_name(case.id)
         for name in (stem if number == 1 else f"{stem}-{number}" for number in count(1)):

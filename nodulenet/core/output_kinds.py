@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from nodulenet.errors import UsageError
+from nodulenet.base.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ RESULT_FILES = tuple(file for name, kind in KINDS.items() if name != "csv" for f
 MARKER = ".nodulenet.json"
 # What a results folder holds for all its scans together.
 PREDICTIONS, STATUS, INDEX = *KINDS["csv"].files, "status.csv", "index.html"
-REVIEW_LOG, REVIEWED = "review.json", "reviewed"
+REVIEW_LOG = "review.json"
+REVIEWED = "reviewed"
 FOLLOWUP_FILES = ("followup.json", "followup.csv", "followup.html")
 
 

@@ -41,7 +41,8 @@ def _axial_planes(shares: np.ndarray, spacing: np.ndarray) -> np.ndarray:
 def _crossings(plane: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where each row of a plane enters or leaves the nodule: the rows, and the places along them."""
     rows, columns = np.nonzero((plane[:, :-1] > 0) != (plane[:, 1:] > 0))
-    before, after = plane[rows, columns], plane[rows, columns + 1]
+    before = plane[rows, columns]
+    after = plane[rows, columns + 1]
     return rows, columns + before / (before - after)
 
 
@@ -75,7 +76,8 @@ def measure_shape(shares: np.ndarray, spacing_zyx: np.ndarray) -> Shape:
         return Shape(0.0, 0.0, 0.0)
     filled = np.argwhere(shares > 0.01 * shares.max())
     padded = np.pad(shares[tuple(map(slice, filled.min(0), filled.max(0) + 1))], 1)
-    planes, cell_mm = _axial_planes(padded, spacing_zyx), (spacing_zyx * padded.shape / _FINE)[1:]
+    planes = _axial_planes(padded, spacing_zyx)
+    cell_mm = (spacing_zyx * padded.shape / _FINE)[1:]
     widths = np.array([np.ptp(_outline(plane) * cell_mm @ _DIRECTIONS, axis=0) for plane in planes])
     plane, angle = np.unravel_index(widths.argmax(), widths.shape)
     short = _longest_chord(planes[plane], cell_mm, _DIRECTIONS[:, angle])

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from nodulenet.followup.history import Grade, Sighting
-from nodulenet.nodule import Nodule
+from nodulenet.assessment.history import Grade, Sighting
+from nodulenet.core.nodule import Nodule
 
 NAME = "Lung-RADS v2022"
 NOT_JUDGED = (
@@ -34,7 +34,8 @@ _TABLE = {
     "non-solid, baseline or new": ((0, "2"), (300, "3")),
 }
 _SMALL_PART_SOLID = 60
-_GROWTH, _YEAR_DAYS = 15, 366
+_GROWTH = 15
+_YEAR_DAYS = 366
 _STEPS_DOWN = {"4A": ("3", 80), "3": ("2", 170)}  # after about 3 and 6 months
 
 
@@ -108,7 +109,8 @@ def _when_not_growing(before: Sighting, now: Sighting, held: Grade, held_days: i
 
 def grade_nodule(history: Sequence[Sighting], others: Sequence[Sighting] = ()) -> Grade:
     """The grade of a nodule's last sighting. Other nodules do not bear on it."""
-    held, since = _when_new(history[0]) if history[0].is_new else _at_baseline(history[0]), history[0].day
+    held = _when_new(history[0]) if history[0].is_new else _at_baseline(history[0])
+    since = history[0].day
     first = 0  # Growth that has been graded is not counted again.
     for index, (before, now) in enumerate(pairwise(history), 1):
         growing = _when_growing(history[first : index + 1])

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from nodulenet.errors import DataError
-from nodulenet.output_kinds import MARKER, file_of
+from nodulenet.base.errors import DataError
+from nodulenet.core.output_kinds import MARKER, file_of
 
 SCHEMA_VERSION = 1
 MARKER_VERSION = 1

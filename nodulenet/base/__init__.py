@@ -1,0 +1,1 @@
+"""Errors, whole-file writes, migrations, the terminal and ranks: nothing about CT."""

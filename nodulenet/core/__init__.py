@@ -1,0 +1,1 @@
+"""The nouns: Scan, Grid, Nodule with its attributes, Findings, and the settings."""
