@@ -14,6 +14,7 @@ import torch
 from scipy import ndimage
 
 from nodulenet import read_scan
+from nodulenet.io.cases import case_id
 from nodulenet.io.marks import read_annotations
 from nodulenet.io.volumes import open_volume
 from nodulenet.pipeline.resample import resample
@@ -22,6 +23,16 @@ from nodulenet.reporting.nifti import write_nifti
 VOXEL_MM = 2.0
 LEFT = 3
 RIGHT = 4
+
+
+def labelled_scans(pairs):
+    """For texts IMAGES:MASKS of two folders: each scan that has a mask, with that mask and its grid."""
+    for images, masks in (map(Path, pair.split(":")) for pair in pairs):
+        paths = {case_id(path): path for path in images.iterdir()}
+        for path in sorted(masks.glob("*.nii.gz")):
+            if case_id(path) in paths:
+                mask = open_volume(path)
+                yield read_scan(paths[case_id(path)]), mask.read(), mask.grid
 
 
 def on_grid(values, source, grid):

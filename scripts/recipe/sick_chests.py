@@ -74,9 +74,36 @@ def add_gas(hu, lungs, rng):
         hu[region] += share * (-1000 - hu[region])
 
 
+def add_bedding(hu, lungs, rng):
+    """Foam, cushions and boards around the body, with or without a cover. They are as light as lung."""
+    in_plane = np.pad(np.ones((1, 3, 3), bool), ((1, 1), (0, 0), (0, 0)))
+    solid = ndimage.binary_opening((hu > -400) | (lungs > 0.2), in_plane)
+    gaps, _ = ndimage.label(~solid, in_plane)
+    rims = np.concatenate([gaps[:, [0, -1]].ravel(), gaps[:, :, [0, -1]].ravel()])
+    is_outside = np.isin(gaps, rims) & ~solid
+    if solid.sum() < 100 or not is_outside.any():
+        return
+    _, y, x = np.ogrid[tuple(map(slice, hu.shape))]
+    middle = np.argwhere(solid).mean(0)
+    reach = 2 * int(rng.integers(3, 20)) + 1
+    near = ndimage.maximum_filter(~is_outside, (1, reach, reach))
+    rise = rng.uniform(0, 0.02) * (x - middle[2]) ** 2
+    foam = is_outside & near & (y + rise > middle[1] + rng.uniform(-25, 15))
+    if rng.random() < 0.3:
+        foam &= field(hu.shape, 14, rng) > -0.6
+    grain = field(hu.shape, int(rng.integers(1, 4)), rng) * rng.uniform(3, 70)
+    hu[foam] = np.maximum(hu, rng.uniform(-970, -680) + grain)[foam]
+    if rng.random() < 0.7:
+        thickness = 2 * int(rng.integers(1, 3)) + 1
+        cover = ndimage.maximum_filter(foam, (1, thickness, thickness)) & ~foam & is_outside
+        hu[cover] = rng.uniform(-600, 250)
+
+
 def make_sick(hu, labels, rng):
     """Changes `hu` in place. `labels` are the shares of each class, `[3, D, H, W]`; disease moves no outline."""
     both = labels[LEFT] + labels[RIGHT]
+    if rng.random() < 0.4:
+        add_bedding(hu, both, rng)
     if not (both > 0.5).any():
         return
     if rng.random() < 0.35:

@@ -11,16 +11,14 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from outline_lungs import labelled_scans
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from sick_chests import make_sick
 
-from nodulenet import read_scan
 from nodulenet.base.allocator import keep_freed_memory
 from nodulenet.core.phantom import make_phantom
 from nodulenet.inference.model_file import load_model, save_model
-from nodulenet.io.cases import case_id
-from nodulenet.io.volumes import open_volume
 from nodulenet.model.lung_net import CELL_MM, LEFT, RIGHT, LungNet
 from nodulenet.pipeline.devices import fastest_half_precision
 from nodulenet.pipeline.resample import resample_nearest
@@ -33,25 +31,15 @@ def halved(values):
     return F.avg_pool3d(torch.as_tensor(values).float()[None], 2)[0]
 
 
-def example(scan, mask, mask_grid):
-    """`[3, D, H, W]` at the segmenter's cell size: HU, and the shares of the left and the right lung."""
+def example(scan, mask, mask_grid, values=(3, 4)):
+    """`[1 + len(values), D, H, W]` at the segmenter's cell size: HU, and the share of each of the mask's values."""
     scan = scan.axial()
     grid = scan.grid.isotropic(CELL_MM / 2)
     step = torch.tensor(CELL_MM / 2 / scan.grid.spacing).float()
     hu = resample_nearest(torch.from_numpy(scan.hu.copy()), step, list(grid.shape)).clamp(min=-1024)
     voxels = mask_grid.to_voxels(grid.to_world(np.indices(grid.shape).reshape(3, -1).T + 0.5)) - 0.5
-    sides = ndimage.map_coordinates(mask, voxels.T, order=0, mode="nearest").reshape(grid.shape)
-    return torch.stack([halved(hu), halved(sides == 3), halved(sides == 4)])
-
-
-def read_examples(pairs):
-    examples = {}
-    for images, lungs in (map(Path, pair.split(":")) for pair in pairs):
-        paths = {case_id(path): path for path in images.iterdir()}
-        for path in sorted(lungs.iterdir()):
-            mask = open_volume(path)
-            examples[case_id(path)] = example(read_scan(paths[case_id(path)]), mask.read(), mask.grid)
-    return examples
+    labels = ndimage.map_coordinates(mask, voxels.T, order=0, mode="grid-constant").reshape(grid.shape)
+    return torch.stack([halved(hu), *(halved(labels == value) for value in values)])
 
 
 def phantom_example(seed):
@@ -72,8 +60,8 @@ def moved_crop(volume, at_bases, is_far, rng):
         heights = rng.uniform(0, sides[0], 3)
         centre[0] = heights[np.abs(heights - centre[0]).argmax()]
         centre[1:] += rng.normal(0, 12, 2)
-    elif rng.random() < 0.15:  # The air around the body, and the table.
-        centre += rng.normal(0, (30, 25, 30))
+    elif rng.random() < 0.35:  # The air around the body, and the table.
+        centre += rng.normal((0, 18, 0), (25, 18, 25))
     elif at_bases:
         centre[0] = np.percentile(lung[:, 0], 5) + rng.normal(0, 5)
     turn = Rotation.from_rotvec(rng.normal(0, (0.15, 0.06, 0.06))).as_matrix()
@@ -88,7 +76,7 @@ def moved_crop(volume, at_bases, is_far, rng):
         left, right = right, left
     labels = np.stack([1 - left - right, left, right])
     beyond = (grid[0].abs() > 1).numpy()
-    if rng.random() < 0.5:
+    if rng.random() < 0.35:
         return hu, labels, beyond.any(3)
     beside = beyond[..., :2].any(3)  # as in a wider field of view
     hu[beside] = rng.uniform(-1024, -990)
@@ -186,16 +174,18 @@ def main():
     parser.add_argument("--go-on", action="store_true", help="start from the model's own segmenter")
     args = parser.parse_args()
     keep_freed_memory()
-    examples = read_examples(args.pairs)
+    examples = [(scan.id, example(scan, *mask)) for scan, *mask in labelled_scans(args.pairs)]
     held_out = args.hold_out.split(",")
-    volumes = [volume for name, volume in examples.items() if name not in held_out]
+    volumes = [volume for name, volume in examples if name not in held_out]
     model = load_model(args.model)
     torch.manual_seed(0)
     network = model.lungs if args.go_on else LungNet()
     train(network, volumes, [phantom_example(seed) for seed in range(100, 112)], args.steps)
-    for name in filter(None, held_out):
-        print(f"{name}: Dice of the left and the right lung {dice(network, examples[name])}")
-    save_model(args.output, model.network, network, model.card.model_copy(update={"lungs_credit": args.credit}))
+    for name, volume in examples:
+        if name in held_out:
+            print(f"{name}: Dice of the left and the right lung {dice(network, volume)}")
+    card = model.card.model_copy(update={"lungs_credit": args.credit or model.card.lungs_credit})
+    save_model(args.output, model.network, network, card, model.lobes)
 
 
 if __name__ == "__main__":
