@@ -14,16 +14,20 @@ from nodulenet.base.errors import UsageError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_LONGEST_WAIT = timedelta(days=2)  # Ranks wait for each other through hours of preprocessing or prediction.
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's device, and its `rank`, from 0, among the job's `count` processes."""
+
     device: torch.device
     rank: int = 0
     count: int = 1
 
     @property
     def is_first(self) -> bool:
+        """Whether this is rank 0, which does what is done only once."""
         return self.rank == 0
 
     def gather(self, value: Result) -> list[Result]:
@@ -36,7 +40,8 @@ class Ranks:
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Shares the items out, and gives every rank all results in order."""
-        shares = self.gather([function(item) for item in items[self.rank :: self.count]])
+        own_items = items[self.rank :: self.count]
+        shares = self.gather([function(item) for item in own_items])
         return [shares[index % self.count][index // self.count] for index in range(len(items))]
 
     def on_first(self, function: Callable[[], Result]) -> Result:
@@ -44,10 +49,11 @@ class Ranks:
         if self.count == 1:
             return function()
         outcome: Any = None
-        try:
-            outcome = function() if self.is_first else None
-        except Exception as error:
-            outcome = error
+        if self.is_first:
+            try:
+                outcome = function()
+            except Exception as error:
+                outcome = error
         outcome = self.gather(outcome)[0]
         if isinstance(outcome, Exception):
             raise outcome
@@ -70,8 +76,8 @@ def joined(device: torch.device, trains: bool = True) -> Iterator[Ranks]:
         )
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if is_ours:  # Ranks wait for each other through hours of preprocessing or prediction.
-        dist.init_process_group("nccl" if needs_nccl else "gloo", timeout=timedelta(days=2))
+    if is_ours:
+        dist.init_process_group("nccl" if needs_nccl else "gloo", timeout=_LONGEST_WAIT)
     try:
         yield Ranks(device, dist.get_rank(), dist.get_world_size())
     finally:

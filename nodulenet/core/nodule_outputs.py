@@ -10,6 +10,7 @@ from nodulenet.core.nodule import NODULE_TYPES
 
 Value = float | str
 BUILT_IN = ("calcified", "spiculated")  # Each is a field of `Nodule`.
+_REPORTED_DECIMALS = 4
 
 
 class Output(Settings):
@@ -23,19 +24,22 @@ class Output(Settings):
 
     @property
     def width(self) -> int:
+        """How many channels the network gives it: one for each class, or else one."""
         return len(self.classes) or 1
 
     def target(self, label: Value | None) -> float:
         """What the network should say for a label; NaN teaches nothing."""
         if self.kind == "classes":
             return self.classes.index(label) if label in self.classes else math.nan
-        return (label - self.mean) / self.spread if isinstance(label, float | int) else math.nan
+        if isinstance(label, float | int):
+            return (label - self.mean) / self.spread
+        return math.nan
 
     def value(self, channels: np.ndarray) -> Value:
-        """What is reported for the pipeline's channels."""
+        """What is reported for one nodule's channels from the pipeline: the likeliest class, or the number."""
         if self.kind == "classes":
             return self.classes[int(channels.argmax())]
-        return round(float(channels), 4)
+        return round(float(channels), _REPORTED_DECIMALS)
 
 
 TYPE = Output(name="type", kind="classes", classes=NODULE_TYPES)

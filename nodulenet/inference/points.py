@@ -9,36 +9,45 @@ import numpy as np
 from nodulenet.core.nodule import Nodule, Unmeasured, as_point
 from nodulenet.core.scan import Scan
 
-_FAINTEST_HU = 70
+_FAINTEST_HU = 70  # above its surroundings
 _SMALLEST_MM = 1.5
-_BELIEVED = 0.05
+_BELIEVED_PROBABILITY = 0.05  # What is less likely must stand out.
+_SURROUNDINGS_MM = 3
+_SURROUNDINGS_PERCENTILE = 25
+_SMOOTHING_VOXELS = 3
+_NEAR_MARGIN_MM = 1
+_SAME_NODULE_SHARE = 0.25  # of the smaller diameter, between two centres
 
 
 def _stands_out(scan: Scan, nodule: Nodule) -> bool:
     """The mask head draws something wherever it is sent, also in empty lung or in the liver."""
     from scipy import ndimage
 
-    margin = np.ceil(3 / scan.grid.spacing).astype(int)
+    margin = np.ceil(_SURROUNDINGS_MM / scan.grid.spacing).astype(int)
     low = np.maximum(nodule.mask_start - margin, 0)
-    around = scan.hu[tuple(map(slice, low, np.add(nodule.mask_start, nodule.mask.shape) + margin))]
+    high = np.add(nodule.mask_start, nodule.mask.shape) + margin
+    around = scan.hu[tuple(map(slice, low, high))]
     # Smoothed, so that noise does not pass for the darker side of a nodule on the wall.
-    return nodule.mean_hu - np.percentile(ndimage.uniform_filter(around.astype(np.float32), 3), 25) > _FAINTEST_HU
+    smoothed = ndimage.uniform_filter(around.astype(np.float32), _SMOOTHING_VOXELS)
+    return nodule.mean_hu - np.percentile(smoothed, _SURROUNDINGS_PERCENTILE) > _FAINTEST_HU
 
 
 def _is_there(scan: Scan, nodule: Nodule, point: np.ndarray, reach_mm: float) -> bool:
     extent = max(nodule.long_axis_mm, float(np.ptp(nodule.box_mm, axis=0).max()))
-    is_near = math.dist(nodule.center_mm, point) <= extent / 2 + reach_mm + 1
-    return (
-        is_near
-        and nodule.diameter_mm >= _SMALLEST_MM
-        and (nodule.probability >= _BELIEVED or _stands_out(scan, nodule))
-    )
+    is_near = math.dist(nodule.center_mm, point) <= extent / 2 + reach_mm + _NEAR_MARGIN_MM
+    is_large_enough = nodule.diameter_mm >= _SMALLEST_MM
+    if not (is_near and is_large_enough):
+        return False
+    return nodule.probability >= _BELIEVED_PROBABILITY or _stands_out(scan, nodule)
 
 
 def sort_out(
     scan: Scan, points: np.ndarray, outlined: Sequence[Nodule], reach_mm: float
 ) -> tuple[tuple[Nodule, ...], tuple[Unmeasured, ...]]:
-    """A nodule's label is its point's number. Points outside the scan have none among `outlined`."""
+    """The nodules that are really there, and why each other point has none. `points` is `[points, 3]` in LPS mm.
+
+    A nodule's label is its point's number, from 1. Points outside the scan have none among `outlined`.
+    """
     by_label = {nodule.label: nodule for nodule in outlined}
     nodules = []
     unmeasured = []
@@ -53,8 +62,10 @@ def sort_out(
 
 
 def same_nodule_warnings(nodules: Sequence[Nodule]) -> tuple[str, ...]:
-    return tuple(
-        f"Points {first.label} and {second.label} are on one nodule."
-        for first, second in combinations(nodules, 2)
-        if math.dist(first.center_mm, second.center_mm) < min(first.diameter_mm, second.diameter_mm) / 4
-    )
+    """A warning for each two points whose outlines have nearly the same centre."""
+    warnings = []
+    for first, second in combinations(nodules, 2):
+        smaller_mm = min(first.diameter_mm, second.diameter_mm)
+        if math.dist(first.center_mm, second.center_mm) < _SAME_NODULE_SHARE * smaller_mm:
+            warnings.append(f"Points {first.label} and {second.label} are on one nodule.")
+    return tuple(warnings)

@@ -10,15 +10,29 @@ from nodulenet.core.scan import Grid
 MAX_VOXELS = 2**31  # twice a whole body at 512 x 512 x 4,000
 MAX_EXTENT_MM = 4000
 MAX_VOLUME_LITRES = 2000  # a whole body in the widest bore is about 1,400
-SPACING_MM = (0.05, 15.0)
+MIN_SPACING_MM = 0.05
+MAX_SPACING_MM = 15.0
 THICK_SLICE_MM = 3.0
 CHECK_SPACING = "If its spacing is wrong, so is every size, and nodules may be missed."
-_FIELD_MM = (100, 820)  # what scanners reconstruct
+MM3_IN_A_LITRE = 1e6
+_MAX_AXIS_COSINE = 0.6  # between any two axes; a tilted gantry gives up to 0.5
+_SPACING_ROUNDING_MM = 0.01
+# What scanners reconstruct.
+_NARROWEST_FIELD_MM = 100
+_WIDEST_FIELD_MM = 820
 _TALLEST_MM = 2300
+# A narrow field may be a crop, unless it has as many pixels as a whole slice, or finer ones than a scanner's.
+_WHOLE_SLICE_PIXELS = 256
+_FINEST_PIXEL_MM = 0.2
+
+
+def sides_text(zyx: np.ndarray) -> str:
+    """Three lengths as messages give them: x first, and with no unit."""
+    return " x ".join(f"{side:.4g}" for side in zyx[::-1])
 
 
 def check_dimensions(sizes: tuple[int, ...]) -> None:
-    """`sizes` are x, y, z and any further axes."""
+    """Refuses all but one 3D volume of a readable size. `sizes` are voxels along x, y, z and any further axes."""
     if any(size > 1 for size in sizes[3:]):
         raise ScanError(f"it has shape {sizes}: a time series or several channels. Save one 3D volume.")
     if len(sizes) < 3 or min(sizes[:3]) < 2:
@@ -28,38 +42,40 @@ def check_dimensions(sizes: tuple[int, ...]) -> None:
 
 
 def check_grid(grid: Grid) -> None:
-    """Needs only a header, so it runs before any voxel is allocated."""
+    """Refuses a grid that no CT has. It needs only a header, so it runs before any voxel is allocated."""
     check_dimensions(grid.shape[::-1])
     if not (np.isfinite(grid.steps).all() and np.isfinite(grid.origin).all()):
         raise ScanError("its position or spacing is not a finite number. Mend the header.")
-    if grid.spacing.min() < SPACING_MM[0] or grid.spacing.max() > SPACING_MM[1]:
+    if grid.spacing.min() < MIN_SPACING_MM or grid.spacing.max() > MAX_SPACING_MM:
         raise ScanError(
-            f"its spacing of {_sides(grid.spacing)} mm is implausible: outside {SPACING_MM[0]} to {SPACING_MM[1]} mm. "
-            "Check the header's units."
+            f"its spacing of {sides_text(grid.spacing)} mm is implausible: "
+            f"outside {MIN_SPACING_MM} to {MAX_SPACING_MM} mm. Check the header's units."
         )
     extent = grid.spacing * grid.shape
-    if extent.max() > MAX_EXTENT_MM or extent.prod() > MAX_VOLUME_LITRES * 1e6:
+    if extent.max() > MAX_EXTENT_MM or extent.prod() > MAX_VOLUME_LITRES * MM3_IN_A_LITRE:
         raise ScanError(
-            f"it spans {_sides(extent)} mm; the limits are {MAX_EXTENT_MM} mm a side and {MAX_VOLUME_LITRES} litres. "
-            "Check the spacing in its header."
+            f"it spans {sides_text(extent)} mm; the limits are {MAX_EXTENT_MM} mm a side "
+            f"and {MAX_VOLUME_LITRES} litres. Check the spacing in its header."
         )
-    if np.abs(grid.axes @ grid.axes.T - np.eye(3)).max() > 0.6:
+    if np.abs(grid.axes @ grid.axes.T - np.eye(3)).max() > _MAX_AXIS_COSINE:
         raise ScanError("its axes are far from perpendicular. Mend the header's direction matrix.")
 
 
-def _sides(zyx: np.ndarray) -> str:
-    return " x ".join(f"{side:.4g}" for side in zyx[::-1])
-
-
 def grid_warnings(grid: Grid) -> tuple[str, ...]:
+    """What is doubtful about a grid that `check_grid` accepts: thick slices, or a size that no chest CT has."""
     warnings = []
-    if grid.spacing.max() > THICK_SLICE_MM + 0.01:
+    if grid.spacing.max() > THICK_SLICE_MM + _SPACING_ROUNDING_MM:
         warnings.append(
             f"The slices are {grid.spacing.max():.3g} mm apart: small nodules may be missed, and sizes are less exact."
         )
     axial = grid.axial()
     extent = axial.spacing * axial.shape
-    is_tiny = extent[1:].max() < _FIELD_MM[0] and (min(axial.shape[1:]) >= 256 or axial.spacing[1:].max() < 0.2)
-    if is_tiny or extent[1:].max() > _FIELD_MM[1] or extent[0] > _TALLEST_MM:
-        warnings.append(f"The scan comes out {_sides(extent)} mm, an impossible size for a chest CT. {CHECK_SPACING}")
+    field_mm = extent[1:].max()
+    is_no_crop = min(axial.shape[1:]) >= _WHOLE_SLICE_PIXELS or axial.spacing[1:].max() < _FINEST_PIXEL_MM
+    is_tiny = field_mm < _NARROWEST_FIELD_MM and is_no_crop
+    is_huge = field_mm > _WIDEST_FIELD_MM or extent[0] > _TALLEST_MM
+    if is_tiny or is_huge:
+        warnings.append(
+            f"The scan comes out {sides_text(extent)} mm, an impossible size for a chest CT. {CHECK_SPACING}"
+        )
     return tuple(warnings)

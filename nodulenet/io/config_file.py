@@ -18,12 +18,15 @@ _PATH_KEYS = {
     "train": ("init_from",),
 }
 _NOT_PATHS = ("unet", "bundled")
+_BOOLEANS = {"true": True, "false": False}
+_KEY_DEPTH = 2  # a section, and a key in it
 
 
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, and reads only `true` and `false` as booleans, so that `amp: off` stays a word."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """A mapping, unless one of its keys appears twice."""
         names = [key.value for key, _ in node.value]
         for index, (key, _) in enumerate(node.value):
             if key.value in names[:index]:
@@ -31,9 +34,12 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor(
-    "tag:yaml.org,2002:bool", lambda _, node: {"true": True, "false": False}.get(node.value.lower(), node.value)
-)
+def _boolean_or_word(loader: yaml.SafeLoader, node: yaml.Node) -> bool | str:
+    word: str = node.value
+    return _BOOLEANS.get(word.lower(), word)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:bool", _boolean_or_word)
 
 
 def _parse(text: str | bytes, source: object) -> Any:
@@ -45,7 +51,9 @@ def _parse(text: str | bytes, source: object) -> Any:
 
 def _anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     for section, keys in _PATH_KEYS.items():
-        for key in keys if isinstance(values.get(section), dict) else ():
+        if not isinstance(values.get(section), dict):
+            continue
+        for key in keys:
             value = values[section].get(key)
             if isinstance(value, str | int) and value not in _NOT_PATHS:
                 values[section][key] = str((folder / Path(str(value)).expanduser()).resolve())
@@ -61,6 +69,7 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in one YAML file, as it is written: nothing is inherited or validated."""
     try:
         values = _parse(path.read_bytes(), path) or {}
     except OSError as error:
@@ -84,9 +93,10 @@ def _override(assignment: str) -> dict[str, Any]:
     if not equals:
         raise UsageError(f"'{assignment}' is not an override. Write KEY=VALUE, such as train.steps=100.")
     section, _, name = key.partition(".")
-    is_text = key == "credit" or (name in _PATH_KEYS.get(section, ()) and text != "null" and not text.startswith("{"))
-    value = text if is_text else _parse(text, assignment)
-    return _anchor_paths({section: {name: value} if name else value}, Path.cwd())
+    is_path = name in _PATH_KEYS.get(section, ()) and text != "null" and not text.startswith("{")
+    value = text if is_path or key == "credit" else _parse(text, assignment)
+    change = {section: {name: value}} if name else {section: value}
+    return _anchor_paths(change, Path.cwd())
 
 
 def config_keys() -> dict[str, pydantic.fields.FieldInfo]:
@@ -94,24 +104,35 @@ def config_keys() -> dict[str, pydantic.fields.FieldInfo]:
     keys: dict[str, pydantic.fields.FieldInfo] = {}
     for name, field in Config.model_fields.items():
         inner = getattr(field.annotation, "model_fields", None)
-        keys.update({f"{name}.{key}": value for key, value in inner.items()} if inner else {name: field})
+        if inner:
+            keys.update({f"{name}.{key}": value for key, value in inner.items()})
+        else:
+            keys[name] = field
     return keys
 
 
+def _likely_key(key: str, last_part: object) -> str:
+    """The key of that name in another section, or else the one that is spelt most like it."""
+    names = [*config_keys(), *Config.model_fields, "base"]
+    for name in names:
+        if name.split(".")[-1] == last_part:
+            return name
+    return difflib.get_close_matches(key, names, n=1, cutoff=0)[0]
+
+
 def _explain(problem: Any) -> str:
-    key = ".".join(map(str, problem["loc"][:2]))
+    key = ".".join(map(str, problem["loc"][:_KEY_DEPTH]))
     if problem["type"] == "extra_forbidden":
-        names = [*config_keys(), *Config.model_fields, "base"]
-        elsewhere = [name for name in names if name.split(".")[-1] == problem["loc"][-1]]
-        return (
-            f"there is no key '{key}'; did you mean '{(elsewhere or difflib.get_close_matches(key, names, 1, 0))[0]}'?"
-        )
+        return f"there is no key '{key}'; did you mean '{_likely_key(key, problem['loc'][-1])}'?"
     given = "" if isinstance(problem["input"], dict) else f" is {problem['input']!r}"
     return f"'{key}'{given}: {problem['msg']}."
 
 
 def load_config(path: StrPath, overrides: Sequence[str] = ()) -> Config:
-    """Paths in a file are relative to that file; paths in overrides, to the current folder."""
+    """The validated config of a file and its bases, with `key=value` overrides.
+
+    Paths in a file are relative to that file; paths in overrides, to the current folder.
+    """
     values = _read(Path(path))
     for assignment in overrides:
         values = _merge(values, _override(assignment))
@@ -121,9 +142,11 @@ def load_config(path: StrPath, overrides: Sequence[str] = ()) -> Config:
         return Config.model_validate(values)
     except pydantic.ValidationError as error:
         source = f"{path}, with its overrides" if overrides else path
-        raise UsageError(f"{source}: " + " ".join(dict.fromkeys(map(_explain, error.errors())))) from error
+        explanations = dict.fromkeys(_explain(problem) for problem in error.errors())
+        raise UsageError(f"{source}: {' '.join(explanations)}") from error
 
 
 def save_config(path: StrPath, config: Config) -> None:
+    """Writes every key, defaults too, with the format's version."""
     values = config.model_dump(mode="json") | {"version": CONFIG_VERSION}
     write_text(path, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))

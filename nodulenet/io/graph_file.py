@@ -9,6 +9,7 @@ from nodulenet.core.config import Config
 
 
 def read_graph(path: Path) -> dict[str, Any]:
+    """The JSON object in a file. Whether it is a valid network is not checked here."""
     try:
         graph = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -23,4 +24,5 @@ def with_graph_inlined(config: Config) -> Config:
     backbone = config.model.backbone
     if not isinstance(backbone, str) or backbone == "unet":
         return config
-    return config.model_copy(update={"model": config.model.model_copy(update={"backbone": read_graph(Path(backbone))})})
+    model = config.model.model_copy(update={"backbone": read_graph(Path(backbone))})
+    return config.model_copy(update={"model": model})

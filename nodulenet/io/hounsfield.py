@@ -1,57 +1,112 @@
 """Whether values are Hounsfield units, judged by where air and soft tissue lie."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from nodulenet.base.errors import ScanError
 from nodulenet.core.scan import AIR_HU, Grid
 
-_NARROWEST_BODY_MM = 120
+
+class _Band(NamedTuple):
+    """The values between two limits in HU, neither included."""
+
+    low: float
+    high: float
+
+    def share_of(self, sample: np.ndarray) -> float:
+        """How much of the sample is in the band, from 0 to 1."""
+        return float(np.mean((sample > self.low) & (sample < self.high)))
+
+
+_LUNG = _Band(-980, -400)
+_DENSE = _Band(-450, np.inf)
+_SOFT_TISSUE = _Band(-170, 170)
+_RAISED_TISSUE = _Band(850, 1200)  # where soft tissue lies if 1024 was added
+
+_SAMPLE_VOXELS = 200_000
+_NARROWEST_BODY_MM = 120  # Anything narrower is a crop, which need hold neither outside air nor soft tissue.
+_HIGHEST_AIR_HU = -300
+_HIGHEST_AIR_AROUND_BODY_HU = -700
+
+# Padding that has overflowed.
+_LOWEST_WRAPPED_HU = 500
+_FEWEST_PADDED_CORNERS = 6  # of 8
 _HIGHEST_TISSUE_HU = 4000
+
+# Values that are offset by 1024. Tissue is judged at one percentile of the values, and air at another.
+_TISSUE_PERCENTILE = 90
+_AIR_PERCENTILE = 25
+_RAISED_TISSUE_SHARE = 0.05
+_RAISED_TISSUE_OVER_LUNG = 2
+_RAISED_TISSUE_ABOVE_HU = 700
+_LOWERED_TISSUE_BELOW_HU = -700
+_LOWERED_AIR_BELOW_HU = -1200
+
+# Where enough of a body is dense, a good part of that is soft tissue.
+_ENOUGH_DENSE_SHARE = 0.05
+_LEAST_SOFT_SHARE_OF_DENSE = 0.3
+
+# Values that are cut to a window: where its ends lie, and how many voxels are heaped on each.
+_WINDOW_TOP_BELOW_HU = 1000
+_TOP_HEAP_SHARE = 0.002
+_WINDOW_BOTTOM_ABOVE_HU = -940
+_BOTTOM_HEAP_SHARE = 0.1
+_NOISY_SHARE = 0.2  # of neighbours in the sample that differ
 
 
 def _sample(values: np.ndarray) -> np.ndarray:
-    stride = max(1, round((values.size / 2e5) ** (1 / 3)))
+    stride = max(1, round((values.size / _SAMPLE_VOXELS) ** (1 / 3)))
     return values[::stride, ::stride, ::stride]
-
-
-def _share(sample: np.ndarray, low: float, high: float) -> float:
-    return float(np.mean((sample > low) & (sample < high)))
 
 
 def _without_wrapped_padding(values: np.ndarray) -> np.ndarray:
     """Padding far below air may overflow to one value as high as metal. It fills the corners, as no tissue does."""
-    corners = np.sort(values[np.ix_(*[[0, -1]] * 3)], None)
-    padding = corners[4]
-    if padding < 500 or np.count_nonzero(corners == padding) < 6 or values.min() > -300:
+    ends = [0, -1]
+    corners = np.sort(values[np.ix_(ends, ends, ends)], axis=None)
+    padding = corners[len(corners) // 2]
+    fills_corners = np.count_nonzero(corners == padding) >= _FEWEST_PADDED_CORNERS
+    if padding < _LOWEST_WRAPPED_HU or not fills_corners or values.min() > _HIGHEST_AIR_HU:
         return values
+    air = values.dtype.type(AIR_HU)
     if padding > _HIGHEST_TISSUE_HU:  # Resampling may have smeared its edge.
-        return np.where(values > _HIGHEST_TISSUE_HU, values.dtype.type(AIR_HU), values)
-    in_every_slice = max(((values == padding).all(axis, keepdims=True) for axis in range(3)), key=np.mean)
-    return np.where(in_every_slice, values.dtype.type(AIR_HU), values)
+        return np.where(values > _HIGHEST_TISSUE_HU, air, values)
+    # Bone may have the same value, but not in every slice; and any axis may be that of the slices.
+    is_padding = values == padding
+    in_every_slice = [is_padding.all(axis, keepdims=True) for axis in range(3)]
+    return np.where(max(in_every_slice, key=np.mean), air, values)
+
+
+def _is_offset(sample: np.ndarray, low: float) -> bool:
+    """Whether 1024 seems to have been added to Hounsfield units, or taken from them."""
+    # A scanner pads with one constant, which may pass for air.
+    unpadded = sample[sample > low] if np.any(sample > low) else sample
+    most_raised_share = max(_RAISED_TISSUE_SHARE, _RAISED_TISSUE_OVER_LUNG * _LUNG.share_of(unpadded))
+    if _RAISED_TISSUE.share_of(unpadded) > most_raised_share:
+        return True
+    tissue = np.percentile(unpadded, _TISSUE_PERCENTILE)
+    if low > _HIGHEST_AIR_HU and tissue > _RAISED_TISSUE_ABOVE_HU:
+        return True
+    return bool(tissue < _LOWERED_TISSUE_BELOW_HU and np.percentile(unpadded, _AIR_PERCENTILE) < _LOWERED_AIR_BELOW_HU)
 
 
 def _fault(sample: np.ndarray, low: float, is_body: bool) -> str | None:
-    # A scanner pads with one constant, which may pass for air.
-    unpadded = sample[sample > low] if np.any(sample > low) else sample
-    lung = _share(unpadded, -980, -400)
-    raised_tissue = _share(unpadded, 850, 1200)
-    if raised_tissue > max(0.05, 2 * lung) or (low > -300 and np.percentile(unpadded, 90) > 700):
+    if _is_offset(sample, low):
         return "it seems to be offset by 1024"
-    if np.percentile(unpadded, 90) < -700 and np.percentile(unpadded, 25) < -1200:
-        return "it seems to be offset by 1024"
-    if low > (-700 if is_body else -300):
+    highest_air = _HIGHEST_AIR_AROUND_BODY_HU if is_body else _HIGHEST_AIR_HU
+    if low > highest_air:
         return "it has no air, so it may have been windowed or normalised"
-    dense = _share(sample, -450, np.inf)
-    if is_body and dense > 0.05 and _share(sample, -170, 170) < 0.3 * dense:
+    dense = _DENSE.share_of(sample)
+    if is_body and dense > _ENOUGH_DENSE_SHARE and _SOFT_TISSUE.share_of(sample) < _LEAST_SOFT_SHARE_OF_DENSE * dense:
         return "its soft tissue is not near 0, so it may have been offset, scaled or windowed"
     return None
 
 
 def _window_warnings(sample: np.ndarray, low: float, high: float) -> tuple[str, ...]:
     """A window leaves a heap of voxels at its end. So does a drawn phantom, but that has few other values."""
-    is_cut_above = high < 1000 and np.mean(sample == high) > 0.002
-    is_cut_below = low > -940 and np.mean(sample == low) > 0.1
-    is_noisy = np.mean(np.diff(sample, axis=2) != 0) > 0.2
+    is_cut_above = high < _WINDOW_TOP_BELOW_HU and np.mean(sample == high) > _TOP_HEAP_SHARE
+    is_cut_below = low > _WINDOW_BOTTOM_ABOVE_HU and np.mean(sample == low) > _BOTTOM_HEAP_SHARE
+    is_noisy = np.mean(np.diff(sample, axis=2) != 0) > _NOISY_SHARE
     if not (is_noisy and (is_cut_above or is_cut_below)):
         return ()
     return (
@@ -61,7 +116,7 @@ def _window_warnings(sample: np.ndarray, low: float, high: float) -> tuple[str, 
 
 
 def as_hounsfield(values: np.ndarray, grid: Grid) -> tuple[np.ndarray, tuple[str, ...]]:
-    """The values as int16 or float32, with warnings; or an error, if they are not Hounsfield units."""
+    """The values, `[z, y, x]`, as int16 or float32, with warnings; or an error, if they are not Hounsfield units."""
     if values.dtype.kind not in "iuf":
         raise ScanError(f"its voxels are {values.dtype}, not plain numbers. Give a CT in Hounsfield units.")
     values = _without_wrapped_padding(values)
@@ -70,12 +125,15 @@ def as_hounsfield(values: np.ndarray, grid: Grid) -> tuple[np.ndarray, tuple[str
     if not np.isfinite([low, high]).all():
         raise ScanError("it holds NaN or infinite values. Replace them, with -1024 (air) outside the body.")
     axial = grid.axial()
+    field_mm = (axial.spacing * axial.shape)[1:]
+    is_body = bool(field_mm.min() >= _NARROWEST_BODY_MM)
     sample = _sample(values)
-    is_body = bool((axial.spacing * axial.shape)[1:].min() >= _NARROWEST_BODY_MM)
     if fault := _fault(sample, low, is_body):
         raise ScanError(
             f"its values ({low:g} to {high:g}) are not Hounsfield units, where air is -1000 and water 0; {fault}. "
             "Give the original CT."
         )
     warnings = _window_warnings(sample, low, high) if is_body else ()
-    return values if values.dtype == np.int16 else values.astype(np.float32, copy=False), warnings
+    if values.dtype != np.int16:
+        values = values.astype(np.float32, copy=False)
+    return values, warnings

@@ -10,10 +10,17 @@ from nodulenet.io.tables import NO_ALIASES, YES_OR_NO, Aliases, Row, plain_name,
 
 POSITION_COLUMNS = ("seriesuid", "coordX", "coordY", "coordZ")
 UNKNOWN_DIAMETER_MM = 10.0
+# On LIDC's scales, averaged over readers. Texture 1 is non-solid and 5 solid; calcification 6 is none.
+_NON_SOLID_UP_TO_TEXTURE = 2
+_SOLID_FROM_TEXTURE = 4
+_CALCIFIED_BELOW_RATING = 5.5
+_SPICULATED_FROM_RATING = 3
 
 
 @dataclass(frozen=True)
 class Annotation:
+    """A finding that a table marks. Its centre is x, y, z in LPS millimetres."""
+
     center_mm: Point
     diameter_mm: float
     label: int | None = None  # its value in an instance mask
@@ -22,29 +29,43 @@ class Annotation:
 
     @property
     def type(self) -> str | None:
+        """Solid, part-solid or non-solid; None if that is not known."""
         return str(self.values["type"]) if "type" in self.values else None
 
     @property
     def place(self) -> str:
+        """The centre, as messages give it."""
         return "({:.1f}, {:.1f}, {:.1f}) mm".format(*self.center_mm)
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """A finding that a detector marks. Its centre is x, y, z in LPS millimetres."""
+
     center_mm: Point
     probability: float
 
 
+def _type_of(texture: float) -> str:
+    if texture <= _NON_SOLID_UP_TO_TEXTURE:
+        return "non-solid"
+    if texture < _SOLID_FROM_TEXTURE:
+        return "part-solid"
+    return "solid"
+
+
 def with_derived_values(ratings: Mapping[str, float | str]) -> dict[str, float | str]:
-    """Adds what follows from LIDC's ratings. Texture 1 is non-solid and 5 solid; calcification 6 is none."""
-    texture, calcification, spiculation = (ratings.get(name) for name in ("texture", "calcification", "spiculation"))
+    """Adds what follows from LIDC's ratings: `type`, and `calcified` and `spiculated` as 0 or 1."""
     values = dict(ratings)
+    texture = ratings.get("texture")
     if isinstance(texture, float):
-        values["type"] = "non-solid" if texture <= 2 else "part-solid" if texture < 4 else "solid"
+        values["type"] = _type_of(texture)
+    calcification = ratings.get("calcification")
     if isinstance(calcification, float):
-        values.setdefault("calcified", float(calcification < 5.5))
+        values.setdefault("calcified", float(calcification < _CALCIFIED_BELOW_RATING))
+    spiculation = ratings.get("spiculation")
     if isinstance(spiculation, float):
-        values.setdefault("spiculated", float(spiculation >= 3))
+        values.setdefault("spiculated", float(spiculation >= _SPICULATED_FROM_RATING))
     return values
 
 
@@ -61,8 +82,9 @@ def _value(row: Row, column: str) -> float | str:
 
 def _values(row: Row) -> dict[str, float | str]:
     known = {plain_name(column) for column in (*POSITION_COLUMNS, "label")}
-    values = with_derived_values({name: _value(row, name) for name in row.cells if name not in known and row.has(name)})
-    if values.get("type", NODULE_TYPES[0]) not in NODULE_TYPES:
+    others = {name: _value(row, name) for name in row.cells if name not in known and row.has(name)}
+    values = with_derived_values(others)
+    if "type" in values and values["type"] not in NODULE_TYPES:
         raise row.error(f"'type' is '{values['type']}'. Write {', '.join(NODULE_TYPES)} or nothing, or rename it.")
     return values
 
@@ -74,15 +96,20 @@ def read_annotations(
     aliases: Aliases = NO_ALIASES,
     known: Collection[str] = (),
 ) -> dict[str, list[Annotation]]:
-    """By case id. Only findings to ignore may have an unknown diameter, written as -1."""
+    """A table's annotations by case id; `with_values` keeps its other columns too.
+
+    Only findings to ignore, `excluded`, may have an unknown diameter, written as -1.
+    """
     cases = defaultdict(list)
     for row in read_table(path, (*POSITION_COLUMNS, "diameter_mm"), aliases, known):
         diameter = row.number("diameter_mm")
         if diameter <= 0 and not excluded:
             raise row.error(f"'diameter_mm' is {diameter:g}. A nodule needs a positive diameter.")
+        if diameter <= 0:
+            diameter = UNKNOWN_DIAMETER_MM
         label = row.integer("label") if row.has("label") else None
         values = _values(row) if with_values else {}
-        annotation = Annotation(_centre(row), diameter if diameter > 0 else UNKNOWN_DIAMETER_MM, label, values)
+        annotation = Annotation(_centre(row), diameter, label, values)
         cases[row.text("seriesuid")].append(annotation)
     return dict(cases)
 
@@ -90,6 +117,7 @@ def read_annotations(
 def read_predictions(
     path: Path, aliases: Aliases = NO_ALIASES, known: Collection[str] = ()
 ) -> dict[str, list[Prediction]]:
+    """A table's predictions by case id. `aliases` and `known` are as in `read_table`."""
     cases = defaultdict(list)
     for row in read_table(path, (*POSITION_COLUMNS, "probability"), aliases, known):
         cases[row.text("seriesuid")].append(Prediction(_centre(row), row.number("probability")))
@@ -97,6 +125,7 @@ def read_predictions(
 
 
 def read_points(path: Path, aliases: Aliases = NO_ALIASES) -> dict[str, list[Point]]:
+    """A table's positions by case id, as x, y, z in LPS millimetres."""
     cases = defaultdict(list)
     for row in read_table(path, POSITION_COLUMNS, aliases):
         cases[row.text("seriesuid")].append(_centre(row))

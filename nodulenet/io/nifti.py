@@ -9,64 +9,87 @@ import numpy as np
 
 from nodulenet.base.errors import ScanError
 from nodulenet.core.scan import RAS_TO_LPS, Grid
-from nodulenet.io.checks import check_dimensions
-from nodulenet.io.volume_file import TRUNCATED, VolumeFile, is_placeholder
+from nodulenet.io.checks import check_dimensions, sides_text
+from nodulenet.io.volume_file import GZIP_SIGNATURE, TRUNCATED, Geometry, VolumeFile, is_placeholder
+
+_LONGEST_HEADER_BYTES = 540  # NIfTI-2's
+_SPACE_UNIT_BITS = 0b111  # of `xyzt_units`
+_METRE_CODE = 1
+_MICROMETRE_CODE = 3
+_MM_IN = {_METRE_CODE: 1e3, _MICROMETRE_CODE: 1e-3}  # Any other code is taken for millimetres.
+_SAME_SPACING_SHARE = 0.01
+_UNIT_LENGTH_TOLERANCE = 1e-3
 
 
 def _to_mm(header: Any) -> float:
-    return {1: 1e3, 3: 1e-3}.get(int(header["xyzt_units"]) & 7, 1.0)
+    unit_code = int(header["xyzt_units"]) & _SPACE_UNIT_BITS
+    return _MM_IN.get(unit_code, 1.0)
 
 
 def _grid(header: Any, affine: np.ndarray | None) -> Grid | None:
+    """None if the affine is missing, singular or not a number."""
     if affine is None or not abs(np.linalg.det(affine)) > 0:
         return None
     lps = affine[:3] * RAS_TO_LPS[:, None] * _to_mm(header)
-    return Grid(tuple(int(size) for size in header.get_data_shape()[2::-1]), lps[:, 3], lps[:, 2::-1].T.copy())
+    shape = tuple(int(size) for size in header.get_data_shape()[2::-1])
+    return Grid(shape, origin=lps[:, 3], steps=lps[:, 2::-1].T.copy())
 
 
-def _against_pixdim(sform: Grid, pixdim: np.ndarray) -> tuple[Grid, tuple[str, ...]]:
-    if not (pixdim > 0).all() or np.allclose(sform.spacing, pixdim, 0.01):
-        return sform, ()
-    stated, drawn = (" x ".join(f"{step:.4g}" for step in steps[::-1]) for steps in (pixdim, sform.spacing))
-    disagreement = f"The file's pixdim ({stated} mm) and sform ({drawn} mm) disagree;"
-    if np.allclose(sform.spacing, 1, 1e-3):
+def _against_pixdim(header: Any, sform: Grid) -> Geometry:
+    pixdim = np.array(header.get_zooms()[2::-1]) * _to_mm(header)
+    if not (pixdim > 0).all() or np.allclose(sform.spacing, pixdim, rtol=_SAME_SPACING_SHARE):
+        return Geometry(sform)
+    disagreement = f"The file's pixdim ({sides_text(pixdim)} mm) and sform ({sides_text(sform.spacing)} mm) disagree;"
+    if np.allclose(sform.spacing, 1, rtol=_UNIT_LENGTH_TOLERANCE):
         warning = f"{disagreement} the sform seems to hold only directions, so sizes follow pixdim."
-        return Grid(sform.shape, sform.origin, sform.axes * pixdim[:, None]), (warning,)
-    return sform, (f"{disagreement} sizes follow the sform, and may be wrong.",)
+        return Geometry(Grid(sform.shape, sform.origin, sform.axes * pixdim[:, None]), (warning,))
+    return Geometry(sform, (f"{disagreement} sizes follow the sform, and may be wrong.",))
 
 
-def _geometry(header: Any) -> tuple[Grid, tuple[str, ...]]:
+def _mend_pixdim(header: Any) -> None:
+    """nibabel builds a qform only from a handedness of 1 or -1, and spacings that are not negative."""
+    handedness = -1 if header["pixdim"][0] < 0 else 1
+    header["pixdim"] = [handedness, *np.abs(header["pixdim"][1:])]
+
+
+def _geometry(header: Any) -> Geometry:
     """The sform comes first, as the standard's own library has it; it alone can hold a sheared grid."""
-    header["pixdim"] = [-1 if header["pixdim"][0] < 0 else 1, *np.abs(header["pixdim"][1:])]
-    sform = _grid(header, header.get_sform(coded=True)[0])
-    qform = _grid(header, header.get_qform(coded=True)[0])
+    _mend_pixdim(header)
+    sform_affine, _ = header.get_sform(coded=True)
+    sform = _grid(header, sform_affine)
+    qform_affine, _ = header.get_qform(coded=True)
+    qform = _grid(header, qform_affine)
     if sform and qform and not sform.matches(qform):
         if is_placeholder(sform) and not is_placeholder(qform):
-            return qform, ("The file's sform and qform disagree; the sform is a placeholder, so the qform was used.",)
-        grid, warnings = _against_pixdim(sform, np.array(header.get_zooms()[2::-1]) * _to_mm(header))
-        return grid, warnings or ("The file's sform and qform disagree; positions follow the sform.",)
+            warning = "The file's sform and qform disagree; the sform is a placeholder, so the qform was used."
+            return Geometry(qform, (warning,))
+        grid, warnings = _against_pixdim(header, sform)
+        return Geometry(grid, warnings or ("The file's sform and qform disagree; positions follow the sform.",))
     if sform:
-        return _against_pixdim(sform, np.array(header.get_zooms()[2::-1]) * _to_mm(header))
+        return _against_pixdim(header, sform)
     if qform:
-        return qform, ()
+        return Geometry(qform)
     plain = _grid(header, np.diag([*(header.get_zooms()[:3] * RAS_TO_LPS), 1]))
     if plain is None:
         raise ScanError("its header gives no spacing, so every size would be a guess. Export it with its geometry.")
-    return plain, (
-        "The file has neither sform nor qform, so its axes were taken as LPS: left and right may be swapped.",
-    )
+    warning = "The file has neither sform nor qform, so its axes were taken as LPS: left and right may be swapped."
+    return Geometry(plain, (warning,))
 
 
 def open_nifti(path: Path) -> VolumeFile:
-    """nibabel's own `load` would go by the suffix, and would put 1 mm in place of a spacing that is missing."""
+    """Reads the header of a NIfTI file, and leaves its voxels for later.
+
+    nibabel's own `load` would go by the suffix, and would put 1 mm in place of a spacing that is missing.
+    """
     import nibabel
     from nibabel.volumeutils import apply_read_scaling, array_from_file
 
     with open(path, "rb") as file:
-        opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
+        is_gzipped = file.read(len(GZIP_SIGNATURE)) == GZIP_SIGNATURE
+    opener: Any = gzip.open if is_gzipped else open
     try:
         with opener(path, "rb") as file:
-            block = file.read(540)
+            block = file.read(_LONGEST_HEADER_BYTES)
         kind = nibabel.Nifti2Header if nibabel.Nifti2Header.may_contain_header(block) else nibabel.Nifti1Header
         if not kind.may_contain_header(block):
             raise ValueError("no NIfTI header")
@@ -87,6 +110,7 @@ def open_nifti(path: Path) -> VolumeFile:
         except (OSError, EOFError, zlib.error) as error:
             raise ScanError(TRUNCATED.format(str(error).splitlines()[0])) from error
         native = stored.astype(dtype.newbyteorder("="), copy=False)
-        return apply_read_scaling(native, *scaling) if dtype.kind in "iuf" else native
+        is_plain_number = dtype.kind in "iuf"
+        return apply_read_scaling(native, *scaling) if is_plain_number else native
 
     return VolumeFile(grid, read, warnings)

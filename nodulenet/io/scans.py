@@ -32,12 +32,13 @@ def _checked(scan: Scan) -> Scan:
     if scan.checked:
         return scan
     check_grid(scan.grid)
-    hu, of_values = as_hounsfield(scan.hu, scan.grid)
-    warnings = tuple(dict.fromkeys(scan.warnings + grid_warnings(scan.grid) + of_values))
+    hu, value_warnings = as_hounsfield(scan.hu, scan.grid)
+    warnings = tuple(dict.fromkeys(scan.warnings + grid_warnings(scan.grid) + value_warnings))
     return replace(scan, hu=hu, warnings=warnings).marked_checked()
 
 
 def read_case(case: Case) -> Scan:
+    """Reads and checks one scan that `find_cases` found. A `ScanError` names its path and the cause."""
     with naming(case.path):
         if case.problem:
             raise ScanError(case.problem)
@@ -47,7 +48,7 @@ def read_case(case: Case) -> Scan:
             # A damaged file names no series, so it may be a slice of this one.
             if case.damaged:
                 raise ScanError(case.damaged[0])
-            scan = read_study(list(case.headers) or read_headers(list(case.locations))[0])
+            scan = read_study(list(case.headers) or read_headers(list(case.locations)).files)
         else:
             volume = open_volume(case.path)
             scan = Scan(volume.read(), volume.grid, warnings=volume.warnings)

@@ -10,7 +10,7 @@ from collections.abc import MutableSequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from nodulenet.base.errors import ScanError
 
@@ -18,11 +18,15 @@ if TYPE_CHECKING:  # Whoever reads no DICOM need not load the library, nor have 
     from pydicom import Dataset
     from pydicom.tag import BaseTag
 
-MAX_UNPACKED_BYTES = 16 * 2**30
+_GIB = 2**30
+MAX_UNPACKED_BYTES = 16 * _GIB
 MAX_ZIP_MEMBERS = 200_000
 CT_CLASSES = tuple(f"1.2.840.10008.5.1.4.1.1.{end}" for end in ("2", "2.1", "2.2"))  # classic, enhanced, converted
 _ASCII_VRS = ("DS", "IS", "UI", "CS", "DA", "TM")
 _BINARY_VRS = ("FD", "FL", "US", "SS", "UL", "SL", "SV", "UV")
+_PREAMBLE_BYTES = 128
+_MARK = b"DICM"
+_BARE_STARTS = (b"\x02\x00", b"\x08\x00")  # Old archives leave the preamble out, and begin with group 2 or 8.
 
 
 @lru_cache(maxsize=2)
@@ -43,6 +47,7 @@ class Location:
     member: str | None = None
 
     def open(self) -> IO[bytes]:
+        """A binary stream of its bytes, for the caller to close."""
         if self.member is None:
             return open(self.path, "rb")
         try:
@@ -54,8 +59,10 @@ class Location:
 
     @property
     def folder(self) -> Path:
-        """For grouping and naming only: a member's folder does not exist."""
-        return (self.path / self.member.lstrip("/") if self.member else self.path).parent
+        """The folder that it is in, for grouping and naming only: a member's does not exist."""
+        if self.member:
+            return (self.path / self.member.lstrip("/")).parent
+        return self.path.parent
 
     def __str__(self) -> str:
         return self.member or self.path.name
@@ -71,7 +78,9 @@ def text_of(dataset: "Dataset", keyword: str) -> str:
     if is_written and proper_vr in _ASCII_VRS:
         return element.value.decode("latin-1").strip(" \0")
     value = dataset[tag].value
-    values = value if isinstance(value, MutableSequence) else [] if value is None else [value]
+    if value is None:
+        return ""
+    values = value if isinstance(value, MutableSequence) else [value]
     return "\\".join(map(str, values)).strip()
 
 
@@ -85,23 +94,36 @@ def _entry(keyword: str) -> tuple["BaseTag", str]:
 
 @dataclass(frozen=True, eq=False)
 class DicomFile:
+    """Where a file is, and its header: the data set without its pixels."""
+
     location: Location
     header: "Dataset"
 
     def text(self, keyword: str) -> str:
+        """An element of the header, as `text_of` gives it; empty if it is missing."""
         return text_of(self.header, keyword)
 
     @property
     def frame_count(self) -> int:
+        """How many images it holds; 1 unless it clearly says more."""
         text = self.text("NumberOfFrames")
         return max(int(text), 1) if text.isdecimal() else 1
 
     @property
     def has_ct_class(self) -> bool:
+        """Whether its SOP class is one of those for CT images."""
         return self.text("SOPClassUID") in CT_CLASSES
 
 
+class Headers(NamedTuple):
+    """The DICOM files that could be read, and what is wrong with each of those that could not."""
+
+    files: list[DicomFile]
+    damaged: dict[Location, str]
+
+
 def group_by(files: list[DicomFile], *keywords: str) -> dict[tuple[str, ...], list[DicomFile]]:
+    """The files by their texts for `keywords`, in the order of those texts."""
     groups = defaultdict(list)
     for file in files:
         groups[tuple(file.text(keyword) for keyword in keywords)].append(file)
@@ -117,6 +139,7 @@ def ignore_dicom_warnings() -> None:
 
 
 def is_zip(path: Path) -> bool:
+    """Whether it is a file that is named as a zip."""
     return path.suffix.lower() == ".zip" and path.is_file()
 
 
@@ -128,19 +151,23 @@ def walk(folder: Path) -> list[Path]:
     found: list[Path] = []
     unreadable: list[Path] = []
     seen = set()
-    for parent, folders, names in os.walk(
-        folder, onerror=lambda error: unreadable.append(Path(error.filename, "*")), followlinks=True
-    ):
+
+    def note_unreadable(error: OSError) -> None:
+        unreadable.append(Path(error.filename, "*"))
+
+    for parent, folders, names in os.walk(folder, onerror=note_unreadable, followlinks=True):
         if os.path.realpath(parent) in seen:
             folders.clear()
             continue
         seen.add(os.path.realpath(parent))
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
         found += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
-    return [path for path in found if os.path.isfile(path) or not os.path.exists(path)] + unreadable
+    files_or_broken_links = [path for path in found if os.path.isfile(path) or not os.path.exists(path)]
+    return files_or_broken_links + unreadable
 
 
 def zip_members(path: Path) -> list[Location]:
+    """The files in a zip, unless it is damaged or would unpack to too much."""
     try:
         members = [member for member in _archive(path).infolist() if not member.is_dir()]
     except zipfile.BadZipFile as error:
@@ -148,8 +175,8 @@ def zip_members(path: Path) -> list[Location]:
     size = sum(member.file_size for member in members)
     if size > MAX_UNPACKED_BYTES or len(members) > MAX_ZIP_MEMBERS:
         raise ScanError(
-            f"it unpacks to {size / 2**30:.1f} GiB in {len(members):,} files, and the limits are "
-            f"{MAX_UNPACKED_BYTES // 2**30} GiB and {MAX_ZIP_MEMBERS:,} files. Unpack it and give the folder."
+            f"it unpacks to {size / _GIB:.1f} GiB in {len(members):,} files, and the limits are "
+            f"{MAX_UNPACKED_BYTES // _GIB} GiB and {MAX_ZIP_MEMBERS:,} files. Unpack it and give the folder."
         )
     return [Location(path, member.filename) for member in members if not member.filename.startswith("__MACOSX")]
 
@@ -157,8 +184,8 @@ def zip_members(path: Path) -> list[Location]:
 def _check_whole(dataset: "Dataset") -> None:
     """A slice that ends before it names its series may be one of any."""
     kind = text_of(dataset, "SOPClassUID") or text_of(dataset.file_meta, "MediaStorageSOPClassUID")
-    is_cut_class = any(name.startswith(kind) for name in CT_CLASSES)
-    if is_cut_class and not dataset.has_pixels and not text_of(dataset, "SeriesInstanceUID"):
+    may_be_ct = any(name.startswith(kind) for name in CT_CLASSES)  # The UID itself may be cut short.
+    if may_be_ct and not dataset.has_pixels and not text_of(dataset, "SeriesInstanceUID"):
         raise ValueError("it ends before its pixels")
 
 
@@ -168,10 +195,9 @@ def parse(location: Location, with_pixels: bool) -> "Dataset | None":
 
     ignore_dicom_warnings()
     with location.open() as file:
-        start = file.read(132)
-        # Old archives leave the preamble out, and begin with group 2 or 8.
-        marked = start[128:] == b"DICM"
-        if not marked and start[:2] not in (b"\x02\x00", b"\x08\x00"):
+        start = file.read(_PREAMBLE_BYTES + len(_MARK))
+        marked = start[_PREAMBLE_BYTES:] == _MARK
+        if not marked and not start.startswith(_BARE_STARTS):
             return None
         file.seek(0)
         try:
@@ -188,10 +214,11 @@ def parse(location: Location, with_pixels: bool) -> "Dataset | None":
             raise ScanError(f"'{location}' is truncated or damaged ({error}). Copy it again, or remove it.") from error
     dataset.buffer = None  # A zip member's bytes need not outlive its header.
     is_directory = dataset.file_meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage
-    return None if is_directory or not (marked or "Modality" in dataset or "SOPClassUID" in dataset) else dataset
+    is_dicom = marked or "Modality" in dataset or "SOPClassUID" in dataset
+    return dataset if is_dicom and not is_directory else None
 
 
-def read_headers(locations: list[Location]) -> tuple[list[DicomFile], dict[Location, str]]:
+def read_headers(locations: list[Location]) -> Headers:
     """The DICOM files among `locations`, and what is wrong with those that are damaged."""
     files = []
     damaged = {}
@@ -203,5 +230,6 @@ def read_headers(locations: list[Location]) -> tuple[list[DicomFile], dict[Locat
         except OSError as error:
             damaged[location] = f"'{location}' cannot be read ({error.strerror}). Check its link and permissions."
         else:
-            files += [] if header is None else [DicomFile(location, header)]
-    return files, damaged
+            if header is not None:
+                files.append(DicomFile(location, header))
+    return Headers(files, damaged)

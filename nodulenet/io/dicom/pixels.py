@@ -22,26 +22,33 @@ _PIXEL_ELEMENT_STARTS: dict[str, bytes] = {
     uid.ImplicitVRLittleEndian: b"\xe0\x7f\x10\0",
     uid.ExplicitVRLittleEndian: b"\xe0\x7f\x10\0OW\0\0",
 }
-_LAYOUT = ("SamplesPerPixel", "BitsAllocated", "BitsStored", "PixelRepresentation")
+_LENGTH_BYTES = 4  # between an element's start and its value
+_BITS_IN_A_BYTE = 8
+_USUAL_BITS = 16
+_USUAL_LAYOUT = {"SamplesPerPixel": 1, "PhotometricInterpretation": "MONOCHROME2", "BitsAllocated": _USUAL_BITS}
+_LOWEST_HU = -32768  # as int16 holds them
+_HIGHEST_HU = 32767
 _ALWAYS_LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
 _MAYBE_LOSSY = (uid.JPEGLSNearLossless, uid.JPEG2000, uid.JPEG2000MC, uid.HTJ2K)
 
 
 def is_lossy(file: DicomFile) -> bool:
+    """Whether its pixels were ever compressed with loss, by its own word or by its transfer syntax."""
     syntax = file.header.file_meta.get("TransferSyntaxUID")
     flag = file.text("LossyImageCompression")
-    return flag in ("01", "1") or syntax in _ALWAYS_LOSSY or (syntax in _MAYBE_LOSSY and flag != "00")
+    if flag in ("01", "1") or syntax in _ALWAYS_LOSSY:
+        return True
+    return syntax in _MAYBE_LOSSY and flag != "00"
 
 
 def _with_defaults(dataset: pydicom.Dataset) -> pydicom.Dataset:
     """What sloppy writers leave out, where a CT leaves no choice."""
-    usual = {"SamplesPerPixel": 1, "PhotometricInterpretation": "MONOCHROME2", "BitsAllocated": 16}
-    for keyword, value in usual.items():
+    for keyword, value in _USUAL_LAYOUT.items():
         if not dataset.get(keyword):
             setattr(dataset, keyword, value)
     dataset.BitsStored = dataset.get("BitsStored") or dataset.BitsAllocated
     if not dataset.file_meta.get("TransferSyntaxUID"):
-        implicit = dataset.original_encoding[0]
+        implicit, _ = dataset.original_encoding
         dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
     return dataset
 
@@ -52,10 +59,12 @@ def _stored_values(dataset: pydicom.Dataset, index: int) -> np.ndarray:
     import imagecodecs
 
     frame = get_frame(dataset.PixelData, index, number_of_frames=int(dataset.get("NumberOfFrames") or 1))
-    values = getattr(imagecodecs, _CODECS[dataset.file_meta.TransferSyntaxUID])(frame)
+    decode = getattr(imagecodecs, _CODECS[dataset.file_meta.TransferSyntaxUID])
+    values = decode(frame)
     if not dataset.PixelRepresentation or values.dtype.kind == "i":
         return values
-    unused = 8 * values.itemsize - dataset.BitsStored  # Most codecs know nothing of signs.
+    # Most codecs know nothing of signs. Shifting up and down again spreads the sign over the unused bits.
+    unused = _BITS_IN_A_BYTE * values.itemsize - dataset.BitsStored
     return (values << unused).view(f"i{values.itemsize}") >> unused
 
 
@@ -64,9 +73,13 @@ def _padding(dataset: pydicom.Dataset, stored: np.ndarray) -> np.ndarray | None:
     limits = [dataset.get(key) for key in ("PixelPaddingValue", "PixelPaddingRangeLimit")]
     # Writers often give a signed value as unsigned, or the reverse.
     values = np.array([limit for limit in limits if isinstance(limit, int)], np.int64).astype(stored.dtype)
-    if not values.size or not any(values.min() <= stored[end, end] <= values.max() for end in (0, -1)):
+    if not values.size:
         return None
-    return (stored >= values.min()) & (stored <= values.max())
+    low = values.min()
+    high = values.max()
+    if not any(low <= corner <= high for corner in (stored[0, 0], stored[-1, -1])):
+        return None
+    return (stored >= low) & (stored <= high)
 
 
 def _readable(file: DicomFile) -> pydicom.Dataset:
@@ -88,18 +101,29 @@ def _readable(file: DicomFile) -> pydicom.Dataset:
 
 def _plain_values(frame: Frame) -> np.ndarray | None:
     """Those of an uncompressed 16-bit slice, with no second parse of its header. None for any other file."""
-    file = frame.file
-    size = 2 * frame.shape[0] * frame.shape[1]
-    start = _PIXEL_ELEMENT_STARTS.get(text_of(file.header.file_meta, "TransferSyntaxUID"))
-    samples, allocated, stored, is_signed = (file.header.get(keyword) for keyword in _LAYOUT)
-    if not start or (samples, allocated) != (1, 16) or stored not in range(1, 17) or is_signed not in (0, 1):
+    header = frame.file.header
+    start = _PIXEL_ELEMENT_STARTS.get(text_of(header.file_meta, "TransferSyntaxUID"))
+    samples = header.get("SamplesPerPixel")
+    bits_allocated = header.get("BitsAllocated")
+    bits_stored = header.get("BitsStored")
+    is_signed = header.get("PixelRepresentation")
+    if not start or samples != 1 or bits_allocated != _USUAL_BITS:
         return None
-    with file.location.open() as stream:
-        stream.seek(file.header.header_bytes)
-        if stream.read(len(start) + 4) != start + size.to_bytes(4, "little") or len(raw := stream.read(size)) < size:
+    if bits_stored not in range(1, _USUAL_BITS + 1) or is_signed not in (0, 1):
+        return None
+    dtype = np.dtype("<i2" if is_signed else "<u2")
+    rows, columns = frame.shape
+    size = rows * columns * dtype.itemsize
+    expected = start + size.to_bytes(_LENGTH_BYTES, "little")
+    with frame.file.location.open() as stream:
+        stream.seek(header.header_bytes)
+        if stream.read(len(expected)) != expected:
             return None
-    values = np.frombuffer(raw, "<i2" if is_signed else "<u2").reshape(frame.shape)
-    unused = 16 - stored
+        raw = stream.read(size)
+    if len(raw) < size:
+        return None
+    values = np.frombuffer(raw, dtype).reshape(frame.shape)
+    unused = _USUAL_BITS - bits_stored
     return (values << unused) >> unused if unused else values
 
 
@@ -116,7 +140,7 @@ def _decoded_values(dataset: pydicom.Dataset, frame: Frame) -> np.ndarray:
 
 
 def read_frames(frames: list[Frame], planes: list[np.ndarray]) -> None:
-    """Fills `planes` with the HU of `frames`, which are all of one file."""
+    """Fills `planes`, each `[rows, columns]`, with the HU of `frames`, which are all of one file."""
     plain = _plain_values(frames[0])
     dataset = _readable(frames[0].file) if plain is None else frames[0].file.header
     for frame, plane in zip(frames, planes):
@@ -126,10 +150,11 @@ def read_frames(frames: list[Frame], planes: list[np.ndarray]) -> None:
         hu += frame.intercept
         if (padding := _padding(dataset, stored)) is not None:
             hu[padding] = AIR_HU
-        plane[...] = hu.clip(-32768, 32767, out=hu)
+        plane[...] = hu.clip(_LOWEST_HU, _HIGHEST_HU, out=hu)
 
 
 def read_plane(frame: Frame) -> np.ndarray:
+    """One slice's HU, `[rows, columns]` in float32."""
     plane = np.empty(frame.shape, np.float32)
     read_frames([frame], [plane])
     return plane

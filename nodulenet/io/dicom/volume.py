@@ -12,8 +12,15 @@ from nodulenet.core.scan import AIR_HU, DicomSource, Scan
 from nodulenet.io.dicom.files import DicomFile
 from nodulenet.io.dicom.frames import Frame
 from nodulenet.io.dicom.pixels import is_lossy, read_frames
-from nodulenet.io.dicom.series import LUNG_LEFT_OUT, choose_series
+from nodulenet.io.dicom.series import choose_series
 from nodulenet.io.dicom.stack import Stack, build_stack
+
+_MOST_THREADS = 8
+# Rounding takes away the arithmetic's noise, which would blend in a neighbour or push an edge outside its slice.
+_MATRIX_DECIMALS = 7
+_OFFSET_DECIMALS = 3  # in pixels
+_POSITION_DECIMALS = 4  # in slices
+_IDENTITY_TOLERANCE = 1e-3
 
 
 def _read_into(frames: list[Frame], planes: list[np.ndarray]) -> None:
@@ -24,7 +31,7 @@ def _read_into(frames: list[Frame], planes: list[np.ndarray]) -> None:
     def read_file(indices: list[int]) -> None:
         read_frames([frames[index] for index in indices], [planes[index] for index in indices])
 
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
         list(pool.map(read_file, by_file.values()))
 
 
@@ -38,17 +45,23 @@ def _regularised(planes: list[np.ndarray], stack: Stack) -> np.ndarray:
     @lru_cache(maxsize=2)
     def placed(index: int) -> np.ndarray:
         plane = np.maximum(planes[index], AIR_HU, dtype=np.float32)
-        matrix = np.linalg.inv((stack.frames[index].steps @ np.linalg.inv(grid.steps))[:, 1:].T).round(7)
-        offset = (-matrix @ places[index, 1:]).round(3)
-        if plane.shape == grid.shape[1:] and np.allclose(matrix, np.eye(2), atol=1e-3):
+        to_grid = (stack.frames[index].steps @ np.linalg.inv(grid.steps))[:, 1:].T
+        matrix = np.linalg.inv(to_grid).round(_MATRIX_DECIMALS)
+        offset = (-matrix @ places[index, 1:]).round(_OFFSET_DECIMALS)
+        if plane.shape == grid.shape[1:] and np.allclose(matrix, np.eye(2), atol=_IDENTITY_TOLERANCE):
             return plane
         return affine_transform(plane, matrix, offset, grid.shape[1:], order=1, cval=AIR_HU)
 
     hu = np.empty(grid.shape, np.float32)
-    for z, position in enumerate(np.interp(np.arange(len(hu)), places[:, 0], np.arange(len(planes))).round(4)):
+    # Where each new slice lies among the old ones.
+    positions = np.interp(np.arange(len(hu)), places[:, 0], np.arange(len(planes))).round(_POSITION_DECIMALS)
+    for z, position in enumerate(positions):
         low = int(position)
         share = position % 1
-        hu[z] = placed(low) * (1 - share) + placed(low + 1) * share if share else placed(low)
+        if share:
+            hu[z] = placed(low) * (1 - share) + placed(low + 1) * share
+        else:
+            hu[z] = placed(low)
     return hu
 
 
@@ -74,11 +87,16 @@ def _slice_numbers(frames: list[Frame]) -> list[int]:
     """Instance numbers if they run in order; otherwise viewers sort by position, and so do we."""
     numbers = [frame.number or 0 for frame in frames]
     steps = np.diff(numbers)
-    return numbers if (steps > 0).all() or (steps < 0).all() else list(range(1, len(frames) + 1))
+    if (steps > 0).all() or (steps < 0).all():
+        return numbers
+    return list(range(1, len(frames) + 1))
 
 
 def read_study(files: list[DicomFile]) -> Scan:
-    series, warnings, notes = choose_series(files)
+    """The best chest CT among one study's files, on a regular grid. Its values are not checked here."""
+    choice = choose_series(files)
+    series = choice.series
+    warnings = list(choice.warnings)
     stack = build_stack(series.frames)
     used = list(dict.fromkeys(frame.file for frame in stack.frames))
     if any(map(is_lossy, used)):
@@ -88,13 +106,12 @@ def read_study(files: list[DicomFile]) -> Scan:
     positions = np.array([frame.position for frame in stack.frames])
     numbers = _slice_numbers(stack.frames)
     headers = [file.header for file in used]
-    is_partial = any(warning.startswith(LUNG_LEFT_OUT) for warning in warnings)
     source = DicomSource(series.uid, series.description, headers, positions, numbers, stack.resampled)
     return Scan(
         _voxels(stack),
         stack.grid,
         warnings=(*warnings, *stack.warnings),
-        notes=tuple(notes),
+        notes=choice.notes,
         dicom=source,
-        is_partial=is_partial,
+        is_partial=choice.is_partial,
     )
