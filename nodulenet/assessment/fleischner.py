@@ -1,8 +1,9 @@
 """The Fleischner Society's advice of 2017, for incidental nodules at an age of 35 or more."""
 
 from collections.abc import Sequence
+from enum import Enum
 
-from nodulenet.assessment.history import Grade, Sighting
+from nodulenet.assessment.history import Grade, Sighting, most_urgent
 from nodulenet.core.nodule import Nodule
 
 NAME = "Fleischner 2017"
@@ -16,55 +17,98 @@ NOT_JUDGED = (
     "the juxtapleural exception",
 )
 NEXT_STEP: dict[str, str] = {}  # Its categories are the advice itself.
-_BANDS = ("under 6 mm", "6 to 8 mm", "over 8 mm")
-_NOTHING = (0, "no routine follow-up")
-_SMALL_SOLID = (1, "low risk: no routine follow-up; high risk: optional CT at 12 months")
-_SEVERAL_SOLID = (5, "CT at 3-6 months; then at 18-24 months (optional at low risk)")
-_NON_SOLID = (2, "CT at 6-12 months; then every 2 years up to 5")
-_PART_SOLID = (6, "CT at 3-6 months; then yearly for 5 years while unchanged with a core under 6 mm, else work-up")
-_SEVERAL_SUBSOLID = (6, "CT at 3-6 months; then by the most suspicious nodule")
-# For each band, how urgent the advice is, and the advice.
+
+
+class Advice(Enum):
+    """From the mildest to the most urgent."""
+
+    NOTHING = "no routine follow-up"
+    ENDED = "no further follow-up"
+    SMALL_SOLID = "low risk: no routine follow-up; high risk: optional CT at 12 months"
+    NON_SOLID = "CT at 6-12 months; then every 2 years up to 5"
+    SOLID = "CT at 6-12 months; then at 18-24 months (optional at low risk)"
+    SMALL_SUBSOLIDS = "CT at 3-6 months; optionally at 2 and 4 years"
+    SOLIDS = "CT at 3-6 months; then at 18-24 months (optional at low risk)"
+    SUBSOLIDS = "CT at 3-6 months; then by the most suspicious nodule"
+    PART_SOLID = "CT at 3-6 months; then yearly for 5 years while unchanged with a core under 6 mm, else work-up"
+    LARGE_SOLID = "consider CT at 3 months, PET/CT or tissue sampling"
+    GROWN = "has grown: the table does not apply, consider work-up"
+    WORK_UP = "work-up"
+    TISSUE = "PET/CT, biopsy or resection"
+
+    def for_row(self, row: str) -> Grade:
+        """This advice, as given by that row."""
+        return Grade(self.value, row, list(Advice).index(self))
+
+
+# For each band, the whole millimetres at which it starts.
+_BANDS = {0: "under 6 mm", 6: "6 to 8 mm", 9: "over 8 mm"}
 _TABLE = {
-    "one solid": (
-        _SMALL_SOLID,
-        (3, "CT at 6-12 months; then at 18-24 months (optional at low risk)"),
-        (7, "consider CT at 3 months, PET/CT or tissue sampling"),
-    ),
-    "several solid": (_SMALL_SOLID, _SEVERAL_SOLID, _SEVERAL_SOLID),
-    "one non-solid": (_NOTHING, _NON_SOLID, _NON_SOLID),
-    "one part-solid": (_NOTHING, _PART_SOLID, _PART_SOLID),
-    "several sub-solid": ((4, "CT at 3-6 months; optionally at 2 and 4 years"), _SEVERAL_SUBSOLID, _SEVERAL_SUBSOLID),
+    "one solid": (Advice.SMALL_SOLID, Advice.SOLID, Advice.LARGE_SOLID),
+    "several solid": (Advice.SMALL_SOLID, Advice.SOLIDS, Advice.SOLIDS),
+    "one non-solid": (Advice.NOTHING, Advice.NON_SOLID, Advice.NON_SOLID),
+    "one part-solid": (Advice.NOTHING, Advice.PART_SOLID, Advice.PART_SOLID),
+    "several sub-solid": (Advice.SMALL_SUBSOLIDS, Advice.SUBSOLIDS, Advice.SUBSOLIDS),
 }
 _GROWTH_MM = 2
+_SUSPECT_CORE_MM = 6
+_LARGE_CORE_ABOVE_MM = 8
 _PERSISTS_DAYS = 80
+_SOLID_SCHEDULE_DAYS = 2 * 365
+_SUBSOLID_SCHEDULE_DAYS = 5 * 365
+_LIKELY = 0.5
 
 
 def _millimetres(size: int) -> int:
+    """From tenths, half up."""
     return (size + 5) // 10
+
+
+def _is_growth(gain: int, then: Sighting, now: Sighting) -> bool:
+    """The gain is rounded, and not the two sizes: 6.4 and 7.5 mm are not 2 mm apart."""
+    return _millimetres(gain) >= _GROWTH_MM and gain > now.margin_to(then)
+
+
+def _beyond_the_table(history: Sequence[Sighting]) -> Grade | None:
+    *earlier, now = history
+    subsolid = [then for then in earlier if then.type != "solid"]
+    if any(_is_growth(now.longest_core - then.longest_core, then, now) for then in subsolid):
+        return Advice.TISSUE.for_row("a solid component that has grown by 2 mm or more")
+    core_mm = _millimetres(now.longest_core) if now.type == "part-solid" else 0
+    if core_mm > _LARGE_CORE_ABOVE_MM:
+        return Advice.TISSUE.for_row("part-solid, with a solid component over 8 mm")
+    if core_mm >= _SUSPECT_CORE_MM and now.day - history[0].day >= _PERSISTS_DAYS:
+        return Advice.WORK_UP.for_row("part-solid, persisting with a core of 6 mm or more")
+    if any(_is_growth(now.size - then.size, then, now) for then in earlier):
+        return Advice.GROWN.for_row("growth of 2 mm or more")
+    return None
 
 
 def grade_nodule(history: Sequence[Sighting], others: Sequence[Sighting] = ()) -> Grade:
     """The advice for a nodule's last sighting, beside the `others` of that scan."""
+    if urgent := _beyond_the_table(history):
+        return urgent
     now = history[-1]
-    size = _millimetres(history[-1].size)
-    if any(size - _millimetres(then.size) >= _GROWTH_MM for then in history[:-1]):
-        return Grade("has grown: the table does not apply, consider work-up", "growth of 2 mm or more", 8)
-    subsolid = [then for then in history[:-1] if then.type != "solid"]
-    if any(_millimetres(now.core) - _millimetres(then.core) >= _GROWTH_MM for then in subsolid):
-        return Grade("has grown: the table does not apply, consider work-up", "a core grown by 2 mm or more", 8)
-    if now.type == "part-solid" and _millimetres(now.core) >= 6 and now.day - history[0].day >= _PERSISTS_DAYS:
-        return Grade("work-up", "part-solid, persisting with a core of 6 mm or more", 8)
     is_solid = now.type == "solid"
-    has_company = any((other.type == "solid") == is_solid for other in others)
-    row = f"several {'solid' if is_solid else 'sub-solid'}" if has_company else f"one {now.type}"
-    band = (size >= 6) + (size > 8)
-    urgency, advice = _TABLE[row][band]
-    since = f"; no growth in {now.day - history[0].day} days" if now.day > history[0].day else ""
-    return Grade(advice, f"{row}, {_BANDS[band]}{since}", urgency)
+    stable_days = 0 if now.gains_volume else now.day - history[0].day
+    # It is a sub-solid nodule's longer schedule if it has ever been one.
+    was_always_solid = all(sighting.type == "solid" for sighting in history)
+    if stable_days >= (_SOLID_SCHEDULE_DAYS if was_always_solid else _SUBSOLID_SCHEDULE_DAYS):
+        return Advice.ENDED.for_row(f"{now.type}, stable for {stable_days} days")
+
+    rows = [f"one {now.type}"]
+    if any((other.type == "solid") == is_solid for other in others):
+        # Its own row still holds where it is the stricter one.
+        rows.insert(0, "several solid" if is_solid else "several sub-solid")
+    band = sum(_millimetres(now.size) >= start for start in _BANDS) - 1
+    size = list(_BANDS.values())[band]
+    since = f"; no growth in {stable_days} days" if stable_days else ""
+    return most_urgent([_TABLE[row][band].for_row(f"{row}, {size}{since}") for row in rows])
 
 
 def grade_exam(grades: Sequence[Grade], is_whole: bool) -> Grade:
-    worst = max(grades, key=lambda grade: grade.urgency, default=Grade(_NOTHING[1], "no nodule was found", 0))
+    """The most suspicious nodule leads."""
+    worst = most_urgent(grades) if grades else Advice.NOTHING.for_row("no nodule was found")
     if is_whole:
         return worst
     return Grade(
@@ -76,8 +120,9 @@ def grade_exam(grades: Sequence[Grade], is_whole: bool) -> Grade:
 
 def offers(nodule: Nodule, grade: Grade) -> list[str]:
     """What a reader may find. The model's word alone changes no advice."""
-    conditions = {
-        "may be calcified: with a benign pattern it needs no follow-up": (nodule.calcified or 0) >= 0.5,
-        "may be spiculated, which counts towards high risk": (nodule.spiculated or 0) >= 0.5,
-    }
-    return [text for text, holds in conditions.items() if holds]
+    found = []
+    if (nodule.calcified or 0) >= _LIKELY:
+        found.append("may be calcified: with a benign pattern it needs no follow-up")
+    if (nodule.spiculated or 0) >= _LIKELY:
+        found.append("may be spiculated, which counts towards high risk")
+    return found

@@ -2,6 +2,8 @@
 
 import re
 
+_MOST_LISTED = 10
+
 
 class NoduleNetError(Exception):
     """The base of every expected failure; commands print it and exit with `exit_status`."""
@@ -28,13 +30,18 @@ class DataError(NoduleNetError):
     """A table or a data set that cannot be used."""
 
 
+class NewerFormatError(DataError):
+    """A file that a later release wrote. It must be left as it is."""
+
+
 class ModelError(NoduleNetError):
     """A model file or checkpoint that cannot be used."""
 
 
 def listing(names: list[str]) -> str:
     """Names for a message: the first ten, and how many more."""
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+    first = ", ".join(names[:_MOST_LISTED])
+    return f"{first} and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else first
 
 
 def quoted(text: object) -> str:

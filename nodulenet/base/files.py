@@ -6,12 +6,15 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 from nodulenet.base.errors import UsageError
 
 StrPath = str | os.PathLike[str]
+PARTIAL_PREFIX = ".partial-"
+_LOCK_WAIT_SECONDS = 0.2
 
 
 def sync_folder(folder: Path) -> None:
@@ -32,7 +35,7 @@ def replacing(path: StrPath, durable: bool = False) -> Iterator[Path]:
     """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{threading.get_native_id()}-{path.name}")
+    partial = path.with_name(f"{PARTIAL_PREFIX}{threading.get_native_id()}-{path.name}")
     try:
         yield partial
         if durable:
@@ -45,18 +48,25 @@ def replacing(path: StrPath, durable: bool = False) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: StrPath, text: str) -> None:
-    with replacing(path) as partial:
+def write_text(path: StrPath, text: str, durable: bool = False) -> None:
+    """In UTF-8, whole or not at all."""
+    with replacing(path, durable) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
-def _plain(value: Any) -> Any:
-    """Edited findings may hold numpy's numbers."""
-    return value.tolist()
+def plain(value: Any) -> Any:
+    """For `json.dumps`: dates as text, and numpy's numbers, which edited findings may hold, as Python's."""
+    return value.isoformat() if isinstance(value, date) else value.tolist()
+
+
+def json_text(content: Any) -> str:
+    """JSON for people to read too."""
+    return json.dumps(content, indent=2, allow_nan=False, default=plain) + "\n"
 
 
 def write_json(path: StrPath, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2, allow_nan=False, default=_plain) + "\n")
+    """Indented, whole or not at all."""
+    write_text(path, json_text(content))
 
 
 def make_output_folder(path: Path) -> None:
@@ -75,7 +85,7 @@ def locked(folder: Path) -> Iterator[None]:
 
     make_output_folder(folder)
     try:
-        with FileLock(folder / ".nodulenet.lock", timeout=0.2):
+        with FileLock(folder / ".nodulenet.lock", timeout=_LOCK_WAIT_SECONDS):
             yield
     except Timeout as error:
         raise UsageError(

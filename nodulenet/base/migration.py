@@ -11,6 +11,7 @@ FORMAT_1_SETTINGS: dict[str, dict[str, Any]] = {
     "inference": {"mass_scales": 1, "smallest_mass_mm": 25.0, "settle": 0, "merge_parts": False},
     "augment": {"aeration": 0.0, "generate": 0.0},
 }
+_FORMAT_1_WINDOW_MARGIN = 8  # voxels
 _OLD_TYPE_HEAD = "roi_head.types."
 
 
@@ -23,6 +24,7 @@ def weights_from_format_1(weights: Mapping[str, T]) -> dict[str, T]:
 
 
 def card_from_format_1(card: dict[str, Any]) -> dict[str, Any]:
+    """A model's card, with the settings that format 1 had no keys for."""
     sections = {name: FORMAT_1_SETTINGS[name] | card[name] for name in ("model", "inference")}
-    sections["inference"]["window"] = 2 * card["model"]["roi_size"] + 8
+    sections["inference"]["window"] = 2 * card["model"]["roi_size"] + _FORMAT_1_WINDOW_MARGIN
     return card | sections | {"has_lung_net": False}

@@ -2,30 +2,49 @@
 
 import base64
 import hashlib
+import math
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from itertools import product
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nodulenet.base.errors import UsageError
+from nodulenet.core import codes
+from nodulenet.core.attributes import HU, MM, MM3, SHARE, Attribute, attributes_of, learnt_attribute
 from nodulenet.core.scan import Scan
 from nodulenet.core.shape import Shape, measure_shape
 
 NODULE_TYPES = ("solid", "part-solid", "non-solid")
+LOBES = {
+    "RUL": "right upper lobe",
+    "RML": "right middle lobe",
+    "RLL": "right lower lobe",
+    "LUL": "left upper lobe",
+    "LLL": "left lower lobe",
+}  # in the order of their labels, from 1
 Point = tuple[float, float, float]
+_ID_HEX_DIGITS = 8
 
 
 def sphere_diameter(volume_mm3: float) -> float:
+    """In millimetres, of a sphere of that volume."""
     return float(np.cbrt(6 * volume_mm3 / np.pi))
 
 
 def as_point(values: ArrayLike) -> Point:
+    """Three plain numbers, to a micrometre."""
     x, y, z = np.round(np.asarray(values, float), 3).tolist()
     return x, y, z
+
+
+def _has_type(value: object, declared: Any) -> bool:
+    """JSON does not keep whole numbers and others apart."""
+    is_number = isinstance(value, int | float) and (isinstance(0, declared) or isinstance(0.0, declared))
+    return is_number or isinstance(value, declared)
 
 
 def tight_mask(mask: np.ndarray, start: ArrayLike) -> tuple[np.ndarray, tuple[int, ...]]:
@@ -39,44 +58,59 @@ def tight_mask(mask: np.ndarray, start: ArrayLike) -> tuple[np.ndarray, tuple[in
 
 @dataclass(frozen=True)
 class Nodule:
-    """`mask` covers only the nodule's own box of the scan, from the voxel `mask_start` (z, y, x)."""
+    """A finding, and the table of its attributes. docs/results.md says what each means.
 
-    label: int
-    probability: float
-    type: str | None
+    `mask` covers only the nodule's own box of the scan, from the voxel `mask_start` (z, y, x).
+    """
+
+    label: Annotated[int, Attribute("Nodule")]
+    probability: Annotated[float, Attribute("Probability", SHARE, 0, codes.CERTAINTY, is_shown=True)]
+    type: Annotated[str | None, Attribute("Type", code=codes.TEXTURE, value_codes=codes.TYPES, is_shown=True)]
     center_mm: Point
     box_mm: tuple[Point, Point]
-    diameter_mm: float  # of a sphere of the nodule's volume
-    volume_mm3: int
-    long_axis_mm: float
-    short_axis_mm: float
-    mean_diameter_mm: float
-    mean_hu: float
-    min_hu: float
-    max_hu: float
-    lung: str | None
-    slice_number: int
+    diameter_mm: Annotated[float, Attribute("Diameter by volume", MM, 1, codes.DIAMETER, codes.OF_A_SPHERE)]
+    volume_mm3: Annotated[int, Attribute("Volume", MM3, 0, codes.VOLUME, codes.SUM_OF_VOXELS, is_shown=True)]
+    long_axis_mm: Annotated[float, Attribute("Long axis", MM, 1, codes.LONG_AXIS, is_shown=True)]
+    short_axis_mm: Annotated[float, Attribute("Short axis", MM, 1, codes.SHORT_AXIS, is_shown=True)]
+    mean_diameter_mm: Annotated[float, Attribute("Mean diameter", MM, 1, codes.DIAMETER, codes.MEAN_OF_AXES)]
+    mean_hu: Annotated[float, Attribute("Mean density", HU, 0, codes.ATTENUATION, is_shown=True)]
+    min_hu: Annotated[float, Attribute("Lowest density", HU, 0, codes.LOWEST_ATTENUATION)]
+    max_hu: Annotated[float, Attribute("Highest density", HU, 0, codes.HIGHEST_ATTENUATION)]
+    lung: Annotated[str | None, Attribute("Lung")]
+    slice_number: Annotated[int, Attribute("Slice", is_shown=True)]
     mask: np.ndarray = field(repr=False, compare=False)
     mask_start: tuple[int, ...] = field(repr=False)
-    id: str = ""  # It stays when others are added, dropped or ranked anew.
-    exact_volume_mm3: float = 0.0
-    calcified: float | None = None
-    spiculated: float | None = None
-    solid_diameter_mm: float | None = None
-    pleura_mm: float | None = None
+    id: Annotated[str, Attribute("Id")] = ""  # It stays when others are added, dropped or ranked anew.
+    exact_volume_mm3: Annotated[float, Attribute("Exact volume", MM3)] = 0.0
+    calcified: Annotated[float | None, Attribute("Calcified", SHARE, 0, codes.CALCIFIED, is_shown=True)] = None
+    spiculated: Annotated[float | None, Attribute("Spiculated", SHARE, 0, codes.SPICULATED, is_shown=True)] = None
+    solid_diameter_mm: Annotated[
+        float | None, Attribute("Solid part", MM, 1, codes.SOLID_PART, codes.OF_A_SPHERE, is_shown=True)
+    ] = None
+    pleura_mm: Annotated[float | None, Attribute("From pleura", MM, 0, codes.PLEURAL_GAP, is_shown=True)] = None
     outputs: Mapping[str, float | str] = field(default_factory=dict, hash=False)  # whatever else the model has learnt
-    category: str | None = None  # by a guideline, if one was asked for
-    category_row: str | None = None
-    tracking_uid: str | None = None  # shared with the same nodule in other scans, once they are compared
-    change: str | None = None  # since the scan before, in words
-    review: str | None = None  # what a reader decided, in words
+    category: Annotated[str | None, Attribute("Category", is_occasional=True)] = None
+    category_row: Annotated[str | None, Attribute("Row", is_occasional=True)] = None
+    tracking_uid: Annotated[str | None, Attribute("Tracking UID", is_occasional=True)] = None
+    change: Annotated[str | None, Attribute("Change", is_occasional=True)] = None
+    review: Annotated[str | None, Attribute("Review", is_occasional=True)] = None
+    lobe: Annotated[str | None, Attribute("Lobe", code=codes.LOBE, value_codes=codes.LOBES)] = None
+    lobe_probability: Annotated[float | None, Attribute("Lobe's probability", SHARE, 0, codes.LOBE_CERTAINTY)] = None
+    brock_risk: Annotated[
+        float | None, Attribute("Brock risk", SHARE, 1, codes.CANCER, codes.BROCK_MODEL, is_shown=True)
+    ] = None
+    brock_inputs: Annotated[str | None, Attribute("Brock's inputs", is_occasional=True)] = None
+    solid_long_axis_mm: Annotated[float | None, Attribute("Solid part's long axis", MM, 1, codes.SOLID_AXIS)] = None
+    is_graded: Annotated[bool | None, Attribute("Graded")] = None
+    is_confirmed: Annotated[bool, Attribute("Accepted or added by a reader", is_occasional=True)] = False
+    is_redrawn: Annotated[bool, Attribute("Outline changed by a reader", is_occasional=True)] = False
 
     def __post_init__(self) -> None:
         if self.type not in (*NODULE_TYPES, None):
             raise UsageError(f"A nodule's type is {', '.join(NODULE_TYPES)} or None, not {self.type!r}.")
         if not self.id:
             place = ascii((as_point(self.center_mm), int(self.volume_mm3), int(self.label)))
-            object.__setattr__(self, "id", "n" + hashlib.sha256(place.encode()).hexdigest()[:8])
+            object.__setattr__(self, "id", "n" + hashlib.sha256(place.encode()).hexdigest()[:_ID_HEX_DIGITS])
         if round(self.exact_volume_mm3) != self.volume_mm3:  # It was not stored, or the volume was edited.
             object.__setattr__(self, "exact_volume_mm3", float(self.volume_mm3))
 
@@ -127,7 +161,33 @@ class Nodule:
 
     @property
     def mask_region(self) -> tuple[slice, ...]:
+        """Where `mask` lies in the scan's array."""
         return tuple(slice(start, start + size) for start, size in zip(self.mask_start, self.mask.shape))
+
+    @property
+    def site(self) -> str | None:
+        """Its lobe in words, or else its lung."""
+        if self.lobe:
+            return LOBES[self.lobe]
+        return self.lung and f"{self.lung} lung"
+
+    def facts(self) -> list[tuple[Attribute, Any]]:
+        """Each attribute with its value, and then each learnt output."""
+        declared = [(attribute, getattr(self, name)) for name, attribute in ATTRIBUTES.items()]
+        return declared + [(learnt_attribute(name, value), value) for name, value in self.outputs.items()]
+
+    def as_measured(self) -> "Nodule":
+        """Without all that was concluded of it: category, change, risk and review."""
+        return replace(self, **dict.fromkeys(_CONCLUSIONS), is_confirmed=False)
+
+    def overlaps(self, other: "Nodule") -> bool:
+        """Whether the centres lie within the smaller one's radius, as those of two outlines of one nodule do."""
+        return math.dist(self.center_mm, other.center_mm) < min(self.diameter_mm, other.diameter_mm) / 2
+
+    def is_cut_by(self, shape: tuple[int, ...]) -> bool:
+        """Whether it reaches the edge of a scan of that shape."""
+        at_edges = (part.start == 0 or part.stop == size for part, size in zip(self.mask_region, shape))
+        return bool(self.mask.size) and any(at_edges)
 
     def record(self) -> dict[str, Any]:
         """As `nodules.json` has it."""
@@ -146,8 +206,16 @@ class Nodule:
         else:
             mask, start = tight_mask(np.zeros((1, 1, 1)) if labels is None else labels == record["label"], (0, 0, 0))
         known = {each.name: record[each.name] for each in fields(cls) if each.repr and each.name in record}
+        if wrong := [name for name in ATTRIBUTES.keys() & known if not _has_type(known[name], ATTRIBUTES[name].type)]:
+            raise TypeError(f"a nodule's {wrong[0]} is {known[wrong[0]]!r}")
         known.update(center_mm=tuple(record["center_mm"]), box_mm=tuple(map(tuple, record["box_mm"])))
         return cls(**known, mask=mask, mask_start=start)
+
+
+ATTRIBUTES = attributes_of(Nodule)
+_CONCLUSIONS = (
+    *("category", "category_row", "tracking_uid", "change", "review", "brock_risk", "brock_inputs", "is_graded"),
+)
 
 
 @dataclass(frozen=True)

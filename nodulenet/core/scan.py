@@ -24,13 +24,18 @@ _STUDY_KEYWORDS = {
     "frame_of_reference_uid": "FrameOfReferenceUID",
     "maker": "Manufacturer",
     "kernel": "ConvolutionKernel",
+    "series_number": "SeriesNumber",
 }
-_PATIENT_KEYWORDS = {"patient_id": "PatientID", "patient_name": "PatientName"}
+_PATIENT_KEYWORDS = {"patient_id": "PatientID", "patient_name": "PatientName", "accession_number": "AccessionNumber"}
+_UID_HEX_DIGITS = 32
+_SAME_PLACE_VOXELS = 0.1
+_REFERENCE_STRIDES = (slice(None, None, 2), slice(None, None, 5), slice(None, None, 5))
+_REFERENCE_HEX_DIGITS = 8
 
 
 def uid_from(*parts: object) -> str:
     """A DICOM UID that is the same for the same parts."""
-    return f"2.25.{int(hashlib.sha256(ascii(parts).encode()).hexdigest()[:32], 16)}"
+    return f"2.25.{int(hashlib.sha256(ascii(parts).encode()).hexdigest()[:_UID_HEX_DIGITS], 16)}"
 
 
 @dataclass(frozen=True)
@@ -50,10 +55,12 @@ class Grid:
 
     @classmethod
     def of_lists(cls, shape: list[int], origin: list[float], steps: list[list[float]]) -> "Grid":
+        """From plain lists, as JSON holds them."""
         return cls(tuple(shape), np.array(origin, float), np.array(steps, float))
 
-    def as_lists(self) -> list[Any]:
-        return [list(self.shape), self.origin.tolist(), self.steps.tolist()]
+    def record(self) -> dict[str, Any]:
+        """Its fields as plain lists, which `of_lists` takes by name."""
+        return {"shape": list(self.shape), "origin": self.origin.tolist(), "steps": self.steps.tolist()}
 
     @property
     def spacing(self) -> np.ndarray:
@@ -62,28 +69,35 @@ class Grid:
 
     @property
     def axes(self) -> np.ndarray:
+        """`[3, 3]`: the LPS unit vector of each array axis."""
         return self.steps / self.spacing[:, None]
 
     @property
     def voxel_volume(self) -> float:
+        """In cubic millimetres."""
         return abs(float(np.linalg.det(self.steps)))
 
     def to_world(self, voxels: ArrayLike) -> np.ndarray:
+        """From voxel coordinates `[..., 3]`, z, y, x, to LPS millimetres, x, y, z."""
         return self.origin + (np.asarray(voxels, float) - 0.5) @ self.steps
 
     def to_voxels(self, points: ArrayLike) -> np.ndarray:
+        """From LPS millimetres `[..., 3]`, x, y, z, to voxel coordinates, z, y, x."""
         return (np.asarray(points, float) - self.origin) @ np.linalg.inv(self.steps) + 0.5
 
-    def contains(self, points: ArrayLike) -> np.ndarray:
+    def contains(self, points: ArrayLike, margin_mm: float = 0.0) -> np.ndarray:
+        """For LPS points `[..., 3]`: whether each lies inside the grid by the margin, which may be negative."""
         voxels = self.to_voxels(points)
-        return np.all((voxels >= 0) & (voxels <= self.shape), axis=-1)
+        margin = margin_mm / self.spacing
+        return np.all((voxels >= margin) & (voxels <= self.shape - margin), axis=-1)
 
     def matches(self, other: "Grid") -> bool:
         """Whether both place every voxel within a tenth of a voxel of each other."""
         corners = np.vstack([np.zeros(3), np.diag(self.shape)])
-        return self.shape == other.shape and np.allclose(other.to_voxels(self.to_world(corners)), corners, 0, 0.1)
+        return self.shape == other.shape and np.allclose(other.to_voxels(self.to_world(corners)), corners, 0, _SAME_PLACE_VOXELS)
 
     def crop(self, start: ArrayLike, shape: tuple[int, ...]) -> "Grid":
+        """The grid of the part with `shape` that begins at the voxel `start`."""
         return Grid(shape, self.to_world(np.asarray(start) + 0.5), self.steps)
 
     def isotropic(self, spacing_mm: float) -> "Grid":
@@ -109,10 +123,12 @@ class Grid:
         return Grid(tuple(self.shape[axis] for axis in order), self.to_world(first), steps)
 
     def to_axial(self, array: np.ndarray) -> np.ndarray:
+        """A view of an array on this grid, in the order of `axial()`."""
         order, flips = self._axial_order()
         return np.flip(array.transpose(order), flips)
 
     def from_axial(self, array: np.ndarray) -> np.ndarray:
+        """The inverse of `to_axial`."""
         order, flips = self._axial_order()
         return np.flip(array, flips).transpose(np.argsort(order))
 
@@ -129,6 +145,7 @@ class DicomSource:
     resampled: bool
 
     def text(self, keyword: str) -> str | None:
+        """An element of the first slice, with backslashes between several values; None if it is empty."""
         value = self.headers[0].get(keyword)
         several = isinstance(value, MutableSequence)
         return ("\\".join(map(str, value)) if several else str(value or "")).strip() or None
@@ -136,9 +153,14 @@ class DicomSource:
     @property
     def study_date(self) -> str | None:
         """In ISO form. Anonymisers leave dates that do not exist."""
-        digits = re.sub(r"\D", "", self.text("StudyDate") or "")
+        day = self.day("StudyDate")
+        return day.isoformat() if day else None
+
+    def day(self, keyword: str) -> date | None:
+        """A date of the first slice; None if it is empty or does not exist."""
+        digits = re.sub(r"\D", "", self.text(keyword) or "")
         try:
-            return date(int(digits[:4]), int(digits[4:6]), int(digits[6:])).isoformat()
+            return date(int(digits[:4]), int(digits[4:6]), int(digits[6:]))
         except ValueError:
             return None
 
@@ -188,6 +210,7 @@ class Scan:
         return cls(hu, Grid(hu.shape, origin, axes * spacing[:, None]), id)
 
     def marked_checked(self) -> "Scan":
+        """Itself, marked so that reading it again checks nothing."""
         object.__setattr__(self, "checked", True)
         return self
 
@@ -217,8 +240,8 @@ class Scan:
     @property
     def reference(self) -> str:
         """A short name that follows from the voxels, for pages that must name no patient."""
-        sample = np.ascontiguousarray(self.hu[::2, ::5, ::5], np.float32)
-        return "r" + hashlib.sha256(sample.tobytes()).hexdigest()[:8]
+        sample = np.ascontiguousarray(self.hu[_REFERENCE_STRIDES], np.float32)
+        return "r" + hashlib.sha256(sample.tobytes()).hexdigest()[:_REFERENCE_HEX_DIGITS]
 
     def __repr__(self) -> str:
         size = "x".join(map(str, self.grid.shape[::-1]))

@@ -10,6 +10,8 @@ from nodulenet.io.dicom.files import walk
 
 __all__ = ["Dataset", "Record", "read_dataset"]
 
+_READERS = {"folder": read_folder, "lidc": read_lidc, "monai": read_monai, "nndetection": read_nndetection}
+
 
 def _detect_format(config: DataConfig) -> str:
     assert config.root is not None
@@ -28,6 +30,7 @@ def _detect_format(config: DataConfig) -> str:
 
 
 def read_dataset(config: DataConfig) -> Dataset:
+    """Lists the cases that the config names, with their tables. No voxel is read."""
     if config.format == "phantoms":
         if config.root is not None:
             raise UsageError("The config generates phantoms, so data.root would be ignored. Add data.format=auto.")
@@ -36,5 +39,5 @@ def read_dataset(config: DataConfig) -> Dataset:
         raise UsageError("The config names no data. Add data.root=FOLDER to the command.")
     if not config.root.is_dir():
         raise UsageError(f"data.root is {config.root}, which is not a folder. Give data.root=FOLDER.")
-    readers = {"folder": read_folder, "lidc": read_lidc, "monai": read_monai, "nndetection": read_nndetection}
-    return readers[_detect_format(config) if config.format == "auto" else config.format](config.root, config)
+    layout = _detect_format(config) if config.format == "auto" else config.format
+    return _READERS[layout](config.root, config)

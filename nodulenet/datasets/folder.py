@@ -3,34 +3,50 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from nodulenet.base.errors import DataError, listing
 from nodulenet.core.config import DataConfig
-from nodulenet.datasets.records import Dataset, Record
+from nodulenet.datasets.records import Dataset, MaskFile, Record
 from nodulenet.io.cases import Case, case_id, find_cases, is_scan_file
 from nodulenet.io.dicom.files import walk
-from nodulenet.io.marks import read_annotations
+from nodulenet.io.marks import Annotation, read_annotations
 from nodulenet.io.tables import Row, nearly_known, read_table
 from nodulenet.io.volumes import volume_suffix
 
 _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+# LUNA16 keeps its tables in folders of their own, which unzipping often doubles.
+_TABLE_FOLDERS = (
+    "",
+    "CSVFILES",
+    "CSVFILES/CSVFILES",
+    "evaluationScript/annotations",
+    "evaluationScript/evaluationScript/annotations",
+)
+
+
+class _Image(NamedTuple):
+    case: Case
+    fold: int | None  # the number of its LUNA16 subset
 
 
 def find_table(given: Path | None, root: Path, name: str) -> Path | None:
-    """LUNA16 keeps its tables in folders of their own, which unzipping often doubles."""
-    folders = ("", "CSVFILES", "CSVFILES/CSVFILES", *(f"{'evaluationScript/' * depth}annotations" for depth in (1, 2)))
-    return given or next((path for folder in folders if (path := root / folder / name).exists()), None)
+    """The table that the config gives, or else the first of this name in the usual places."""
+    if given:
+        return given
+    paths = (root / folder / name for folder in _TABLE_FOLDERS)
+    return next((path for path in paths if path.exists()), None)
 
 
-def _images(root: Path) -> list[tuple[Case, int | None]]:
+def _images(root: Path) -> list[_Image]:
     subsets = [path for path in sorted(root.iterdir()) if path.is_dir() and re.fullmatch(r"subset\d+", path.name)]
     if subsets:
-        return [(case, int(path.name[6:])) for path in subsets for case in find_cases(path)]
+        return [_Image(case, int(path.name.removeprefix("subset"))) for path in subsets for case in find_cases(path)]
     if not (root / "images").is_dir():
         raise DataError(f"{root}: there is no images/ folder, and no subset0/. Put the scans in one.")
     entries = [path for path in sorted((root / "images").iterdir()) if not path.name.startswith(".")]
     scans = [path for path in entries if path.is_dir() or is_scan_file(path)]
-    return [(case, None) for path in scans for case in find_cases(path)]
+    return [_Image(case, None) for path in scans for case in find_cases(path)]
 
 
 def _with_row(record: Record, row: Row) -> Record:
@@ -43,18 +59,22 @@ def _with_row(record: Record, row: Row) -> Record:
     return replace(record, patient=patient, split=_SPLITS[split] if split else None, fold=fold, partly_labelled=partly)
 
 
+def _findings(path: Path | None, ids: set[str], config: DataConfig) -> dict[str, list[Annotation]]:
+    """By case id, from a table of findings that are not nodules."""
+    return read_annotations(path, excluded=True, aliases=config.columns, known=ids) if path else {}
+
+
 def with_tables(dataset: Dataset, root: Path, config: DataConfig) -> Dataset:
     """Applies the tables that any layout may have: findings to ignore, rejected marks, and the case list."""
-    tables = [
-        find_table(config.excluded, root, "annotations_excluded.csv"),
-        find_table(config.rejected, root, "annotations_rejected.csv"),
-    ]
     ids = {record.id for record in dataset.records}
-    ignored, rejected = (
-        read_annotations(path, excluded=True, aliases=config.columns, known=ids) if path else {} for path in tables
-    )
-    strange = [path for path, marks in zip(tables, (ignored, rejected)) if path and marks and ids.isdisjoint(marks)]
-    dataset = replace(dataset, notes=[*dataset.notes, *(f"{path} names none of the scans." for path in strange)])
+    ignored_table = find_table(config.excluded, root, "annotations_excluded.csv")
+    rejected_table = find_table(config.rejected, root, "annotations_rejected.csv")
+    ignored = _findings(ignored_table, ids, config)
+    rejected = _findings(rejected_table, ids, config)
+    notes = list(dataset.notes)
+    for path, findings in ((ignored_table, ignored), (rejected_table, rejected)):
+        if findings and ids.isdisjoint(findings):
+            notes.append(f"{path} names none of the scans.")
     records = [
         replace(
             record,
@@ -64,7 +84,7 @@ def with_tables(dataset: Dataset, root: Path, config: DataConfig) -> Dataset:
         )
         for record in dataset.records
     ]
-    return _with_case_list(replace(dataset, records=records), root, config)
+    return _with_case_list(replace(dataset, records=records, notes=notes), root, config)
 
 
 def _with_case_list(dataset: Dataset, root: Path, config: DataConfig) -> Dataset:
@@ -87,16 +107,20 @@ def _with_case_list(dataset: Dataset, root: Path, config: DataConfig) -> Dataset
 
 
 def read_folder(root: Path, config: DataConfig) -> Dataset:
+    """The folder's images, each with its mask and its listed nodules."""
     nodule_table = find_table(config.annotations, root, "annotations.csv")
     images = _images(root)
-    ids = {case.id for case, _ in images}
-    nodules = read_annotations(nodule_table, False, True, config.columns, ids) if nodule_table else None
-    masks = {case_id(path): path for path in walk(root / "masks") if volume_suffix(path)}
+    ids = {image.case.id for image in images}
+    has_subsets = any(image.fold is not None for image in images)
+    nodules = None
+    if nodule_table:
+        nodules = read_annotations(nodule_table, with_values=True, aliases=config.columns, known=ids)
+    masks = {case_id(path): MaskFile(path) for path in walk(root / "masks") if volume_suffix(path)}
     records = [
         Record(
             case.id,
             case,
-            mask=masks.get(case.id),
+            outlines=masks.get(case.id),
             nodules=None if nodules is None else tuple(nodules.get(case.id, ())),
             patient=case.patient or None,
             fold=fold,
@@ -105,13 +129,13 @@ def read_folder(root: Path, config: DataConfig) -> Dataset:
     ]
     problems = []
     notes = []
-    if images and images[0][1] is not None and not find_table(config.excluded, root, "annotations_excluded.csv"):
+    if has_subsets and not find_table(config.excluded, root, "annotations_excluded.csv"):
         notes.append("There is no annotations_excluded.csv, so LUNA16's irrelevant findings count as false.")
     if nodules is None and (bare := [name for name in sorted(ids) if name not in masks]):
         problems.append(f"With no annotations.csv every image needs a mask, and these have none: {listing(bare)}.")
     if missing := sorted({*(nodules or ()), *masks} - ids):
         # A few subsets of LUNA16 are a fair start. Elsewhere this means lost labels, as when ids lose their zeros.
-        is_partial = any(record.fold is not None for record in records) or find_table(config.cases, root, "cases.csv")
+        is_partial = has_subsets or find_table(config.cases, root, "cases.csv")
         lost = nearly_known(missing, ids)
         message = f"These ids have labels but no image: {listing(lost or missing)}."
         if is_partial and not lost and set(nodules or masks) & ids:

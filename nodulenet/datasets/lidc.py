@@ -6,17 +6,21 @@ from pathlib import Path
 from nodulenet.core.config import DataConfig
 from nodulenet.datasets.folder import with_tables
 from nodulenet.datasets.lidc_xml import series_of
-from nodulenet.datasets.records import Dataset, Record
+from nodulenet.datasets.records import Dataset, ReadersXml, Record
 from nodulenet.io.cases import Case
 from nodulenet.io.dicom.files import Location, read_headers, walk
 
 
+def _is_resubmission(path: Path) -> bool:
+    return re.search("resubmi|correct", str(path), re.IGNORECASE) is not None
+
+
 def read_lidc(root: Path, config: DataConfig) -> Dataset:
-    """A case's id is its series UID, as in LUNA16."""
+    """The CT series that have a reading. A case's id is its series UID, as in LUNA16."""
     paths = walk(root)
     # Some series have several files. Resubmissions come last, and so are the ones that stay.
     tables = [path for path in paths if path.suffix.lower() == ".xml"]
-    tables.sort(key=lambda path: bool(re.search("resubmi|correct", str(path.relative_to(root)), re.IGNORECASE)))
+    tables.sort(key=lambda path: _is_resubmission(path.relative_to(root)))
     readings = {uid: path for path in tables if (uid := series_of(path))}
     folders: dict[Path, list[Location]] = {}
     for path in paths:
@@ -32,6 +36,6 @@ def read_lidc(root: Path, config: DataConfig) -> Dataset:
                 continue
             case = Case(uid, folder, tuple(file.location for file in own), tuple(damaged.values()))
             patient = own[0].text("PatientID") or None
-            records.append(Record(uid, case, xml=readings[uid], min_readers=config.min_readers, patient=patient))
+            records.append(Record(uid, case, ReadersXml(readings[uid], config.min_readers), patient=patient))
     notes = [f"{unread} CT series have no XML, and are left out."] if unread else []
     return with_tables(Dataset(records, notes=notes), root, config)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -13,6 +14,7 @@ from nodulenet.core.scan import Grid
 from nodulenet.io.marks import UNKNOWN_DIAMETER_MM, Annotation, with_derived_values
 
 _NAMESPACE = {"": "http://www.nih.gov"}
+_FEWEST_POLYGON_POINTS = 3
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,14 @@ class Outline:
     ratings: dict[str, float]
 
 
+class Consensus(NamedTuple):
+    """What a scan's readers agree on."""
+
+    labels: np.ndarray  # [D, H, W] of instances
+    nodules: tuple[Annotation, ...]  # those that enough readers outlined
+    ignored: tuple[Annotation, ...]  # every other mark
+
+
 def _parse(path: Path) -> ElementTree.Element:
     try:
         return ElementTree.parse(path).getroot()
@@ -33,7 +43,8 @@ def _parse(path: Path) -> ElementTree.Element:
 
 def series_of(path: Path) -> str | None:
     """The series that a CT reading is of; None for other XML, such as a radiograph's."""
-    return (_parse(path).findtext("ResponseHeader/SeriesInstanceUid", "", _NAMESPACE)).strip() or None
+    uid = _parse(path).findtext("ResponseHeader/SeriesInstanceUid", "", _NAMESPACE)
+    return uid.strip() or None
 
 
 def _number(element: ElementTree.Element, name: str) -> float:
@@ -59,8 +70,9 @@ def _enclosed(contour: list[tuple[int, int]], grid: Grid, with_outline: bool) ->
     """A contour runs through the first pixels outside the nodule: so it is not part of that, and is part of a hole."""
     from PIL import Image, ImageDraw
 
-    image = Image.new("1", (grid.shape[2], grid.shape[1]))
-    if len(contour) > 2:
+    _, height, width = grid.shape
+    image = Image.new("1", (width, height))
+    if len(contour) >= _FEWEST_POLYGON_POINTS:
         ImageDraw.Draw(image).polygon(contour, fill=1)
     if contour:
         ImageDraw.Draw(image).line([*contour, contour[0]], fill=int(with_outline))
@@ -68,12 +80,18 @@ def _enclosed(contour: list[tuple[int, int]], grid: Grid, with_outline: bool) ->
 
 
 def _voxels(nodule: ElementTree.Element, grid: Grid) -> np.ndarray:
-    parts: dict[bool, list[np.ndarray]] = {True: [np.zeros(0, int)], False: [np.zeros(0, int)]}
+    _, height, width = grid.shape
+    included = [np.zeros(0, int)]
+    holes = [np.zeros(0, int)]
     for roi in nodule.findall("roi", _NAMESPACE):
-        included = roi.findtext("inclusion", "TRUE", _NAMESPACE).strip().upper() != "FALSE"
-        first = _slice_of(roi, grid) * grid.shape[1] * grid.shape[2]
-        parts[included].append(first + _enclosed(_pixels(roi, "edgeMap"), grid, with_outline=not included))
-    return np.setdiff1d(np.concatenate(parts[True]), np.concatenate(parts[False]))
+        is_hole = roi.findtext("inclusion", "TRUE", _NAMESPACE).strip().upper() == "FALSE"
+        first = _slice_of(roi, grid) * height * width
+        voxels = first + _enclosed(_pixels(roi, "edgeMap"), grid, with_outline=is_hole)
+        if is_hole:
+            holes.append(voxels)
+        else:
+            included.append(voxels)
+    return np.setdiff1d(np.concatenate(included), np.concatenate(holes))
 
 
 def _point(element: ElementTree.Element, name: str, grid: Grid) -> Annotation:
@@ -83,8 +101,12 @@ def _point(element: ElementTree.Element, name: str, grid: Grid) -> Annotation:
 
 
 def _ratings(nodule: ElementTree.Element) -> dict[str, float]:
-    given = [rating for rating in nodule.findall("characteristics/*", _NAMESPACE) if (rating.text or "").strip()]
-    return {rating.tag.partition("}")[2].lower(): float(rating.text or "") for rating in given}
+    ratings = {}
+    for rating in nodule.findall("characteristics/*", _NAMESPACE):
+        if rating.text and rating.text.strip():
+            _, _, name = rating.tag.partition("}")  # The namespace comes first, in braces.
+            ratings[name.lower()] = float(rating.text)
+    return ratings
 
 
 def _median_ratings(cluster: list[Outline]) -> dict[str, float]:
@@ -117,26 +139,28 @@ def _clusters(outlines: list[Outline], grid: Grid) -> list[list[Outline]]:
         return []
     centres = np.array([_coordinates(outline.voxels, grid).mean(0) for outline in outlines])
     radii = np.array([sphere_diameter(len(outline.voxels) * grid.voxel_volume) / 2 for outline in outlines])
-    count, cluster = connected_components(
-        np.linalg.norm(centres[:, None] - centres, axis=2) < np.maximum.outer(radii, radii)
-    )
+    distances = np.linalg.norm(centres[:, None] - centres, axis=2)
+    count, cluster = connected_components(distances < np.maximum.outer(radii, radii))
     return [[outline for outline, own in zip(outlines, cluster) if own == index] for index in range(count)]
 
 
 def _consensus(cluster: list[Outline], grid: Grid) -> np.ndarray:
     """The voxels that most readers included, as many as make their mean volume; ties go to the central ones."""
     readers = {outline.reader for outline in cluster}
-    drawn = [np.unique(np.concatenate([o.voxels for o in cluster if o.reader == reader])) for reader in readers]
+    drawn = []
+    for reader in readers:
+        own = [outline.voxels for outline in cluster if outline.reader == reader]
+        drawn.append(np.unique(np.concatenate(own)))
     voxels, votes = np.unique(np.concatenate(drawn), return_counts=True)
     points = _coordinates(voxels, grid)
     distances = np.linalg.norm(points - np.average(points, 0, votes), axis=1)
-    return voxels[np.lexsort((distances, -votes))[: round(votes.sum() / len(readers))]]
+    best_first = np.lexsort((distances, -votes))
+    mean_volume = round(votes.sum() / len(readers))
+    return voxels[best_first[:mean_volume]]
 
 
-def read_consensus(
-    path: Path, grid: Grid, min_readers: int
-) -> tuple[np.ndarray, tuple[Annotation, ...], tuple[Annotation, ...]]:
-    """Instance labels, the nodules that enough readers outlined, and every other mark as a finding to ignore."""
+def read_consensus(path: Path, grid: Grid, min_readers: int) -> Consensus:
+    """The readings in one XML file, on the scan's grid. A nodule needs the outlines of `min_readers`."""
     try:
         outlines, ignored = _marks(path, grid)
     except (ValueError, IndexError) as error:
@@ -152,4 +176,4 @@ def read_consensus(
             continue
         nodules.append(replace(finding, label=len(nodules) + 1, values=with_derived_values(_median_ratings(cluster))))
         labels.flat[voxels] = len(nodules)
-    return labels, tuple(nodules), tuple(ignored)
+    return Consensus(labels, tuple(nodules), tuple(ignored))

@@ -12,19 +12,31 @@ from nodulenet.base.errors import DataError, UsageError, listing
 from nodulenet.core.config import DataConfig
 from nodulenet.core.scan import RAS_TO_LPS
 from nodulenet.datasets.folder import with_tables
-from nodulenet.datasets.records import ALWAYS_TRAINED, Dataset, Record
+from nodulenet.datasets.records import ALWAYS_TRAINED, Dataset, MaskFile, Record
 from nodulenet.io.cases import case_id, find_cases
 from nodulenet.io.marks import Annotation
+
+_ARRAY_BUILDERS = ("_reconstruct", "_frombuffer", "ndarray", "dtype", "scalar")  # what numpy's pickles name
+_SPLIT_FILES = (
+    "preprocessed/splits_final.json",
+    "preprocessed/splits_final.pkl",
+    "splits_final.json",
+    "splits_final.pkl",
+    "splits.json",
+)
 
 
 def _box_annotation(box: Any, frame: str) -> Annotation:
     centre, sizes = np.array(box, float).reshape(2, 3)
     if not (sizes > 0).all():
         raise ValueError(f"the box {box} has a side that is not positive")
-    return Annotation(tuple((centre * RAS_TO_LPS if frame == "ras" else centre).tolist()), float(sizes.mean()))
+    if frame == "ras":
+        centre = centre * RAS_TO_LPS
+    return Annotation(tuple(centre.tolist()), float(sizes.mean()))
 
 
 def read_monai(root: Path, config: DataConfig) -> Dataset:
+    """The images and boxes of a detection datalist. A box's mean side is its nodule's diameter."""
     if config.datalist is None:
         raise UsageError("data.format is monai, so data.datalist must name the JSON file.")
     records = []
@@ -52,13 +64,8 @@ class _PlainData(pickle.Unpickler):
     """Builds lists, dicts and arrays, and runs nothing else that a file names."""
 
     def find_class(self, module: str, name: str) -> Any:
-        is_array = module.split(".")[0] == "numpy" and name in (
-            "_reconstruct",
-            "_frombuffer",
-            "ndarray",
-            "dtype",
-            "scalar",
-        )
+        """Refuses every name but those of plain data."""
+        is_array = module.split(".")[0] == "numpy" and name in _ARRAY_BUILDERS
         if not is_array and (module, name) != ("collections", "OrderedDict"):
             raise pickle.UnpicklingError(f"it holds a {module}.{name}")
         return super().find_class(module, name)
@@ -66,8 +73,7 @@ class _PlainData(pickle.Unpickler):
 
 def _nndetection_folds(root: Path) -> dict[str, int]:
     """Each case's fold, if the task has its splits."""
-    names = (f"{folder}splits_final.{suffix}" for folder in ("preprocessed/", "") for suffix in ("json", "pkl"))
-    path = next((root / name for name in (*names, "splits.json") if (root / name).exists()), None)
+    path = next((root / name for name in _SPLIT_FILES if (root / name).exists()), None)
     if path is None:
         return {}
     try:
@@ -83,7 +89,7 @@ def _nndetection_folds(root: Path) -> dict[str, int]:
 
 
 def read_nndetection(root: Path, config: DataConfig) -> Dataset:
-    """Every instance counts as a nodule, whatever its class."""
+    """The training cases of a task. Every instance counts as a nodule, whatever its class."""
     images = root / "raw_splitted" / "imagesTr"
     labels = root / "raw_splitted" / "labelsTr"
     records = []
@@ -96,7 +102,8 @@ def read_nndetection(root: Path, config: DataConfig) -> Dataset:
             # A case that no split validates on is trained on in every one.
             fold = folds.get(name, ALWAYS_TRAINED) if folds else None
             case = find_cases(path)[0]
-            records.append(Record(name, case, mask, instances=True, fold=fold, drops_balls=not config.ball_masks))
+            outlines = MaskFile(mask, of_instances=True, drops_balls=not config.ball_masks)
+            records.append(Record(name, case, outlines, fold=fold))
         else:
             missing.append(name)
     problems = [f"These images have no file in {labels}: {listing(missing)}."] if missing else []

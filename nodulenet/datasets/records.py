@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,59 +18,115 @@ from nodulenet.io.volumes import open_volume
 
 ALWAYS_TRAINED = -1  # as a fold
 
+_USUAL_MIN_READERS = 3
+_PHANTOM_NODULES = 2
+_PHANTOM_DIAMETERS_MM = (5, 12)
+_PHANTOM_EXTENT_MM = (56, 64, 96)
+_PHANTOM_SPACING_MM = (1.5, 0.9, 0.9)
+
 
 @dataclass(frozen=True)
 class LabelledScan:
+    """A case in memory, on the scan's own grid."""
+
     scan: Scan
-    labels: np.ndarray | None
+    labels: np.ndarray | None  # [D, H, W] of instances, if the case has outlines
     nodules: tuple[Annotation, ...]
     ignored: tuple[Annotation, ...]
 
 
 @dataclass(frozen=True)
+class PhantomSeed:
+    """A generated scan, which is also the source of its own outlines."""
+
+    seed: int
+
+
+@dataclass(frozen=True)
+class MaskFile:
+    """Outlines in a volume on the scan's grid."""
+
+    path: Path
+    of_instances: bool = False  # whether a mask with one value is one nodule, and not binary
+    drops_balls: bool = False  # whether instances that are all perfect balls only stand for centres and sizes
+
+
+@dataclass(frozen=True)
+class ReadersXml:
+    """Outlines in LIDC's XML."""
+
+    path: Path
+    min_readers: int  # A finding that fewer outlined is ignored.
+
+
+class DrawingSettings(NamedTuple):
+    """What a drawing depends on besides its files. Stored keys hash both fields, whatever the outlines' source."""
+
+    of_instances: bool = False
+    min_readers: int = _USUAL_MIN_READERS
+
+
+@dataclass(frozen=True)
 class Record:
+    """Where a case's image and outlines are, and what the tables say of it."""
+
     id: str
-    image: Case | int  # or a phantom's seed
-    mask: Path | None = None
-    instances: bool = False  # whether a mask with one value is one nodule, and not binary
-    xml: Path | None = None
-    nodules: tuple[Annotation, ...] | None = None  # None: take them from the mask or the XML
+    image: Case | PhantomSeed
+    outlines: MaskFile | ReadersXml | PhantomSeed | None = None
+    nodules: tuple[Annotation, ...] | None = None  # None: take them from the outlines
     ignored: tuple[Annotation, ...] = ()
     rejected: tuple[Annotation, ...] = ()
     partly_labelled: bool = False
-    drops_balls: bool = False  # whether instances that are all perfect balls only stand for centres and sizes
-    min_readers: int = 3
     patient: str | None = None
     split: str | None = None
     fold: int | None = None
 
+    @property
+    def drops_balls(self) -> bool:
+        """Whether a mask of perfect balls would give only centres and sizes."""
+        return isinstance(self.outlines, MaskFile) and self.outlines.drops_balls
+
     def image_files(self) -> list[Path]:
+        """The files that the scan is read from."""
         return self.image.files() if isinstance(self.image, Case) else []
 
     def drawing_files(self) -> list[Path]:
-        return [*(Case(self.id, self.mask).files() if self.mask else []), *([self.xml] if self.xml else [])]
+        """The files that the outlines are read from."""
+        if isinstance(self.outlines, MaskFile):
+            return Case(self.id, self.outlines.path).files()
+        if isinstance(self.outlines, ReadersXml):
+            return [self.outlines.path]
+        return []
 
-    @property
-    def is_drawn(self) -> bool:
-        return bool(self.mask or self.xml) or isinstance(self.image, int)
+    def drawing_settings(self) -> DrawingSettings:
+        """How those files are read."""
+        if isinstance(self.outlines, MaskFile):
+            return DrawingSettings(of_instances=self.outlines.of_instances)
+        if isinstance(self.outlines, ReadersXml):
+            return DrawingSettings(min_readers=self.outlines.min_readers)
+        return DrawingSettings()
 
     def read_scan(self) -> Scan:
-        return _phantom(self.image).scan if isinstance(self.image, int) else read_case(self.image)
+        """The scan on its own grid."""
+        return _phantom(self.image.seed).scan if isinstance(self.image, PhantomSeed) else read_case(self.image)
 
     def read_drawing(self, grid: Grid) -> tuple[np.ndarray, Drawing]:
-        """Instance labels on the scan's grid, and what they show."""
-        if isinstance(self.image, int):
-            return _phantom_drawing(_phantom(self.image))
-        if self.xml:
-            labels, nodules, ignored = read_consensus(self.xml, grid, self.min_readers)
-            return labels, Drawing(nodules, ignored)
-        assert self.mask is not None
-        with naming(self.mask):
-            volume = open_volume(self.mask)
+        """Instance labels `[D, H, W]` on the scan's grid, and what they show. The record must have outlines."""
+        source = self.outlines
+        assert source is not None
+        if isinstance(source, PhantomSeed):
+            return _phantom_drawing(_phantom(source.seed))
+        if isinstance(source, ReadersXml):
+            consensus = read_consensus(source.path, grid, source.min_readers)
+            return consensus.labels, Drawing(consensus.nodules, consensus.ignored)
+        with naming(source.path):
+            volume = open_volume(source.path)
             if not volume.grid.axial().matches(grid.axial()):
-                raise DataError(f"{self.id}: the mask {self.mask.name} is on another grid than its image. Resample it.")
+                raise DataError(
+                    f"{self.id}: the mask {source.path.name} is on another grid than its image. Resample it."
+                )
             mask = grid.from_axial(volume.grid.to_axial(volume.read()))
-        return read_instances(mask, self.instances, grid, self.id)
+        return read_instances(mask, source.of_instances, grid, self.id)
 
     def marks(self, grid: Grid, drawing: Drawing | None) -> Marks:
         """Joins the tables with the drawing. This touches no voxel."""
@@ -90,22 +147,28 @@ class Record:
         return replace(marks, ignored=self.ignored + marks.ignored)
 
     def load(self) -> LabelledScan:
+        """Reads the whole case, without the cache."""
         scan = self.read_scan()
-        labels, drawing = self.read_drawing(scan.grid) if self.is_drawn else (None, None)
+        if self.outlines is None:
+            marks = self.marks(scan.grid, None)
+            return LabelledScan(scan, None, marks.nodules, marks.ignored)
+        labels, drawing = self.read_drawing(scan.grid)
         marks = self.marks(scan.grid, drawing)
-        return LabelledScan(scan, None if labels is None else marks.relabelled(labels), marks.nodules, marks.ignored)
+        return LabelledScan(scan, marks.relabelled(labels), marks.nodules, marks.ignored)
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """The cases of a layout, with problems that stop training and notes that do not."""
+
     records: list[Record]
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 def _phantom(seed: int) -> Phantom:
-    diameters = tuple(np.random.default_rng(seed).uniform(5, 12, 2))
-    return make_phantom(seed, diameters, extent_mm=(56, 64, 96), spacing_zyx=(1.5, 0.9, 0.9))
+    diameters = tuple(np.random.default_rng(seed).uniform(*_PHANTOM_DIAMETERS_MM, _PHANTOM_NODULES))
+    return make_phantom(seed, diameters, extent_mm=_PHANTOM_EXTENT_MM, spacing_zyx=_PHANTOM_SPACING_MM)
 
 
 def _phantom_drawing(phantom: Phantom) -> tuple[np.ndarray, Drawing]:
@@ -115,4 +178,6 @@ def _phantom_drawing(phantom: Phantom) -> tuple[np.ndarray, Drawing]:
 
 
 def phantom_dataset(count: int) -> Dataset:
-    return Dataset([Record(f"phantom-{seed}", seed) for seed in range(count)])
+    """`count` small generated scans, the same ones each time."""
+    phantoms = [PhantomSeed(seed) for seed in range(count)]
+    return Dataset([Record(f"phantom-{phantom.seed}", image=phantom, outlines=phantom) for phantom in phantoms])

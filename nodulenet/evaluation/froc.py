@@ -2,30 +2,44 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from nodulenet.io.marks import Annotation, Prediction
 
-RATES = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
-MAX_MARKS = 100
-MISSED = -np.inf
+RATES = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # false positives a scan
+MAX_MARKS = 100  # a scan
+MISSED = -np.inf  # as a score
+
+_BOOTSTRAP_SAMPLES = 1000
+_BOOTSTRAP_SEED = 0  # fixed, so that two curves over the same scans get the same samples
 
 
 @dataclass(frozen=True)
 class ScanOutcome:
+    """How one scan's marks fared against its nodules."""
+
     nodule_scores: np.ndarray  # each nodule's best mark, or MISSED
-    diameters: np.ndarray
+    diameters: np.ndarray  # each nodule's, in millimetres
     false_scores: np.ndarray
     marks: int
     on_excluded: int
-    doubles: int
+    doubles: int  # marks on a nodule beyond its first
     is_whole: bool = True  # A crop has nodules to find, but says nothing of false positives a scan.
+
+
+class Curve(NamedTuple):
+    """The points of a FROC curve, from the strictest threshold to the loosest."""
+
+    rates: np.ndarray  # false positives a scan
+    sensitivities: np.ndarray
 
 
 def hits(marks: Sequence[Prediction], findings: Sequence[Annotation]) -> np.ndarray:
     """`[marks, findings]`: whether the mark is strictly within the finding's radius."""
-    points, centres = (np.reshape([item.center_mm for item in items], (-1, 3)) for items in (marks, findings))
+    points = np.reshape([mark.center_mm for mark in marks], (-1, 3))
+    centres = np.reshape([finding.center_mm for finding in findings], (-1, 3))
     radii = np.array([finding.diameter_mm / 2 for finding in findings])
     return ((points[:, None] - centres) ** 2).sum(2) < radii**2
 
@@ -33,6 +47,7 @@ def hits(marks: Sequence[Prediction], findings: Sequence[Annotation]) -> np.ndar
 def match_scan(
     marks: Sequence[Prediction], nodules: Sequence[Annotation], excluded: Sequence[Annotation], is_whole: bool = True
 ) -> ScanOutcome:
+    """Sorts a scan's best `MAX_MARKS` marks into hits, marks on excluded findings, and false ones."""
     if len(marks) > MAX_MARKS:
         cut = sorted((mark.probability for mark in marks), reverse=True)[MAX_MARKS]
         marks = [mark for mark in marks if mark.probability > cut]
@@ -56,48 +71,57 @@ class Froc:
     def __init__(self, outcomes: Sequence[ScanOutcome]) -> None:
         self.outcomes = list(outcomes)
         self._whole = np.array([outcome.is_whole for outcome in outcomes])
-        self._whole |= not self._whole.any()
+        if not self._whole.any():  # With nothing but crops, their false marks are all there is to count.
+            self._whole[:] = True
         self._nodules = np.array([len(outcome.nodule_scores) for outcome in outcomes])
         true = [outcome.nodule_scores[outcome.nodule_scores > MISSED] for outcome in outcomes]
-        false = [outcome.false_scores[: None if whole else 0] for outcome, whole in zip(outcomes, self._whole)]
-        lengths = [len(part) for part in true + false]
+        false = [outcome.false_scores if whole else np.zeros(0) for outcome, whole in zip(outcomes, self._whole)]
+        scans = np.arange(len(outcomes))
+        true_scans = np.repeat(scans, [len(part) for part in true])
+        false_scans = np.repeat(scans, [len(part) for part in false])
         scores = np.concatenate(true + false)
         order = np.argsort(-scores, kind="stable")
-        self._scan = np.repeat(np.tile(np.arange(len(outcomes)), 2), lengths)[order]
-        self._is_true = np.repeat(np.repeat([True, False], len(outcomes)), lengths)[order]
+        self._scan = np.concatenate([true_scans, false_scans])[order]
+        self._is_true = order < len(true_scans)
         self._last_of_tie = np.flatnonzero(np.diff(scores[order], append=MISSED))
         self.scores = scores[order][self._last_of_tie]
         self.true_positives = int(self._is_true.sum())
         self.false_positives = len(scores) - self.true_positives
         self.false_negatives = int(self._nodules.sum()) - self.true_positives
 
-    def curve(self, weights: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """False positives a scan and sensitivity: first with no marks, then down to each of `scores`."""
+    def curve(self, weights: np.ndarray | None = None) -> Curve:
+        """First with no marks, then down to each of `scores`. `weights[scans]` say how often each scan counts."""
         weights = np.ones(len(self.outcomes)) if weights is None else weights
-        false, true = (
-            np.cumsum(weights[self._scan] * kind)[self._last_of_tie] for kind in (~self._is_true, self._is_true)
-        )
-        return np.append(0, false / max(weights @ self._whole, 1)), np.append(0, true / max(weights @ self._nodules, 1))
+        mark_weights = weights[self._scan]
+        true = np.cumsum(np.where(self._is_true, mark_weights, 0))[self._last_of_tie]
+        false = np.cumsum(np.where(self._is_true, 0, mark_weights))[self._last_of_tie]
+        whole_scans = max(weights[self._whole].sum(), 1)
+        nodules = max(weights @ self._nodules, 1)
+        return Curve(rates=np.append(0, false / whole_scans), sensitivities=np.append(0, true / nodules))
 
     def sensitivities(
         self, rates: Sequence[float] | np.ndarray = RATES, weights: np.ndarray | None = None
     ) -> np.ndarray:
-        return np.interp(rates, *self.curve(weights))
+        """`[rates]`: the share of nodules found at each number of false positives a scan."""
+        curve = self.curve(weights)
+        return np.interp(rates, curve.rates, curve.sensitivities)
 
     @property
     def cpm(self) -> float:
+        """The competition performance metric: the mean sensitivity at `RATES`."""
         return float(self.sensitivities().mean())
 
     def thresholds(self) -> list[float | None]:
         """For each rate, the lowest score at which the marks that reach it stay within the rate; None if none does."""
-        counts = np.searchsorted(self.curve()[0][1:], RATES, side="right")
+        rate_at_score = self.curve().rates[1:]
+        counts = np.searchsorted(rate_at_score, RATES, side="right")
         return [float(self.scores[count - 1]) if count else None for count in counts]
 
-    def bootstrap(self, rates: Sequence[float] | np.ndarray = RATES, samples: int = 1000) -> np.ndarray:
+    def bootstrap(self, rates: Sequence[float] | np.ndarray = RATES, samples: int = _BOOTSTRAP_SAMPLES) -> np.ndarray:
         """`[samples, rates]`: sensitivities for scans drawn with replacement, whole scans and crops apart."""
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(_BOOTSTRAP_SEED)
         weights = np.zeros((samples, len(self.outcomes)))
         for group in (self._whole, ~self._whole):
-            if group.any():
-                weights[:, group] = rng.multinomial(group.sum(), np.full(group.sum(), 1 / group.sum()), samples)
+            if count := group.sum():
+                weights[:, group] = rng.multinomial(count, np.full(count, 1 / count), samples)
         return np.array([self.sensitivities(rates, sample) for sample in weights])

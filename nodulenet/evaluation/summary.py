@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,15 @@ from nodulenet.io.tables import NO_ALIASES, Aliases, nearly_known, read_ids
 
 SCHEMA_VERSION = 1
 SIZE_EDGES_MM = (0, 6, 10, 20, np.inf)
-_MANY_MISSING = 0.2
+_MANY_MISSING_SHARE = 0.2  # of the scans
+_INTERVAL_PERCENTILES = (2.5, 97.5)
+
+
+class ScoredTables(NamedTuple):
+    """A curve, and warnings about the tables that it came from."""
+
+    froc: Froc
+    warnings: list[str]
 
 
 def score_tables(
@@ -24,17 +32,20 @@ def score_tables(
     scans: StrPath | None = None,
     columns: Aliases = NO_ALIASES,
     beside: StrPath | None = None,
-) -> tuple[Froc, list[str]]:
-    """The curve, and warnings about the tables. `columns` give the tables' own names for ours.
+) -> ScoredTables:
+    """Scores a table of predictions against one of nodules. `columns` give the tables' own names for ours.
 
     `beside` is a second table of predictions, whose scans are counted too, so that the two can be compared.
     """
     listed = read_ids(Path(scans), aliases=columns) if scans else []
     marks = read_predictions(Path(predictions), columns, listed)
-    known = {*listed, *marks, *(read_predictions(Path(beside), columns, listed) if beside else ())}
+    known = {*listed, *marks}
+    if beside:
+        known.update(read_predictions(Path(beside), columns, listed))
     nodules = read_annotations(Path(annotations), aliases=columns, known=known)
     ignored = read_annotations(Path(excluded), excluded=True, aliases=columns, known=known) if excluded else {}
-    listed = listed if scans else sorted({*known, *nodules})
+    if not scans:
+        listed = sorted({*known, *nodules})
     if scans and (failed := read_ids(Path(scans), ("status", "failed"), columns)):
         raise DataError(
             f"{scans}: these scans could not be processed: {listing(failed)}. Mend them, or remove their rows."
@@ -63,22 +74,22 @@ def score_tables(
             f"The ignore list {excluded} names none of the scored scans, so it excluded nothing. Is it theirs?"
         )
     missing = sum(name not in marks for name in listed)
-    if missing > _MANY_MISSING * len(listed):
+    if missing > _MANY_MISSING_SHARE * len(listed):
         warnings.append(
             f"{missing} of {len(listed)} scans have no prediction, so their nodules count as missed. Is one fold being "
             "scored against the whole list? List the scans that were run, and predict at a low threshold."
         )
     if crowded := sum(len(found) > MAX_MARKS for found in marks.values()):
         warnings.append(f"{crowded} scans have over {MAX_MARKS} marks; as in LUNA16, only their best count.")
-    return Froc(
-        [match_scan(marks.get(name, []), nodules.get(name, []), ignored.get(name, [])) for name in listed]
-    ), warnings
+    outcomes = [match_scan(marks.get(name, []), nodules.get(name, []), ignored.get(name, [])) for name in listed]
+    return ScoredTables(Froc(outcomes), warnings)
 
 
 def _by_size(froc: Froc) -> list[dict[str, Any]]:
     scores = np.concatenate([outcome.nodule_scores for outcome in froc.outcomes])
     diameters = np.concatenate([outcome.diameters for outcome in froc.outcomes])
-    found = scores[:, None] >= [np.inf if threshold is None else threshold for threshold in froc.thresholds()]
+    thresholds = [np.inf if threshold is None else threshold for threshold in froc.thresholds()]
+    found = scores[:, None] >= thresholds
     groups = []
     for low, high in pairwise(SIZE_EDGES_MM):
         members = found[(diameters >= low) & (diameters < high)]
@@ -89,15 +100,15 @@ def _by_size(froc: Froc) -> list[dict[str, Any]]:
 
 
 def summarise(froc: Froc) -> dict[str, Any]:
-    """Intervals are the central 95% of 1,000 bootstrap samples of scans."""
+    """The content of `evaluation.json`. Intervals are the central 95% of 1,000 bootstrap samples of scans."""
     samples = froc.bootstrap()
     return {
         "schema_version": SCHEMA_VERSION,
         "cpm": froc.cpm,
-        "cpm_interval": np.percentile(samples.mean(1), [2.5, 97.5]).tolist(),
+        "cpm_interval": np.percentile(samples.mean(1), _INTERVAL_PERCENTILES).tolist(),
         "false_positives_per_scan": RATES,
         "sensitivities": froc.sensitivities().tolist(),
-        "sensitivity_intervals": np.percentile(samples, [2.5, 97.5], axis=0).T.tolist(),
+        "sensitivity_intervals": np.percentile(samples, _INTERVAL_PERCENTILES, axis=0).T.tolist(),
         "thresholds": froc.thresholds(),
         "by_size": _by_size(froc),
         "scans": len(froc.outcomes),
@@ -111,18 +122,24 @@ def summarise(froc: Froc) -> dict[str, Any]:
 
 
 def paired_difference(old: Froc, new: Froc) -> dict[str, Any]:
-    """Of two curves over the same scans. Both are drawn with the same bootstrap samples."""
+    """Compares the CPMs of two curves over the same scans. Both are drawn with the same bootstrap samples."""
     differences = new.bootstrap().mean(1) - old.bootstrap().mean(1)
     return {
         "other_cpm": old.cpm,
         "cpm": new.cpm,
-        "difference_interval": np.percentile(differences, [2.5, 97.5]).tolist(),
+        "difference_interval": np.percentile(differences, _INTERVAL_PERCENTILES).tolist(),
     }
 
 
 def difference_in_words(paired: dict[str, Any]) -> str:
+    """One sentence from the result of `paired_difference`."""
     old = paired["other_cpm"]
     new = paired["cpm"]
-    (low, high) = paired["difference_interval"]
-    meaning = "better" if low > 0 else "worse" if high < 0 else "no difference is shown"
+    low, high = paired["difference_interval"]
+    if low > 0:
+        meaning = "better"
+    elif high < 0:
+        meaning = "worse"
+    else:
+        meaning = "no difference is shown"
     return f"CPM {old:.3f} to {new:.3f}, {new - old:+.3f} (95% interval {low:+.3f} to {high:+.3f}): {meaning}."

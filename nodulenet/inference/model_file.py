@@ -16,17 +16,22 @@ from nodulenet.base.files import StrPath, replacing
 from nodulenet.base.migration import card_from_format_1, weights_from_format_1
 from nodulenet.core.config import Calibration, InferenceConfig, ModelConfig, Settings
 from nodulenet.core.nodule_outputs import TYPE, Output
+from nodulenet.model.lobe_net import LobeNet
 from nodulenet.model.lung_net import LungNet
 from nodulenet.model.network import NoduleNet
 from nodulenet.pipeline.stages import Pipeline
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 BUNDLED = Path(__file__).parents[1] / "weights" / "bundled.safetensors"
 _KEY = "nodulenet"
+_LENGTH_BYTES = 8  # A safetensors file starts with its header's length, and then its JSON.
 _LUNGS = "lungs."
+_LOBES = "lobes."
 
 
 class ModelCard(Settings):
+    """All that a model file holds besides its weights."""
+
     format_version: int = FORMAT_VERSION
     package_version: str = __version__
     intended_use: str = NOTICE
@@ -37,33 +42,52 @@ class ModelCard(Settings):
     outputs: tuple[Output, ...] = (TYPE,)
     has_lung_net: bool = True
     lungs_credit: str = ""
+    has_lobe_net: bool = False
 
 
 @dataclass(frozen=True)
 class StoredModel:
+    """A model file's networks and card. Format 1 has no lung segmenter, and formats before 3 none for lobes."""
+
     network: NoduleNet
     lungs: LungNet | None
     card: ModelCard
     sha256: str
+    lobes: LobeNet | None = None
+    path: Path | None = None
 
     def pipeline(self) -> Pipeline:
+        """All its stages as one module, ready for inference."""
         card = self.card
         return Pipeline(self.network, self.lungs, card.model, card.inference, card.outputs, card.calibration)
 
 
 def weights_digest(weights: dict[str, torch.Tensor]) -> str:
+    """A checksum of the tensors' values, in the order of their names."""
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(weights[name].numpy().tobytes())
     return digest.hexdigest()
 
 
-def save_model(path: StrPath, network: NoduleNet, lungs: LungNet | None, card: ModelCard) -> None:
-    state = network.state_dict() | (lungs.state_dict(prefix=_LUNGS) if lungs else {})
+def save_model(
+    path: StrPath, network: NoduleNet, lungs: LungNet | None, card: ModelCard, lobes: LobeNet | None = None
+) -> None:
+    """Writes a model file in today's format, whole or not at all."""
+    state = network.state_dict()
+    if lungs:
+        state |= lungs.state_dict(prefix=_LUNGS)
+    if lobes:
+        state |= lobes.state_dict(prefix=_LOBES)
     weights = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
     # How a model was trained says nothing of what the machine that loads it has installed.
     portable = card.model.model_copy(update={"layer_norm": "fused", "recompute_segment": 0})
-    current = {"format_version": FORMAT_VERSION, "model": portable, "has_lung_net": lungs is not None}
+    current = {
+        "format_version": FORMAT_VERSION,
+        "model": portable,
+        "has_lung_net": lungs is not None,
+        "has_lobe_net": lobes is not None,
+    }
     content = card.model_copy(update=current).model_dump(mode="json") | {"weights_sha256": weights_digest(weights)}
     with replacing(path, durable=True) as partial:
         partial.write_bytes(safetensors.torch.save(weights, {_KEY: json.dumps(content)}))
@@ -77,8 +101,8 @@ def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
             return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         with open(path, "rb") as raw:
-            start = raw.read(9)
-        if len(start) < 9 or start[8:] == b"{":
+            start = raw.read(_LENGTH_BYTES + 1)
+        if start[_LENGTH_BYTES:] in (b"", b"{"):
             raise ModelError(f"{path}: the model file is damaged ({error}). Copy it again.") from error
         return {}, {}
 
@@ -111,11 +135,15 @@ def load_model(path: StrPath | None = None, layer_norm: str = "fused") -> Stored
         with torch.random.fork_rng([]):  # The first weights are thrown away; they must not move the caller's seed.
             network = NoduleNet(card.model, card.outputs)
             lungs = LungNet().eval() if card.has_lung_net else None
-        if lungs:
-            lungs.load_state_dict({name: weights.pop(_LUNGS + name) for name in lungs.state_dict()})
+            lobes = LobeNet().eval() if card.has_lobe_net else None
+        for prefix, segmenter in ((_LUNGS, lungs), (_LOBES, lobes)):
+            if segmenter:
+                segmenter.load_state_dict({name: weights.pop(prefix + name) for name in segmenter.state_dict()})
         network.load_state_dict(weights)
     except (ValueError, KeyError, TypeError, RuntimeError, pydantic.ValidationError) as error:
         raise ModelError(
             f"{path}: the model file is damaged ({' '.join(str(error).split())}). Copy it again."
         ) from error
-    return StoredModel(network.eval(), lungs, card, hashlib.sha256(path.read_bytes()).hexdigest())
+    return StoredModel(
+        network.eval(), lungs, card, hashlib.sha256(path.read_bytes()).hexdigest(), lobes, path.resolve()
+    )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,17 @@ from nodulenet.pipeline.resample import resample, resample_nearest
 from nodulenet.training.cached_case import ARRAY_TYPES, CachedCase
 
 CACHE_VERSION = 2
+KEY_CHARACTERS = 32
+
+_READ_BLOCK_BYTES = 1 << 22
+_HIGHEST_STORED_HU = np.iinfo(ARRAY_TYPES["hu"]).max
+_CUBIC_MM_PER_LITRE = 1e6
+_MOST_THREADS = 8
+
+
+class _Resampling(NamedTuple):
+    step: torch.Tensor  # [3]: the scan's voxels in one of the cache's
+    size: list[int]
 
 
 def _usual_folder() -> Path:
@@ -34,7 +45,7 @@ def _usual_folder() -> Path:
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:KEY_CHARACTERS]
 
 
 def _save(path: Path, array: np.ndarray) -> None:
@@ -44,6 +55,21 @@ def _save(path: Path, array: np.ndarray) -> None:
 
 def _annotation(stored: dict[str, Any]) -> Annotation:
     return Annotation(tuple(stored["center_mm"]), stored["diameter_mm"], stored["label"], stored["values"])
+
+
+def _file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(_READ_BLOCK_BYTES):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _cells_from_surface_inwards(searched: np.ndarray) -> np.ndarray:
+    """`[n, 3]`: the indices of the cells that are set."""
+    # Padded, so that the volume's own faces count as surface.
+    depths = ndimage.distance_transform_cdt(np.pad(searched, 1))[1:-1, 1:-1, 1:-1]
+    return np.argwhere(searched)[depths[searched].argsort(kind="stable")]
 
 
 class Cache:
@@ -56,50 +82,54 @@ class Cache:
 
     def contents(self, paths: list[Path]) -> list[str]:
         """Each file's digest. It is remembered by size and times, so that a start does not read 100 GB again."""
-        notes = []
+        digests = []
         for path in paths:
             state = path.stat()
             stamp = _digest(str(path.resolve()), state.st_size, state.st_mtime_ns, state.st_ctime_ns)
-            notes.append(self.folder / "digests" / stamp)
-            if not notes[-1].exists():
-                digest = hashlib.sha256()
-                with open(path, "rb") as file:
-                    while block := file.read(1 << 22):
-                        digest.update(block)
-                write_text(notes[-1], digest.hexdigest())
-        return [note.read_text() for note in notes]
+            note = self.folder / "digests" / stamp
+            if not note.exists():
+                write_text(note, _file_digest(path))
+            digests.append(note.read_text())
+        return digests
 
     def _voxels_folder(self, record: Record) -> Path:
         image = record.image
-        # One zip may hold several studies.
-        part = (image.study, sorted(str(each.member) for each in image.locations)) if isinstance(image, Case) else image
+        part: object
+        if isinstance(image, Case):  # One zip may hold several studies.
+            part = (image.study, sorted(str(each.member) for each in image.locations))
+        else:
+            part = image.seed
         return self.folder / _digest(CACHE_VERSION, self.spacing_mm, part, self.contents(record.image_files()))
 
-    def _steps(self, source: Grid) -> tuple[torch.Tensor, list[int]]:
+    def _resampling(self, source: Grid) -> _Resampling:
         axial = source.axial()
-        return self.spacing_mm / torch.tensor(axial.spacing).float(), list(axial.isotropic(self.spacing_mm).shape)
+        return _Resampling(
+            step=self.spacing_mm / torch.tensor(axial.spacing).float(),
+            size=list(axial.isotropic(self.spacing_mm).shape),
+        )
 
     @torch.no_grad()
     def _store_voxels(self, record: Record, folder: Path) -> None:
         scan = record.read_scan()
         axial = scan.axial()
-        (step, size) = self._steps(scan.grid)
+        step, size = self._resampling(scan.grid)
         hu = torch.from_numpy(np.ascontiguousarray(axial.hu))
-        _save(folder / "hu", resample(hu, torch.zeros(3), step, size).clamp_(AIR_HU, 32767).round_().numpy())
+        resampled = resample(hu, torch.zeros(3), step, size)
+        _save(folder / "hu", resampled.clamp_(AIR_HU, _HIGHEST_STORED_HU).round_().numpy())
 
         lungs = self.pipeline.lungs(hu, torch.tensor(axial.grid.spacing).float())
         cell_mm = self.pipeline.lungs.cell_mm
         cells = axial.grid.isotropic(cell_mm)
-        searched = self.pipeline.region(lungs).numpy()[tuple(map(slice, cells.shape))]
+        depth, height, width = cells.shape
+        searched = self.pipeline.region(lungs).numpy()[:depth, :height, :width]
         _save(folder / "near_lungs", ndimage.binary_dilation(searched, np.ones((3, 3, 3))))
-        depths = ndimage.distance_transform_cdt(np.pad(searched, 1))[1:-1, 1:-1, 1:-1][searched]
-        places = np.argwhere(searched)[depths.argsort(kind="stable")]
+        places = _cells_from_surface_inwards(searched)
         _save(folder / "places", np.minimum((places + 0.5) * cell_mm / self.spacing_mm, size))
         summary = {
             "source": scan.grid.as_lists(),
             "cells": cells.as_lists(),
             "has_lungs": bool(lungs.any()),
-            "searched_litres": len(places) * cell_mm**3 / 1e6,
+            "searched_litres": len(places) * cell_mm**3 / _CUBIC_MM_PER_LITRE,
         }
         write_json(folder / "summary.json", summary)
 
@@ -107,13 +137,18 @@ class Cache:
         if not (folder / "summary.json").exists():
             labels, drawing = record.read_drawing(source)
             axial = torch.from_numpy(source.to_axial(labels).astype(np.int32))
-            _save(folder / "labels", resample_nearest(axial, *self._steps(source)).numpy())
+            _save(folder / "labels", resample_nearest(axial, *self._resampling(source)).numpy())
             write_json(folder / "summary.json", asdict(drawing))
         stored = json.loads((folder / "summary.json").read_text())
-        instances, ignored = (tuple(map(_annotation, stored[kind])) for kind in ("instances", "ignored"))
-        return Drawing(instances, ignored, stored["whole"] and _annotation(stored["whole"]), stored["is_balls"])
+        return Drawing(
+            instances=tuple(map(_annotation, stored["instances"])),
+            ignored=tuple(map(_annotation, stored["ignored"])),
+            whole=_annotation(stored["whole"]) if stored["whole"] else None,
+            is_balls=stored["is_balls"],
+        )
 
     def case(self, record: Record) -> CachedCase:
+        """The record's case, with whatever the cache lacks of it stored first."""
         voxels = self._voxels_folder(record)
         drawn = None
         drawing = None
@@ -121,8 +156,8 @@ class Cache:
             self._store_voxels(record, voxels)
         summary = json.loads((voxels / "summary.json").read_text())
         source = Grid.of_lists(*summary["source"])
-        if record.is_drawn:
-            drawn = voxels / _digest(record.instances, record.min_readers, self.contents(record.drawing_files()))
+        if record.outlines is not None:
+            drawn = voxels / _digest(*record.drawing_settings(), self.contents(record.drawing_files()))
             drawing = self._drawing(record, source, drawn)
         return CachedCase(
             id=record.id,
@@ -156,7 +191,7 @@ class Cache:
             finally:
                 advance()
 
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
             results = list(pool.map(prepare, records))
         cases = {result.id: result for result in results if isinstance(result, CachedCase)}
         return cases, [result for result in results if isinstance(result, str)]

@@ -14,8 +14,12 @@ from nodulenet.io.marks import Annotation
 ARRAY_TYPES = {"hu": "<i2", "labels": "<u2", "places": "<i2", "near_lungs": "?"}
 Region = tuple[slice, ...]
 
+_OPEN_ARRAYS = 128
+_PLACE_BYTES = 3 * np.dtype(ARRAY_TYPES["places"]).itemsize
+_REJECTED_MARGIN_MM = 3
 
-@lru_cache(maxsize=128)
+
+@lru_cache(maxsize=_OPEN_ARRAYS)
 def _mapped(path: Path, shape: tuple[int, ...]) -> np.ndarray:
     """Kept open, since whole chests are cut from again and again, and the first touch of a page is slow."""
     try:
@@ -42,10 +46,12 @@ class CachedCase:
 
     @property
     def nodules(self) -> tuple[Annotation, ...]:
+        """The findings to learn and to find."""
         return self.marks.nodules
 
     @property
     def ignored(self) -> tuple[Annotation, ...]:
+        """The findings that count as neither true nor false."""
         return self.marks.ignored
 
     @property
@@ -54,21 +60,26 @@ class CachedCase:
         return self.has_lungs and not self.partly_labelled
 
     def hu(self, region: Region | None = None) -> np.ndarray:
+        """`[D, H, W]` in Hounsfield units, of a region or of the whole volume."""
         return self._read(self.voxels / "hu", region)
 
     def labels(self, region: Region | None = None) -> np.ndarray:
+        """`[D, H, W]`: each voxel's instance label, or 0. The case must have a drawing."""
         assert self.drawing is not None
         return self.marks.relabelled(self._read(self.drawing / "labels", region))
 
     def _read(self, path: Path, region: Region | None) -> np.ndarray:
-        return np.array(_mapped(path, self.grid.shape)[region or ()])
+        volume = _mapped(path, self.grid.shape)
+        return np.array(volume if region is None else volume[region])
 
     def place(self, rng: np.random.Generator, towards_surface: bool = False) -> np.ndarray:
         """A random voxel of the lungs, or of anywhere in a crop. Places are stored from the surface inwards."""
         path = self.voxels / "places"
-        row_bytes = 6
-        index = int(rng.random() ** (2 if towards_surface else 1) * (path.stat().st_size // row_bytes))
-        return np.fromfile(path, ARRAY_TYPES["places"], 3, offset=index * row_bytes).astype(float)
+        position = rng.random()
+        if towards_surface:
+            position = position**2
+        index = int(position * (path.stat().st_size // _PLACE_BYTES))
+        return np.fromfile(path, ARRAY_TYPES["places"], count=3, offset=index * _PLACE_BYTES).astype(float)
 
     def is_unlabelled(self, voxels: np.ndarray) -> np.ndarray:
         """Whether each of `voxels[n, 3]` may lie in a nodule that nobody listed."""
@@ -79,5 +90,5 @@ class CachedCase:
         cells = self.cells.to_voxels(points).astype(int).clip(0, np.subtract(self.cells.shape, 1))
         unlabelled = near_lungs[tuple(cells.T)]
         for mark in self.rejected:
-            unlabelled &= np.linalg.norm(points - mark.center_mm, axis=1) > mark.diameter_mm / 2 + 3
+            unlabelled &= np.linalg.norm(points - mark.center_mm, axis=1) > mark.diameter_mm / 2 + _REJECTED_MARGIN_MM
         return unlabelled

@@ -12,30 +12,40 @@ from nodulenet.training.cached_case import CachedCase
 FEWEST_CHESTS = 3
 FEWEST_NODULES = 20
 
+_LOWEST_SCORE = 1e-12
+_HIGHEST_SCORE = 1 - 1e-7
+_SLOPE_LIMITS = (0.1, 10)
+_INTERCEPT_PULL = 0.02  # against 1 for the slope
+
 
 def _logits(scores: np.ndarray) -> np.ndarray:
-    return logit(np.clip(scores, 1e-12, 1 - 1e-7))
+    return logit(np.clip(scores, _LOWEST_SCORE, _HIGHEST_SCORE))
 
 
 def _fit(true: np.ndarray, true_weight: float, false: np.ndarray) -> tuple[float, float]:
     """Platt scaling. A weak pull towards no change keeps a small or perfectly separated set from running away."""
 
     def cost(line: np.ndarray) -> float:
-        missed = np.logaddexp(0, -(line[0] * true + line[1]))
-        raised = np.logaddexp(0, line[0] * false + line[1])
-        return true_weight * missed.sum() + raised.sum() + (line[0] - 1) ** 2 + 0.02 * line[1] ** 2
+        slope, intercept = line
+        missed = np.logaddexp(0, -(slope * true + intercept))
+        raised = np.logaddexp(0, slope * false + intercept)
+        return true_weight * missed.sum() + raised.sum() + (slope - 1) ** 2 + _INTERCEPT_PULL * intercept**2
 
-    slope, intercept = minimize(cost, [1.0, 0.0], bounds=[(0.1, 10), (None, None)]).x
+    no_change = [1.0, 0.0]
+    slope, intercept = minimize(cost, no_change, bounds=[_SLOPE_LIMITS, (None, None)]).x
     return float(slope), float(intercept)
 
 
 def has_masks(cases: list[CachedCase]) -> bool:
+    """Whether any nodule has an outline to learn from."""
     return any(nodule.label is not None for case in cases for nodule in case.nodules)
 
 
 def can_calibrate(froc: Froc) -> bool:
+    """Whether the curve rests on enough whole scans and nodules for its thresholds to mean something."""
     nodules = sum(len(outcome.nodule_scores) for outcome in froc.outcomes)
-    return sum(outcome.is_whole for outcome in froc.outcomes) >= FEWEST_CHESTS and nodules >= FEWEST_NODULES
+    chests = sum(outcome.is_whole for outcome in froc.outcomes)
+    return chests >= FEWEST_CHESTS and nodules >= FEWEST_NODULES
 
 
 def calibration_for(
@@ -55,8 +65,10 @@ def _fitted(froc: Froc, false_positives: float) -> Calibration:
     """False marks come from whole scans. Nodules in crops count too, but only to the weight of those in whole scans."""
     whole = [outcome for outcome in froc.outcomes if outcome.is_whole] or froc.outcomes
     nodules = np.concatenate([outcome.nodule_scores for outcome in froc.outcomes])
-    false = np.sort(_logits(np.concatenate([outcome.false_scores for outcome in whole])))[::-1]
-    true_weight = max(sum(len(outcome.nodule_scores) for outcome in whole), 1) / max(len(nodules), 1)
+    false_scores = np.concatenate([outcome.false_scores for outcome in whole])
+    false = np.sort(_logits(false_scores))[::-1]
+    nodules_in_whole = sum(len(outcome.nodule_scores) for outcome in whole)
+    true_weight = max(nodules_in_whole, 1) / max(len(nodules), 1)
     slope, intercept = _fit(_logits(nodules[nodules > MISSED]), true_weight, false)
 
     # Halfway between the last false mark that a rate allows and the first that it does not.
@@ -73,5 +85,7 @@ def _fitted(froc: Froc, false_positives: float) -> Calibration:
 
 
 def calibrated(marks: list[Prediction], calibration: Calibration) -> list[Prediction]:
-    scores = expit(calibration.slope * _logits(np.array([mark.probability for mark in marks])) + calibration.intercept)
+    """The same marks, with their raw scores turned into probabilities."""
+    logits = _logits(np.array([mark.probability for mark in marks]))
+    scores = expit(calibration.slope * logits + calibration.intercept)
     return [Prediction(mark.center_mm, score) for mark, score in zip(marks, scores.tolist())]

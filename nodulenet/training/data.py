@@ -11,23 +11,29 @@ from nodulenet.base.errors import DataError, UsageError, listing
 from nodulenet.core.config import Config, DataConfig
 from nodulenet.core.nodule_outputs import Output
 from nodulenet.datasets import Dataset, Record
-from nodulenet.datasets.records import ALWAYS_TRAINED
-from nodulenet.training.cache import Cache
+from nodulenet.datasets.records import ALWAYS_TRAINED, MaskFile, PhantomSeed
+from nodulenet.io.marks import Annotation
+from nodulenet.training.cache import KEY_CHARACTERS, Cache
 from nodulenet.training.cached_case import CachedCase
 from nodulenet.training.labels import label_of
 
+_MOST_PROBLEMS_SHOWN = 30
+_FORMAT_1_CACHE_VERSION = 1
 # Format 1 hashed the way that this prints.
 _Format1Mark = make_dataclass("Annotation", ["center_mm", "diameter_mm", "label", "type"])
 
 
 @dataclass(frozen=True)
 class TrainingData:
+    """The cached cases of a run, checked and split."""
+
     train: list[CachedCase]
     validation: list[CachedCase]
     notes: list[str]
     format_1_digest: str  # by which a checkpoint of that format knows its data
 
     def report(self) -> list[str]:
+        """Lines that describe both sides of the split, then the notes."""
         return [_describe("Training", self.train), _describe("Validation", self.validation), *self.notes]
 
     def digest(self, outputs: Sequence[Output]) -> str:
@@ -41,24 +47,29 @@ def _digest(content: object) -> str:
 
 def _content(case: CachedCase, outputs: Sequence[Output]) -> list[object]:
     """Spelt out, so that a new field of some class cannot stop a stored run from resuming."""
-    marks = [
-        [
-            (mark.center_mm, mark.diameter_mm, mark.label, [label_of(mark, each.name) for each in outputs])
-            for mark in kind
-        ]
-        for kind in (case.nodules, case.ignored, case.rejected)
-    ]
-    return [case.voxels.name, case.drawing and case.drawing.name, case.partly_labelled, marks]
+    marks = [[_mark_content(mark, outputs) for mark in kind] for kind in (case.nodules, case.ignored, case.rejected)]
+    drawing = case.drawing.name if case.drawing else None
+    return [case.voxels.name, drawing, case.partly_labelled, marks]
+
+
+def _mark_content(mark: Annotation, outputs: Sequence[Output]) -> tuple[object, ...]:
+    labels = [label_of(mark, output.name) for output in outputs]
+    return (mark.center_mm, mark.diameter_mm, mark.label, labels)
+
+
+def _format_1_marks(marks: tuple[Annotation, ...] | None) -> tuple[object, ...] | None:
+    if marks is None:
+        return None
+    return tuple(_Format1Mark(mark.center_mm, mark.diameter_mm, mark.label, mark.type) for mark in marks)
 
 
 def _format_1_key(record: Record, cache: Cache) -> str:
-    nodules, ignored = (
-        marks and tuple(_Format1Mark(mark.center_mm, mark.diameter_mm, mark.label, mark.type) for mark in marks)
-        for marks in (record.nodules, record.ignored)
-    )
-    seed = record.image if isinstance(record.image, int) else None
-    settings = (1, cache.spacing_mm, seed, nodules, ignored, record.instances, record.min_readers)
-    return _digest((settings, cache.contents(record.image_files() + record.drawing_files())))[:32]
+    seed = record.image.seed if isinstance(record.image, PhantomSeed) else None
+    nodules = _format_1_marks(record.nodules)
+    ignored = _format_1_marks(record.ignored)
+    settings = (_FORMAT_1_CACHE_VERSION, cache.spacing_mm, seed, nodules, ignored, *record.drawing_settings())
+    contents = cache.contents(record.image_files() + record.drawing_files())
+    return _digest((settings, contents))[:KEY_CHARACTERS]
 
 
 def _describe(name: str, cases: list[CachedCase]) -> str:
@@ -66,9 +77,10 @@ def _describe(name: str, cases: list[CachedCase]) -> str:
     sizes = [nodule.diameter_mm for nodule in nodules] or [0]
     chests = sum(case.has_lungs for case in cases)
     clear = sum(not case.nodules for case in cases)
-    partly = f", {count} partly labelled" if (count := sum(case.partly_labelled for case in cases)) else ""
-    masked = sum(n.label is not None for n in nodules)
-    typed = sum(n.type is not None for n in nodules)
+    partly_labelled = sum(case.partly_labelled for case in cases)
+    partly = f", {partly_labelled} partly labelled" if partly_labelled else ""
+    masked = sum(nodule.label is not None for nodule in nodules)
+    typed = sum(nodule.type is not None for nodule in nodules)
     return (
         f"{name}: {len(cases)} cases ({chests} whole chests, {clear} without a nodule{partly}); "
         f"{len(nodules)} nodules of {min(sizes):.1f} to {max(sizes):.1f} mm (median {np.median(sizes):.1f}), "
@@ -91,6 +103,7 @@ def folds_of(records: list[Record], config: DataConfig) -> dict[str, int]:
 
 
 def validation_folds(folds: dict[str, int]) -> list[int]:
+    """The folds that can be held out, in order, given each case's fold."""
     return sorted(set(folds.values()) - {ALWAYS_TRAINED})
 
 
@@ -104,53 +117,83 @@ def _split(records: list[Record], config: DataConfig) -> tuple[list[Record], lis
         if folds and chosen not in validation_folds(folds):
             raise UsageError(f"data.fold is {chosen}, and the data's folds are {validation_folds(folds)}.")
         held_out = {name for name, fold in folds.items() if fold == chosen}
-    return [r for r in records if r.id not in held_out], [r for r in records if r.id in held_out]
+    train = [record for record in records if record.id not in held_out]
+    validation = [record for record in records if record.id in held_out]
+    return train, validation
 
 
-def _off_their_masks(records: list[Record], cases: dict[str, CachedCase]) -> tuple[list[str], bool]:
-    """A message if listed nodules lie on nothing in their mask, and whether most do, as in another frame."""
-    masked = [cases[record.id] for record in records if record.mask and record.nodules and record.id in cases]
-    off = [case.id for case in masked for nodule in case.nodules if nodule.label is None]
-    message = (
-        f"These cases list a nodule that is not in their mask: {listing(sorted(set(off)))}. Positions must be LPS."
-    )
-    return [message] if off else [], 2 * len(off) > sum(len(case.nodules) for case in masked)
+def _split_problems(records: list[Record], train: list[Record], validation: list[Record]) -> list[str]:
+    problems = []
+    if twice := [name for name, count in Counter(record.id for record in records).items() if count > 1]:
+        problems.append(f"These ids stand for more than one case: {listing(twice)}.")
+    unfolded = [record.id for record in train + validation if record.fold is None]
+    if 0 < len(unfolded) < len(train + validation):
+        problems.append(f"Other cases have a fold, and these have none: {listing(unfolded)}.")
+    test = [record for record in records if record.split == "test"]
+    if both := sorted(set(map(_patient, train)) & set(map(_patient, validation + test))):
+        problems.append(f"These patients are on both sides of the split: {listing(both)}.")
+    if not train or not validation:
+        problems.append(f"The split leaves {len(train)} cases to train on and {len(validation)} to validate on.")
+    return problems
+
+
+def _has_something_to_teach(case: CachedCase, config: Config) -> bool:
+    """A trained model can also learn from a chest without nodules."""
+    return bool(case.nodules) or (bool(config.train.init_from) and case.has_lungs)
+
+
+def _listed_and_masked(records: list[Record], cases: dict[str, CachedCase]) -> list[CachedCase]:
+    """The cases that have both a mask and a table of nodules."""
+    both = [record for record in records if isinstance(record.outlines, MaskFile) and record.nodules]
+    return [cases[record.id] for record in both if record.id in cases]
+
+
+def _with_dropped_balls(records: list[Record], cases: dict[str, CachedCase]) -> list[CachedCase]:
+    """The cases whose masks were taken to give only centres and sizes."""
+    allowed = [cases[record.id] for record in records if record.drops_balls and record.id in cases]
+    return [case for case in allowed if any(nodule.label is None for nodule in case.nodules)]
+
+
+def _unusable(config: DataConfig, problems: list[str]) -> DataError:
+    shown = problems[:_MOST_PROBLEMS_SHOWN]
+    if len(problems) > len(shown):
+        shown.append(f"And {len(problems) - len(shown)} more.")
+    lines = "\n".join(f"- {problem}" for problem in shown)
+    return DataError(f"{config.root or 'phantoms'}: the data cannot be used as it is.\n{lines}")
 
 
 def prepare_data(config: Config, dataset: Dataset, advance: Callable[[], None] = lambda: None) -> TrainingData:
     """Fills the cache, and raises one error that names everything wrong with the data."""
     train, validation = _split(dataset.records, config.data)
-    test = [record for record in dataset.records if record.split == "test"]
     cache = Cache(config.data.cache, config.model.spacing_mm)
-    cases, problems = cache.cases(train + validation, advance)
-    problems = dataset.problems + problems
+    cases, case_problems = cache.cases(train + validation, advance)
+    problems = dataset.problems + case_problems + _split_problems(dataset.records, train, validation)
     notes = list(dataset.notes)
-    if twice := [name for name, count in Counter(record.id for record in dataset.records).items() if count > 1]:
-        problems.append(f"These ids stand for more than one case: {listing(twice)}.")
-    unfolded = [record.id for record in train + validation if record.fold is None]
-    if 0 < len(unfolded) < len(train + validation):
-        problems.append(f"Other cases have a fold, and these have none: {listing(unfolded)}.")
-    if both := sorted(set(map(_patient, train)) & set(map(_patient, validation + test))):
-        problems.append(f"These patients are on both sides of the split: {listing(both)}.")
-    if not train or not validation:
-        problems.append(f"The split leaves {len(train)} cases to train on and {len(validation)} to validate on.")
-    elif not problems and not any(
-        cases[r.id].nodules or (config.train.init_from and cases[r.id].has_lungs) for r in train
-    ):
+    if not problems and not any(_has_something_to_teach(cases[record.id], config) for record in train):
         problems.append("No training case has a nodule.")
-    off_mask, is_usual = _off_their_masks(train + validation, cases)
-    (problems if is_usual else notes).extend(off_mask)
-    balls = [
-        r.id for r in train if r.drops_balls and r.id in cases and any(n.label is None for n in cases[r.id].nodules)
-    ]
-    if balls:
+
+    masked = _listed_and_masked(train + validation, cases)
+    if off := [case.id for case in masked for nodule in case.nodules if nodule.label is None]:
+        message = (
+            f"These cases list a nodule that is not in their mask: {listing(sorted(set(off)))}. Positions must be LPS."
+        )
+        # A few are slips. If most are off, the table is in another frame.
+        if len(off) > sum(len(case.nodules) for case in masked) / 2:
+            problems.append(message)
+        else:
+            notes.append(message)
+    if balls := _with_dropped_balls(train, cases):
         notes.append(
             f"The labels of {len(balls)} training cases are perfect spheres, so they teach places and sizes, and no "
             "outlines. Set data.ball_masks=true if they are true masks."
         )
     if problems:
-        shown = problems[:30] + ([f"And {len(problems) - 30} more."] if len(problems) > 30 else [])
-        source = config.data.root or "phantoms"
-        raise DataError(f"{source}: the data cannot be used as it is.\n" + "\n".join(f"- {p}" for p in shown))
-    digest = _digest([[_format_1_key(record, cache) for record in records] for records in (train, validation)])
-    return TrainingData([cases[r.id] for r in train], [cases[r.id] for r in validation], notes, digest)
+        raise _unusable(config.data, problems)
+
+    format_1_keys = [[_format_1_key(record, cache) for record in records] for records in (train, validation)]
+    return TrainingData(
+        train=[cases[record.id] for record in train],
+        validation=[cases[record.id] for record in validation],
+        notes=notes,
+        format_1_digest=_digest(format_1_keys),
+    )

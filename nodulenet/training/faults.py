@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,15 +12,18 @@ from nodulenet.base.errors import UsageError
 from nodulenet.ops import debug_fn
 
 
+def _tapped(name: str, rank: int, module: nn.Module, inputs: Any, output: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: debug_fn(tensor, rank, name), output)
+
+
 def tap_modules(network: nn.Module, names: tuple[str, ...], rank: int) -> None:
+    """Makes `rank` print the gradient at the output of each named module; every rank, if it is negative."""
     modules = dict(network.named_modules())
     for name in names:
         if name not in modules:
-            nearest = difflib.get_close_matches(name, modules, 1, 0)[0]
+            nearest = difflib.get_close_matches(name, modules, n=1, cutoff=0)[0]
             raise UsageError(f"train.tap: the network has no module '{name}'; did you mean '{nearest}'?")
-        modules[name].register_forward_hook(
-            lambda module, inputs, output, name=name: tree_map_only(Tensor, lambda x: debug_fn(x, rank, name), output)
-        )
+        modules[name].register_forward_hook(partial(_tapped, name, rank))
 
 
 def _is_finite(values: Any) -> bool:
@@ -31,13 +35,16 @@ def first_fault(network: nn.Module, loss: Callable[[], Tensor]) -> str | None:
     faults = []
 
     def watch(name: str, module: nn.Module) -> Any:
+        def check_gradient(gradient: Tensor) -> None:
+            if not _is_finite(gradient):
+                faults.append(f"the gradient at {name}")
+
         def check(module: nn.Module, inputs: Any, output: Any) -> None:
             if not _is_finite(output):
-                faults.append(f"the {'output' if _is_finite(inputs) else 'input'} of {name}")
+                side = "output" if _is_finite(inputs) else "input"
+                faults.append(f"the {side} of {name}")
             if isinstance(output, Tensor) and output.requires_grad:
-                output.register_hook(
-                    lambda grad: None if _is_finite(grad) else faults.append(f"the gradient at {name}")
-                )
+                output.register_hook(check_gradient)
 
         return module.register_forward_hook(check)
 

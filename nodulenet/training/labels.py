@@ -29,6 +29,7 @@ _INNER_NAMES = (
 
 
 def label_of(nodule: Annotation, name: str) -> Value | None:
+    """The nodule's value in the column `name`, or None if it has none."""
     return nodule.values.get(plain_name(name))
 
 
@@ -48,10 +49,16 @@ def _from_labels(name: str, labels: list[Value]) -> Output:
     return Output(name=name, kind="number", mean=float(np.mean(numbers)), spread=float(np.std(numbers)))
 
 
+def _taken_names() -> set[str]:
+    """What results and the pipeline already call something else."""
+    names = [field.name for field in fields(Nodule)]
+    names += [*POSITION_COLUMNS, *_INNER_NAMES]
+    return {plain_name(name) for name in names} - set(BUILT_IN)
+
+
 def declare_outputs(names: Sequence[str], nodules: list[Annotation], inherited: Sequence[Output]) -> tuple[Output, ...]:
     """An output that the data cannot teach is kept if the starting model has it; a built-in one is else left out."""
-    taken = {plain_name(name) for name in (*(field.name for field in fields(Nodule)), *POSITION_COLUMNS)}
-    taken = (taken | set(map(plain_name, _INNER_NAMES))) - set(BUILT_IN)
+    taken = _taken_names()
     known = {output.name: output for output in inherited}
     outputs = [TYPE]
     for name in dict.fromkeys(name for name in names if name != TYPE.name):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +15,11 @@ from torch.utils.data import DataLoader
 from nodulenet.base.errors import NoduleNetError, UsageError
 from nodulenet.base.ranks import Ranks
 from nodulenet.base.terminal import progress_bar, say
-from nodulenet.core.config import Calibration, Config
+from nodulenet.core.config import Calibration, Config, TrainConfig
 from nodulenet.core.nodule_outputs import Output
 from nodulenet.evaluation.froc import RATES, Froc
-from nodulenet.inference.model_file import ModelCard, load_model, save_model
-from nodulenet.io.marks import read_predictions
+from nodulenet.inference.model_file import ModelCard, StoredModel, load_model, save_model
+from nodulenet.io.marks import Prediction, read_predictions
 from nodulenet.model.network import NoduleNet
 from nodulenet.pipeline.stages import Pipeline
 from nodulenet.pipeline.windows import full_window
@@ -31,15 +31,22 @@ from nodulenet.training.labels import declare_outputs
 from nodulenet.training.objective import Objective
 from nodulenet.training.optimisation import Optimisation
 from nodulenet.training.patch_batch import PatchBatch
+from nodulenet.training.pool import EMPTY_POOL
 from nodulenet.training.run_folder import RunFolder
-from nodulenet.training.sampling import EMPTY_POOL, PatchSampler
+from nodulenet.training.sampling import PatchSampler
 from nodulenet.training.search import mine, predict_cases
 from nodulenet.training.starting_point import starting_model, take_weights
 from nodulenet.training.validation import caveats, froc_of, old_against_new
 
+# Mining searches more widely than prediction does.
+_MINING_FLOOR_FACTOR = 0.8
+_MINING_CANDIDATES = 400
+
 
 @dataclass
 class State:
+    """How far a run has come. A checkpoint stores these fields by name."""
+
     data_digest: str
     step: int = 0
     best_cpm: float = -1.0
@@ -48,7 +55,41 @@ class State:
     pool: Tensor = field(default_factory=EMPTY_POOL.clone)
 
 
+class _Origin(NamedTuple):
+    """What a run settles when it begins, and keeps when it is resumed."""
+
+    outputs: tuple[Output, ...]
+    start_calibration: Calibration | None
+    credit: str  # the starting model's
+
+
+def _stored_origin(checkpoint: dict[str, Any]) -> _Origin:
+    calibration = checkpoint.get("start_calibration")
+    return _Origin(
+        outputs=tuple(Output(**output) for output in checkpoint["outputs"]),
+        start_calibration=Calibration(**calibration) if calibration else None,
+        credit=checkpoint.get("credit", ""),
+    )
+
+
+def _new_origin(config: Config, data: TrainingData, start: StoredModel | None) -> _Origin:
+    nodules = [nodule for case in data.train for nodule in case.nodules]
+    if start is None:
+        return _Origin(declare_outputs(config.model.outputs, nodules, ()), start_calibration=None, credit="")
+    outputs = declare_outputs(config.model.outputs, nodules, start.card.outputs)
+    return _Origin(outputs, start.card.calibration, start.card.credit)
+
+
+def _total_steps(train: TrainConfig, nodules: int, ranks: Ranks) -> int:
+    if not train.epochs:
+        return train.steps
+    nodules_a_step = max(train.nodule_share * train.batch_size * train.accumulate * ranks.count, 1)
+    return math.ceil(train.epochs * nodules / nodules_a_step)
+
+
 class Trainer:
+    """One run on one rank, from its start or from a checkpoint."""
+
     def __init__(
         self, config: Config, data: TrainingData, checkpoint: dict[str, Any] | None, folder: RunFolder, ranks: Ranks
     ) -> None:
@@ -57,17 +98,12 @@ class Trainer:
         self.folder = folder
         self.ranks = ranks
         start = None if checkpoint else starting_model(config)
-        if checkpoint:
-            self.outputs = tuple(Output(**output) for output in checkpoint["outputs"])
-        else:
-            nodules = [nodule for case in data.train for nodule in case.nodules]
-            self.outputs = declare_outputs(config.model.outputs, nodules, start.card.outputs if start else ())
+        origin = _stored_origin(checkpoint) if checkpoint else _new_origin(config, data, start)
+        self.outputs = origin.outputs
+        self.start_calibration = origin.start_calibration
+        self.credit = origin.credit
         torch.manual_seed(config.seed)
         network = NoduleNet(config.model, self.outputs)
-        self.start_calibration = start.card.calibration if start else None
-        if checkpoint and checkpoint.get("start_calibration"):
-            self.start_calibration = Calibration(**checkpoint["start_calibration"])
-        self.credit = checkpoint.get("credit", "") if checkpoint else start.card.credit if start else ""
         if start:
             take_weights(network, self.outputs, start, config)
         # More context than training ever showed would be new to the heads.
@@ -78,10 +114,7 @@ class Trainer:
         self.lungs_credit = bundled.card.lungs_credit
         train = config.train
         sampler = PatchSampler(data.train, config)
-        nodules_a_step = max(train.nodule_share * train.batch_size * train.accumulate * ranks.count, 1)
-        self.total_steps = (
-            math.ceil(train.epochs * len(sampler.nodules) / nodules_a_step) if train.epochs else train.steps
-        )
+        self.total_steps = _total_steps(train, len(sampler.nodules), ranks)
         shares = [sampler.class_shares(output) for output in self.outputs]
         self.objective = Objective(network, config, self.outputs, shares).to(ranks.device)
         self.optimisation = Optimisation(self.objective, train, self.total_steps, ranks)
@@ -102,6 +135,7 @@ class Trainer:
             part.load_state_dict(checkpoint[name])
 
     def run(self) -> None:
+        """Trains to the last step, and logs, mines, validates and checkpoints on the way."""
         train = self.config.train
         state = self.state
         if state.step == 0:  # From here on there is always a checkpoint, so a missing one is never a fresh start.
@@ -171,17 +205,20 @@ class Trainer:
             yield batches, time.perf_counter() - started
 
     def _seed_step(self) -> None:
-        torch.manual_seed(
-            int(np.random.SeedSequence([self.config.seed, self.state.step, self.ranks.rank]).generate_state(1)[0])
-        )
+        sequence = np.random.SeedSequence([self.config.seed, self.state.step, self.ranks.rank])
+        (seed,) = sequence.generate_state(1)
+        torch.manual_seed(int(seed))
 
     def _step(self, batches: list[PatchBatch], waited: float) -> None:
         state = self.state
         started = time.perf_counter()
         self._seed_step()
         values = self.optimisation.step(batches, state.step)
-        state.skipped += values is None
-        state.skipped_in_a_row = state.skipped_in_a_row + 1 if values is None else 0
+        if values is None:
+            state.skipped += 1
+            state.skipped_in_a_row += 1
+        else:
+            state.skipped_in_a_row = 0
         if state.skipped_in_a_row >= self.config.train.max_bad_steps:
             self._stop_at_fault(batches)
         seconds = time.perf_counter() - started + waited
@@ -191,9 +228,8 @@ class Trainer:
     def _stop_at_fault(self, batches: list[PatchBatch]) -> None:
         def loss() -> Tensor:
             losses = [self.optimisation.losses(batch, self.state.step, self.objective) for batch in batches]
-            return self.optimisation.scaler.scale(
-                torch.stack([part for parts in losses for part in parts.values()]).sum()
-            )
+            total = torch.stack([part for parts in losses for part in parts.values()]).sum()
+            return self.optimisation.scaler.scale(total)
 
         self._seed_step()
         self.objective.zero_grad()
@@ -208,32 +244,32 @@ class Trainer:
         self._since_log = []
         names = dict.fromkeys(name for record in records for name in record)
         values = {name: float(np.mean([record[name] for record in records if name in record])) for name in names}
-        values |= {"learning_rate": self.optimisation.learning_rate(self.state.step - 1), "skipped": self.state.skipped}
-        self.ranks.on_first(lambda: self.folder.log(self.state.step, values | {"mined": len(self.state.pool)}))
+        values["learning_rate"] = self.optimisation.learning_rate(self.state.step - 1)
+        values["skipped"] = self.state.skipped
+        values["mined"] = len(self.state.pool)
+        self.ranks.on_first(lambda: self.folder.log(self.state.step, values))
 
     def _shared_average(self) -> NoduleNet:
         """Rank 0's weight average: each rank's BatchNorm statistics are its own."""
         average = self.optimisation.average
-        for buffer in average.buffers() if self.ranks.count > 1 else ():
-            torch.distributed.broadcast(buffer, 0)
+        if self.ranks.count > 1:
+            for buffer in average.buffers():
+                torch.distributed.broadcast(buffer, src=0)
         return average
 
     def _pipeline(self, network: NoduleNet, **changes: float) -> Pipeline:
         """With uncalibrated scores."""
         inference = self.inference.model_copy(update=changes)
-        calibration = Calibration(
-            has_masks=has_masks(self.data.train) or bool(self.start_calibration and self.start_calibration.has_masks)
-        )
-        return Pipeline(network, self.lungs, self.config.model, inference, self.outputs, calibration).to(
-            self.ranks.device
-        )
+        start_has_masks = self.start_calibration is not None and self.start_calibration.has_masks
+        calibration = Calibration(has_masks=has_masks(self.data.train) or start_has_masks)
+        pipeline = Pipeline(network, self.lungs, self.config.model, inference, self.outputs, calibration)
+        return pipeline.to(self.ranks.device)
 
     def _mine(self) -> None:
         config = self.config
         state = self.state
-        wide = self._pipeline(
-            self._shared_average(), screening_floor=config.inference.screening_floor * 0.8, max_candidates=400
-        )
+        floor = config.inference.screening_floor * _MINING_FLOOR_FACTOR
+        wide = self._pipeline(self._shared_average(), screening_floor=floor, max_candidates=_MINING_CANDIDATES)
         state.pool = mine(wide, self.data.train, state.pool, config, state.step, self.ranks)
 
     def _validate(self) -> None:
@@ -254,29 +290,38 @@ class Trainer:
             }
             self.folder.log(state.step, {"validation/cpm": froc.cpm, **curve})
             if is_best or config.train.keep == "last":
-                fitted = calibration_for(
-                    froc, self.data.train, self.start_calibration, self.config.train.false_positives
-                )
-                card = ModelCard(
-                    credit=config.credit if self.credit in config.credit else f"{config.credit} {self.credit}".strip(),
-                    lungs_credit=self.lungs_credit,
-                    model=config.model,
-                    inference=self.inference,
-                    calibration=fitted,
-                    outputs=self.outputs,
-                )
-                save_model(self.folder.model, average, self.lungs, card)
-                write_marks(
-                    self.folder.validation, {case.id: calibrated(found, fitted) for case, found in zip(cases, marks)}
-                )
+                self._save_model(average, froc, marks)
 
         self.ranks.on_first(record)
         if is_best:
             self._checkpoint("best")
 
+    def _full_credit(self) -> str:
+        """The config's credit, with the starting model's unless it is already there."""
+        own = self.config.credit
+        return own if self.credit in own else f"{own} {self.credit}".strip()
+
+    def _save_model(self, network: NoduleNet, froc: Froc, marks: list[list[Prediction]]) -> None:
+        """Writes the calibrated model, and its marks on the validation cases."""
+        fitted = calibration_for(froc, self.data.train, self.start_calibration, self.config.train.false_positives)
+        card = ModelCard(
+            credit=self._full_credit(),
+            lungs_credit=self.lungs_credit,
+            model=self.config.model,
+            inference=self.inference,
+            calibration=fitted,
+            outputs=self.outputs,
+        )
+        save_model(self.folder.model, network, self.lungs, card)
+        by_case = {case.id: calibrated(found, fitted) for case, found in zip(self.data.validation, marks)}
+        write_marks(self.folder.validation, by_case)
+
     def _checkpoint(self, name: str) -> None:
-        parts = {key: part.state_dict() for key, part in self.optimisation.parts().items()}
-        content = {"state": asdict(self.state), "outputs": [output.model_dump() for output in self.outputs], **parts}
-        start = self.start_calibration
-        content |= {"start_calibration": start and start.model_dump(), "credit": self.credit}
+        content = {
+            "state": asdict(self.state),
+            "outputs": [output.model_dump() for output in self.outputs],
+            **{key: part.state_dict() for key, part in self.optimisation.parts().items()},
+            "start_calibration": self.start_calibration.model_dump() if self.start_calibration else None,
+            "credit": self.credit,
+        }
         self.ranks.on_first(lambda: self.folder.save_checkpoint(name, content))

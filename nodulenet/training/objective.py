@@ -1,6 +1,7 @@
 """The losses of all heads on one batch."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,10 +17,39 @@ from nodulenet.pipeline.windows import largest_unzoomed
 from nodulenet.training.patch_batch import PatchBatch
 from nodulenet.training.targets import CellTargets, cell_targets, jittered
 
+# Weights in the total, beside 1 for screening's and the mask's losses.
+_BOX_WEIGHT = 0.5
+_ROI_WEIGHT = 2
+_OUTPUT_WEIGHT = 0.3
+# Weights in the mask's loss, beside 1 for Dice.
+_ENTROPY_WEIGHT = 3
+_VOLUME_WEIGHT = 0.3
+# Errors below these count by their square.
+_BOX_CODE_BETA = 0.1
+_LOG_VOLUME_BETA = 0.2
+
+_SMOOTHING_VOXELS = 1  # keeps an empty mask's loss finite
+_FEWEST_NODULES_PER_PATCH = 1 / 8  # that losses are divided by, so that a batch with none does not weigh more
+_OVERSIZE_FACTOR = 1.35  # Boxes this much larger than prediction would leave unzoomed are still trained on.
+_ROI_BORDER_SLACK_VOXELS = 3
+_SHIFT_BORDER_SLACK_VOXELS = 1
+_OUTLINE_JITTER = 1.8  # times screening's errors
+
+
+class _CellOutputs(NamedTuple):
+    """Screening's map by name, for B patches of L cells."""
+
+    logits: Tensor  # [B, D, H, W]
+    codes: Tensor  # [B, L, 6]: each cell's box, encoded
+
+    @classmethod
+    def of(cls, screening_map: Tensor) -> "_CellOutputs":
+        return cls(logits=screening_map[:, 0], codes=screening_map[:, 1:].flatten(2).transpose(1, 2))
+
 
 @float_function
 def focal_loss(logits: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-    """Summed over cells, with `positive` and `negative` as their weights."""
+    """Summed over the cells of `logits[B, L]`, with `positive` and `negative` as their weights."""
     probability = logits.sigmoid()
     missed = -F.logsigmoid(logits) * (1 - probability) * positive
     false = -F.logsigmoid(-logits) * probability.square() * negative
@@ -28,19 +58,23 @@ def focal_loss(logits: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
 
 @float_function
 def mask_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """Soft Dice, cross-entropy and the error in volume, averaged over boxes."""
+    """Soft Dice, cross-entropy and the error in volume, averaged over the boxes of `logits[n, M, M, M]`."""
     probability = logits.sigmoid().flatten(1)
     truth = targets.flatten(1)
-    dice = (2 * (probability * truth).sum(1) + 1) / (probability.square().sum(1) + truth.square().sum(1) + 1)
+    overlap = 2 * (probability * truth).sum(1) + _SMOOTHING_VOXELS
+    dice = overlap / (probability.square().sum(1) + truth.square().sum(1) + _SMOOTHING_VOXELS)
     entropy = F.binary_cross_entropy_with_logits(logits.flatten(1), truth, reduction="none").mean(1)
-    volume = F.smooth_l1_loss((probability.sum(1) + 1).log(), (truth.sum(1) + 1).log(), reduction="none", beta=0.2)
-    return (1 - dice + 3 * entropy + 0.3 * volume).sum() / max(len(logits), 1)
+    log_volume = (probability.sum(1) + _SMOOTHING_VOXELS).log()
+    true_log_volume = (truth.sum(1) + _SMOOTHING_VOXELS).log()
+    volume = F.smooth_l1_loss(log_volume, true_log_volume, reduction="none", beta=_LOG_VOLUME_BETA)
+    return (1 - dice + _ENTROPY_WEIGHT * entropy + _VOLUME_WEIGHT * volume).sum() / max(len(logits), 1)
 
 
 @float_function
 def output_loss(output: Output, channels: Tensor, targets: Tensor, class_weights: Tensor) -> Tensor:
-    """Summed over nodules. A NaN target adds nothing."""
-    known = targets.isfinite()
+    """Of `channels[n, width]` against `targets[n]`, summed over nodules. A NaN target adds nothing."""
+    # A weight of zero, unlike a mask, lets a non-finite loss through to stop the step.
+    weights = targets.isfinite().float()
     targets = targets.nan_to_num(0)
     if output.kind == "classes":
         losses = F.cross_entropy(channels, targets.long(), class_weights, reduction="none")
@@ -48,12 +82,14 @@ def output_loss(output: Output, channels: Tensor, targets: Tensor, class_weights
         losses = F.binary_cross_entropy_with_logits(channels[:, 0], targets, reduction="none")
     else:
         losses = F.smooth_l1_loss(channels[:, 0], targets, reduction="none")
-    return (losses * known).sum()
+    return (losses * weights).sum()
 
 
 def _balancing(shares: list[float]) -> list[float]:
     """Weights under which every class that is shown counts alike."""
-    return [sum(shares) / (len(shares) * share) if share else 1.0 for share in shares] or [1.0]
+    if not shares:  # An output without classes has one channel.
+        return [1.0]
+    return [sum(shares) / (len(shares) * share) if share else 1.0 for share in shares]
 
 
 class Objective(nn.Module):
@@ -71,31 +107,36 @@ class Objective(nn.Module):
         self.network = network
         self.settings = config.train
         self.mask_size = config.model.mask_size
-        self.largest = largest_unzoomed(config.model) * 1.35
+        self.largest = largest_unzoomed(config.model) * _OVERSIZE_FACTOR
         # A RoI far off the patch would be mostly zeros, which prediction never sees.
-        self.border = min(config.model.roi_size - 3, config.train.patch_size * (0.5 - config.augment.shift) - 1)
+        self.border = min(
+            config.model.roi_size - _ROI_BORDER_SLACK_VOXELS,
+            config.train.patch_size * (0.5 - config.augment.shift) - _SHIFT_BORDER_SLACK_VOXELS,
+        )
         self.outputs = outputs
         weights = [weight for shares in class_shares for weight in _balancing(shares)]
         self.register_buffer("class_weights", torch.tensor(weights), persistent=False)
 
     def forward(self, batch: PatchBatch, progress: float) -> dict[str, Tensor]:
-        """`progress` is the share of the run that is done."""
-        image, early, output = self.network.look(batch.hu, batch.grain)
+        """Each head's weighted loss, by name. `progress` is the share of the run that is done."""
+        image, early, screening_map = self.network.look(batch.hu, batch.grain)
         targets = cell_targets(batch, self.network.screening.stride)
+        trains_rois = progress >= self.settings.roi_start
+        trains_outlines = progress >= self.settings.mask_start
         return {
-            **self._screening_losses(output.flatten(2).transpose(1, 2), targets),
-            "roi": self._roi_loss(early, output.detach(), targets, batch, progress >= self.settings.roi_start),
-            **self._outline_losses(early, image, batch, progress >= self.settings.mask_start),
+            **self._screening_losses(_CellOutputs.of(screening_map), targets),
+            "roi": self._roi_loss(early, _CellOutputs.of(screening_map.detach()), targets, batch, trains_rois),
+            **self._outline_losses(early, image, batch, trains_outlines),
         }
 
-    def _screening_losses(self, rows: Tensor, targets: CellTargets) -> dict[str, Tensor]:
-        nodules = targets.positive.sum().clamp(min=len(rows) / 8)
+    def _screening_losses(self, said: _CellOutputs, targets: CellTargets) -> dict[str, Tensor]:
+        nodules = targets.positive.sum().clamp(min=len(said.logits) * _FEWEST_NODULES_PER_PATCH)
         patch, cell = targets.regressed.nonzero(as_tuple=True)
         codes = self.network.screening.encode(targets.cells[cell], targets.nearest[patch, cell])
-        errors = F.smooth_l1_loss(rows[patch, cell, 1:], codes, reduction="none", beta=0.1).sum(1)
+        errors = F.smooth_l1_loss(said.codes[patch, cell], codes, reduction="none", beta=_BOX_CODE_BETA).sum(1)
         return {
-            "screening": focal_loss(rows[..., 0], targets.positive, targets.negative) / nodules,
-            "box": 0.5 * (errors * targets.regressed[patch, cell]).sum() / nodules,
+            "screening": focal_loss(said.logits.flatten(1), targets.positive, targets.negative.float()) / nodules,
+            "box": _BOX_WEIGHT * (errors * targets.regressed[patch, cell]).sum() / nodules,
         }
 
     def _is_usable(self, boxes: Tensor) -> Tensor:
@@ -103,36 +144,44 @@ class Objective(nn.Module):
         is_central = ((centres >= self.border) & (centres <= self.settings.patch_size - self.border)).all(-1)
         return is_central & (sizes_of(boxes).amax(-1) <= self.largest)
 
-    def _hardest_negatives(self, output: Tensor, targets: CellTargets, count: int) -> Tensor:
-        codes = output[:, 1:].flatten(2).transpose(1, 2).flatten(0, 1)
-        boxes = self.network.screening.decode(targets.cells.repeat(len(output), 1), codes)
+    def _hardest_negatives(self, said: _CellOutputs, targets: CellTargets, count: int) -> Tensor:
+        boxes = self.network.screening.decode(targets.cells.repeat(len(said.codes), 1), said.codes.flatten(0, 1))
         allowed = targets.negative & self._is_usable(boxes).view_as(targets.negative)
-        logits = output[:, 0].masked_fill(~allowed.view_as(output[:, 0]), -torch.inf)
+        logits = said.logits.masked_fill(~allowed.view_as(said.logits), -torch.inf)
         best, index = peak_logits(logits, -torch.inf).flatten().topk(min(count, len(boxes)))
         index = index[best > -torch.inf]
         return as_rois(index // len(targets.cells), boxes[index])
 
-    def _roi_loss(self, early: Tensor, output: Tensor, targets: CellTargets, batch: PatchBatch, on: bool) -> Tensor:
-        patch, nodule = (self._is_usable(batch.boxes) & on).nonzero(as_tuple=True)
-        negatives = self._hardest_negatives(output, targets, self.settings.negative_rois * on)
-        rois = torch.cat([as_rois(patch, jittered(batch.boxes[patch, nodule])), negatives])
-        logits = self.network.roi_head(early, rois, batch.grain[rois[:, 0].long()])
-        truth = (torch.arange(len(rois), device=rois.device) < len(patch)).float()
-        return 2 * F.binary_cross_entropy_with_logits(logits, truth, reduction="sum") / max(len(rois), 1)
+    def _roi_loss(
+        self, early: Tensor, said: _CellOutputs, targets: CellTargets, batch: PatchBatch, is_on: bool
+    ) -> Tensor:
+        patch, nodule = (self._is_usable(batch.boxes) & is_on).nonzero(as_tuple=True)
+        negatives = self._hardest_negatives(said, targets, self.settings.negative_rois if is_on else 0)
+        positives = as_rois(patch, jittered(batch.boxes[patch, nodule]))
+        rois = torch.cat([positives, negatives])
+        patch_of_roi = rois[:, 0].long()
+        logits = self.network.roi_head(early, rois, batch.grain[patch_of_roi])
+        truth = (torch.arange(len(rois), device=rois.device) < len(positives)).float()
+        return _ROI_WEIGHT * F.binary_cross_entropy_with_logits(logits, truth, reduction="sum") / max(len(rois), 1)
 
-    def _outline_losses(self, early: Tensor, image: Tensor, batch: PatchBatch, on: bool) -> dict[str, Tensor]:
+    def _outline_losses(self, early: Tensor, image: Tensor, batch: PatchBatch, is_on: bool) -> dict[str, Tensor]:
         boxes = batch.boxes[batch.centred, 0]
-        chosen = self._is_usable(boxes).nonzero()[: self.settings.mask_rois * on, 0]
-        # From exact boxes the head would learn to trace the box, and a size would then depend on screening's guess.
+        most = self.settings.mask_rois if is_on else 0
+        chosen = self._is_usable(boxes).nonzero()[:most, 0]
         patches = batch.centred[chosen]
-        boxes = jittered(boxes[chosen], 1.8)
+        # From exact boxes the head would learn to trace the box, and a size would then depend on screening's guess.
+        boxes = jittered(boxes[chosen], _OUTLINE_JITTER)
         drawn = batch.has_mask[chosen]
         masks, channels = self.network.outline(early, image, as_rois(patches, boxes), batch.grain[patches])
-        truth = roi_align(batch.masks[:, None], as_rois(chosen, with_margin(boxes)), self.mask_size, 1.0, 1)[:, 0]
-        losses = {"mask": mask_loss(masks[drawn], truth[drawn])}
+        wide = as_rois(chosen, with_margin(boxes))
+        truth = roi_align(batch.masks[:, None], wide, self.mask_size, spatial_scale=1.0, sampling_ratio=1)[:, 0]
+        return {"mask": mask_loss(masks[drawn], truth[drawn]), **self._output_losses(channels, batch.targets[chosen])}
+
+    def _output_losses(self, channels: Tensor, targets: Tensor) -> dict[str, Tensor]:
         widths = [output.width for output in self.outputs]
-        for output, *parts in zip(
-            self.outputs, channels.split(widths, 1), batch.targets[chosen].unbind(1), self.class_weights.split(widths)
-        ):
-            losses[output.name] = 0.3 * output_loss(output, *parts) / max(len(chosen), 1)
+        by_output = zip(self.outputs, channels.split(widths, 1), targets.unbind(1), self.class_weights.split(widths))
+        losses = {}
+        for output, own_channels, own_targets, class_weights in by_output:
+            summed = output_loss(output, own_channels, own_targets, class_weights)
+            losses[output.name] = _OUTPUT_WEIGHT * summed / max(len(targets), 1)
         return losses

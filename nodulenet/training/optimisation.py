@@ -15,6 +15,12 @@ from nodulenet.pipeline.devices import fastest_half_precision
 from nodulenet.training.objective import Objective
 from nodulenet.training.patch_batch import PatchBatch
 
+_SGD_MOMENTUM = 0.9
+_ADAM_BETAS = (0.9, 0.99)
+_FIRST_LOSS_SCALE = 2.0**10
+_AVERAGE_WARMUP_STEPS = 10  # The average forgets quickly at first, or the random weights would linger in it.
+_HALF_TYPES = {"off": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 def _optimizer(network: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
     groups: list[dict[str, Any]] = [
@@ -22,11 +28,13 @@ def _optimizer(network: nn.Module, config: TrainConfig) -> torch.optim.Optimizer
         {"params": [p for p in network.parameters() if p.dim() <= 1], "weight_decay": 0.0},
     ]
     if config.optimizer == "sgd":
-        return torch.optim.SGD(groups, config.learning_rate, momentum=0.9)
-    return torch.optim.AdamW(groups, config.learning_rate, betas=(0.9, 0.99), foreach=True)
+        return torch.optim.SGD(groups, config.learning_rate, momentum=_SGD_MOMENTUM)
+    return torch.optim.AdamW(groups, config.learning_rate, betas=_ADAM_BETAS, foreach=True)
 
 
 class Optimisation:
+    """A network with its optimiser, its loss scaler and the running average of its weights."""
+
     def __init__(self, objective: Objective, config: TrainConfig, total_steps: int, ranks: Ranks) -> None:
         self.objective = objective
         self.config = config
@@ -36,19 +44,20 @@ class Optimisation:
         self.average = copy.deepcopy(self.network).eval().requires_grad_(False)
         self.parallel = DistributedDataParallel(objective) if ranks.count > 1 else None
         self.optimizer = _optimizer(self.network, config)
-        chosen = {"off": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-        self.half = fastest_half_precision(self.device) if config.amp == "auto" else chosen[config.amp]
-        self.scaler = torch.amp.GradScaler(self.device.type, 2.0**10, enabled=self.half == torch.float16)
+        self.half = fastest_half_precision(self.device) if config.amp == "auto" else _HALF_TYPES[config.amp]
+        self.scaler = torch.amp.GradScaler(self.device.type, _FIRST_LOSS_SCALE, enabled=self.half == torch.float16)
 
     def parts(self) -> dict[str, Any]:
         """Everything that has a state dict to checkpoint."""
         return {"network": self.network, "average": self.average, "optimizer": self.optimizer, "scaler": self.scaler}
 
     def learning_rate(self, step: int) -> float:
+        """The rate at `step`, counted from 0: a linear warm-up, times a cosine that falls to zero."""
         warm = min(1.0, (step + 1) / max(1.0, self.config.warmup * self.total_steps))
         return self.config.learning_rate * warm * (1 + math.cos(math.pi * step / self.total_steps)) / 2
 
     def losses(self, batch: PatchBatch, step: int, module: nn.Module) -> dict[str, Tensor]:
+        """One forward pass at the run's precision. `module` is the objective, or its parallel wrapper."""
         with torch.autocast(self.device.type, self.half, enabled=self.half is not None):
             return module(batch.to(self.device), step / self.total_steps)
 
@@ -59,15 +68,7 @@ class Optimisation:
         """
         buffers = [buffer.clone() for buffer in self.network.buffers()]
         self.optimizer.zero_grad()
-        totals: dict[str, Tensor] = {}
-        for index, batch in enumerate(batches):
-            with self.parallel.no_sync() if self.parallel and index < len(batches) - 1 else nullcontext():
-                losses = self.losses(batch, step, self.parallel or self.objective)
-                total = torch.stack(list(losses.values())).sum() / len(batches)
-                # The factor is 1, or NaN for a non-finite loss: that must reach the gradient even past a ReLU.
-                self.scaler.scale(total * (1 + 0 * total.detach())).backward()
-            for name, loss in losses.items():
-                totals[name] = totals.get(name, 0) + loss.detach() / len(batches)
+        totals = self._accumulate_gradients(batches, step)
         self.scaler.unscale_(self.optimizer)
         norm = nn.utils.clip_grad_norm_(self.network.parameters(), self.config.clip_norm or math.inf, foreach=True)
         is_finite = bool(norm.isfinite())
@@ -84,8 +85,26 @@ class Optimisation:
             return None
         return {f"loss/{name}": float(loss) for name, loss in totals.items()} | {"gradient_norm": float(norm)}
 
+    def _accumulate_gradients(self, batches: list[PatchBatch], step: int) -> dict[str, Tensor]:
+        """Returns each loss's mean over the batches. Ranks exchange gradients only after the last."""
+        totals: dict[str, Tensor] = {}
+        for index, batch in enumerate(batches):
+            is_last = index == len(batches) - 1
+            with self.parallel.no_sync() if self.parallel and not is_last else nullcontext():
+                losses = self.losses(batch, step, self.parallel or self.objective)
+                total = torch.stack(list(losses.values())).sum() / len(batches)
+                # A non-finite loss must reach the gradient even past a ReLU.
+                one_or_nan = 1 + 0 * total.detach()
+                self.scaler.scale(total * one_or_nan).backward()
+            for name, loss in losses.items():
+                totals[name] = totals.get(name, 0) + loss.detach() / len(batches)
+        return totals
+
     @torch.no_grad()
     def _update_average(self, step: int) -> None:
-        weight = 1 - min(self.config.average_decay, (1 + step) / (10 + step))
+        weight = 1 - min(self.config.average_decay, (1 + step) / (_AVERAGE_WARMUP_STEPS + step))
         for mean, value in zip(self.average.state_dict().values(), self.network.state_dict().values()):
-            mean.lerp_(value, weight) if mean.is_floating_point() else mean.copy_(value)
+            if mean.is_floating_point():
+                mean.lerp_(value, weight)
+            else:
+                mean.copy_(value)

@@ -16,12 +16,21 @@ from nodulenet.training.patches import Patch
 FAR_AWAY = -1e4  # pads the marks of a batch to one length
 
 
+def _padded(marks: list[Tensor]) -> Tensor:
+    """`[B, n, ...]` from each patch's marks. n is at least 1, so that there is always a nearest mark."""
+    one_mark = torch.zeros(1, *marks[0].shape[1:])
+    return pad_sequence([one_mark, *marks], batch_first=True, padding_value=FAR_AWAY)[1:]
+
+
 @dataclass
 class PatchBatch:
+    """B patches of P voxels a side, C of them centred on a nodule. Positions are in each patch's voxels."""
+
     hu: Tensor  # [B, P, P, P]
     grain: Tensor  # [B, 2]
     boxes: Tensor  # [B, n, 6]
-    ignored: Tensor  # [B, m, 4]
+    ignored_centres: Tensor  # [B, m, 3]
+    ignored_radii: Tensor  # [B, m]
     unlabelled: Tensor  # [B, L], for each of screening's cells
     centred: Tensor  # [C]: the patches that are centred on their first nodule. The rest are of that nodule.
     masks: Tensor  # [C, P, P, P]
@@ -30,9 +39,7 @@ class PatchBatch:
 
     @classmethod
     def of(cls, patches: list[Patch], outputs: Sequence[Output]) -> "PatchBatch":
-        def padded(rows: list[Tensor], width: int) -> Tensor:
-            return pad_sequence([torch.zeros(1, width), *rows], True, FAR_AWAY)[1:]
-
+        """Stacks patches of one size, and turns their labels into the targets of `outputs`."""
         hu = torch.stack([patch.hu for patch in patches])
         centred = [index for index, patch in enumerate(patches) if patch.labels is not None]
         masks = hu.new_zeros(len(centred), *hu.shape[1:])
@@ -42,11 +49,14 @@ class PatchBatch:
             targets[row] = torch.tensor([output.target(labels.get(plain_name(output.name))) for output in outputs])
             if patch.mask is not None:
                 masks[row] = patch.mask
+        zooms = torch.tensor([patch.zoom for patch in patches]).float()
+        slice_voxels = torch.tensor([patch.slice_voxels for patch in patches]).float()
         return cls(
             hu=hu,
-            grain=grain_of(*torch.tensor([[patch.zoom, patch.slice_voxels] for patch in patches]).float().T),
-            boxes=padded([patch.boxes for patch in patches], 6),
-            ignored=padded([patch.ignored for patch in patches], 4),
+            grain=grain_of(zooms, slice_voxels),
+            boxes=_padded([patch.boxes for patch in patches]),
+            ignored_centres=_padded([patch.ignored_centres for patch in patches]),
+            ignored_radii=_padded([patch.ignored_radii for patch in patches]),
             unlabelled=torch.stack([patch.unlabelled for patch in patches]),
             centred=torch.tensor(centred, dtype=torch.long),
             masks=masks,
@@ -55,7 +65,9 @@ class PatchBatch:
         )
 
     def pin_memory(self) -> "PatchBatch":
+        """A copy in pinned memory. `DataLoader` calls this by its name."""
         return PatchBatch(*(getattr(self, field.name).pin_memory() for field in fields(self)))
 
     def to(self, device: torch.device) -> "PatchBatch":
+        """The batch on `device`, without waiting for the copy."""
         return PatchBatch(*(getattr(self, field.name).to(device, non_blocking=True) for field in fields(self)))

@@ -1,7 +1,8 @@
 """Cutting a turned, scaled and mirrored patch out of a cached case, with its labels moved the same way."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,25 +12,36 @@ from torch import Tensor
 
 from nodulenet.core.config import AugmentConfig
 from nodulenet.core.nodule_outputs import Value
+from nodulenet.io.marks import Annotation
 from nodulenet.model.backbone import SCREENING_STRIDE
-from nodulenet.training.cached_case import CachedCase
+from nodulenet.training.cached_case import CachedCase, Region
 
-_SMALLEST_SEEN = 4.0  # voxels: from afar, a smaller nodule is neither asked for nor counted as false
+MASK_LEVEL = 0.5  # the share of a voxel above which it counts as inside a mask
+
+_SMALLEST_SEEN_VOXELS = 4.0  # From afar, a smaller nodule is neither asked for nor counted as false.
+_NEAR_VOXELS = 4  # A finding this far outside a patch still bears on its cells.
+_TILT_SPREAD_RADIANS = 0.12
+_MARGIN_BEFORE_BOX_VOXELS = 2
+_MARGIN_AFTER_BOX_VOXELS = 3  # one more, since both ends are rounded down
+_SOURCE_MARGIN = 1.14  # as a factor: room for most of a turned patch's corners
+_SOURCE_GROWS_FROM_ZOOM = 1.3
+_SOURCE_READS_PER_VOXEL = 2  # along each axis of a patch that is seen from afar
 
 
 @dataclass
 class Patch:
-    """Positions are in the patch's voxels."""
+    """A cube of P voxels a side, with its labels. Positions are in the patch's voxels."""
 
-    hu: Tensor
+    hu: Tensor  # [P, P, P]
     boxes: Tensor  # [n, 6]: the nodules in or near the patch; the one that it is centred on comes first
-    ignored: Tensor  # [m, 4]: centre and radius
+    ignored_centres: Tensor  # [m, 3]
+    ignored_radii: Tensor  # [m]
     unlabelled: Tensor  # for each of screening's cells, whether it may lie in a nodule that nobody listed
     target: np.ndarray  # what it was cut around
     zoom: float
     slice_voxels: float
     labels: Mapping[str, Value] | None = None  # of the first nodule, if it is centred on one
-    mask: Tensor | None = None  # likewise
+    mask: Tensor | None = None  # likewise, if that nodule has one
 
 
 @dataclass(frozen=True)
@@ -39,79 +51,139 @@ class Placement:
     centre: np.ndarray
     matrix: np.ndarray
     size: int
-    source: tuple[slice, ...]  # Only this much is read, from afar with a step; beyond it the edge repeats.
+    source: Region  # Only this much is read, from afar with a step; beyond it the edge repeats.
     target: np.ndarray
     nominal_zoom: float  # without the random scaling, which stands for a nodule of another size
 
     @property
     def zoom(self) -> float:
+        """How many of the case's voxels one of the patch's is long."""
         return float(np.linalg.norm(self.matrix[0]))
 
+    @property
+    def stride(self) -> int:
+        """The step, in the case's voxels, with which `source` is read."""
+        return self.source[0].step
+
     def to_patch(self, voxels: np.ndarray) -> np.ndarray:
+        """Where the case's `voxels[..., 3]` lie in the patch."""
         return (voxels - self.centre) @ np.linalg.inv(self.matrix).T + self.size / 2
 
     def to_case(self, voxels: np.ndarray) -> np.ndarray:
+        """Where the patch's `voxels[..., 3]` lie in the case."""
         return self.centre + (voxels - self.size / 2) @ self.matrix.T
 
     def sample(self, values: np.ndarray, box: np.ndarray | None = None) -> Tensor:
-        """`values` are those of `source`. With a `box`, the patch is zero away from it, which saves time."""
-        stride = self.source[0].step
-        centre = (self.centre - 0.5 - [part.start for part in self.source]) / stride + 0.5
+        """`[P, P, P]` from the `values` of `source`. With a `box[6]`, it is zero away from that, which saves time."""
+        starts = [part.start for part in self.source]
+        centre = (self.centre - 0.5 - starts) / self.stride + 0.5
         offsets = np.arange(self.size, dtype=np.float32) + 0.5 - self.size / 2
-        if np.count_nonzero(self.matrix) == 3 and self.zoom == 1:
-            for axis, sign in enumerate(self.matrix.sum(1)):
-                values = values.take(np.floor(centre[axis] + sign * offsets).astype(int), axis, mode="clip")
-            return torch.from_numpy(values.transpose(np.abs(self.matrix).argmax(0)).astype(np.float32, order="C"))
-        edges = np.array([0, 0, 0, self.size, self.size, self.size]) if box is None else box
-        region = tuple(map(slice, *np.clip([edges[:3] - 2, edges[3:] + 3], 0, self.size).astype(int)))
+        is_on_lattice = np.count_nonzero(self.matrix) == len(self.matrix) and self.zoom == 1
+        if is_on_lattice:
+            return self._copied(values, centre, offsets)
+        return self._interpolated(values, centre, offsets, self._around(box))
+
+    def _around(self, box: np.ndarray | None) -> Region:
+        if box is None:
+            return tuple(slice(0, self.size) for _ in range(3))
+        low = np.clip(box[:3] - _MARGIN_BEFORE_BOX_VOXELS, 0, self.size).astype(int)
+        high = np.clip(box[3:] + _MARGIN_AFTER_BOX_VOXELS, 0, self.size).astype(int)
+        return tuple(slice(start, stop) for start, stop in zip(low, high))
+
+    def _copied(self, values: np.ndarray, centre: np.ndarray, offsets: np.ndarray) -> Tensor:
+        for axis, sign in enumerate(self.matrix.sum(1)):
+            indices = np.floor(centre[axis] + sign * offsets).astype(int)
+            values = values.take(indices, axis, mode="clip")
+        axes = np.abs(self.matrix).argmax(0)
+        return torch.from_numpy(values.transpose(axes).astype(np.float32, order="C"))
+
+    def _interpolated(self, values: np.ndarray, centre: np.ndarray, offsets: np.ndarray, region: Region) -> Tensor:
+        # grid_sample takes x, y, z, each from -1 to 1.
         half = np.array(values.shape) / 2
-        steps = (self.matrix / stride / half[:, None])[::-1].T.astype(np.float32)
+        steps = (self.matrix / self.stride / half[:, None])[::-1].T.astype(np.float32)
+        middle = (centre / half - 1)[::-1].astype(np.float32)
         z, y, x = (offsets[part, None] * step for part, step in zip(region, steps))
-        plane = (y[:, None] + x + (centre / half - 1)[::-1].astype(np.float32)).ravel()
-        grid = torch.from_numpy((np.tile(z, len(y) * len(x)) + plane).reshape(1, len(z), len(y), len(x), 3))
+        # Whole planes are added as flat rows, since numpy is slow over a last axis of three.
+        plane = (y[:, None] + x + middle).ravel()
+        points = np.tile(z, len(y) * len(x)) + plane
+        grid = torch.from_numpy(points.reshape(1, len(z), len(y), len(x), 3))
         volume = torch.from_numpy(values.astype(np.float32))[None, None]
         patch = torch.zeros(self.size, self.size, self.size)
         patch[region] = F.grid_sample(volume, grid, padding_mode="border", align_corners=False)[0, 0]
         return patch
 
 
-def place(
-    case: CachedCase, target: np.ndarray, zoom: float, size: int, config: AugmentConfig, rng: np.random.Generator
-) -> Placement:
-    matrix = np.eye(3)
-    nominal_zoom = zoom
-    if rng.random() < config.rotate:
-        tumbles = rng.random() < config.tumble
-        turn = Rotation.from_quat(rng.normal(size=4)) if tumbles else Rotation.from_rotvec(rng.normal(0, 0.12, 3))
-        matrix = (Rotation.from_rotvec([rng.uniform(0, 2 * np.pi), 0, 0]) * turn).as_matrix()
-        zoom *= np.exp(rng.uniform(*np.log(config.scale)))
-    if config.flip:
-        matrix = matrix[:, [0, *rng.permutation([1, 2])]] * rng.choice([-1, 1], 3)
-    centre = target + zoom * matrix @ rng.uniform(-config.shift, config.shift, 3) * size
-    if zoom == 1:  # Stay on the lattice, as prediction does: interpolation would blur every patch.
-        centre = centre.round()
+class _Spheres(NamedTuple):
+    """Findings, in a patch's voxels."""
+
+    centres: np.ndarray  # [n, 3]
+    radii: np.ndarray  # [n]
+
+    def are_near(self, size: int) -> np.ndarray:
+        return np.abs(self.centres - size / 2).max(1) < size / 2 + self.radii + _NEAR_VOXELS
+
+    def boxes(self) -> np.ndarray:
+        return np.hstack([self.centres - self.radii[:, None], self.centres + self.radii[:, None]])
+
+    def joined(self, other: "_Spheres") -> "_Spheres":
+        return _Spheres(np.concatenate([self.centres, other.centres]), np.concatenate([self.radii, other.radii]))
+
+    def only(self, chosen: np.ndarray) -> "_Spheres":
+        return _Spheres(self.centres[chosen], self.radii[chosen])
+
+
+def _random_turn(config: AugmentConfig, rng: np.random.Generator) -> np.ndarray:
+    if rng.random() < config.tumble:
+        tilt = Rotation.from_quat(rng.normal(size=4))
+    else:
+        tilt = Rotation.from_rotvec(rng.normal(0, _TILT_SPREAD_RADIANS, 3))
+    about_z = Rotation.from_rotvec([rng.uniform(0, 2 * np.pi), 0, 0])
+    return (about_z * tilt).as_matrix()
+
+
+def _mirrored(matrix: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each axis may be reversed, and y and x may change places."""
+    axes = [0, *rng.permutation([1, 2])]
+    signs = rng.choice([-1, 1], 3)
+    return matrix[:, axes] * signs
+
+
+def _source(case: CachedCase, target: np.ndarray, zoom: float, size: int, config: AugmentConfig) -> Region:
     # Whole scans are cut as tightly as small crops are, or the repeated edge would tell a crop's nodule from lung.
-    reach = size * (0.5 + config.shift) * 1.14 * max(1, zoom / 1.3)
+    reach = size * (0.5 + config.shift) * _SOURCE_MARGIN * max(1, zoom / _SOURCE_GROWS_FROM_ZOOM)
     shape = np.array(case.grid.shape)
     low = np.clip(np.round(target - reach), 0, shape - 1).astype(int)
     high = np.clip(np.round(target + reach), low + 1, shape).astype(int)
-    source = tuple(slice(start, stop, max(1, round(zoom / 2))) for start, stop in zip(low, high))
-    return Placement(centre, matrix * zoom, size, source, target, nominal_zoom)
+    stride = max(1, round(zoom / _SOURCE_READS_PER_VOXEL))
+    return tuple(slice(start, stop, stride) for start, stop in zip(low, high))
 
 
-def _spheres(case: CachedCase, marks: tuple, placement: Placement) -> np.ndarray:
-    centres = placement.to_patch(case.grid.to_voxels(np.reshape([mark.center_mm for mark in marks], (-1, 3))))
+def place(
+    case: CachedCase, target: np.ndarray, zoom: float, size: int, config: AugmentConfig, rng: np.random.Generator
+) -> Placement:
+    """A random placement of a patch of `size` voxels a side, around the case's voxel `target[3]`."""
+    matrix = np.eye(3)
+    nominal_zoom = zoom
+    if rng.random() < config.rotate:
+        matrix = _random_turn(config, rng)
+        zoom *= np.exp(rng.uniform(*np.log(config.scale)))
+    if config.flip:
+        matrix = _mirrored(matrix, rng)
+    centre = target + zoom * matrix @ rng.uniform(-config.shift, config.shift, 3) * size
+    if zoom == 1:  # Stay on the lattice, as prediction does: interpolation would blur every patch.
+        centre = centre.round()
+    return Placement(centre, matrix * zoom, size, _source(case, target, zoom, size, config), target, nominal_zoom)
+
+
+def _spheres(case: CachedCase, marks: Sequence[Annotation], placement: Placement) -> _Spheres:
+    centres_mm = np.reshape([mark.center_mm for mark in marks], (-1, 3))
     radii = np.array([mark.diameter_mm for mark in marks]) / (2 * case.grid.spacing[0] * placement.zoom)
-    return np.column_stack([centres, radii])
-
-
-def _is_near(spheres: np.ndarray, size: int) -> np.ndarray:
-    return np.abs(spheres[:, :3] - size / 2).max(1) < size / 2 + spheres[:, 3] + 4
+    return _Spheres(placement.to_patch(case.grid.to_voxels(centres_mm)), radii)
 
 
 def box_of(mask: np.ndarray) -> Tensor:
-    """`[1, 6]`"""
-    voxels = np.argwhere(mask > 0.5)
+    """`[1, 6]`: the box, in voxels, around a soft `mask[D, H, W]`."""
+    voxels = np.argwhere(mask > MASK_LEVEL)
     return torch.from_numpy(np.append(voxels.min(0), voxels.max(0) + 1)).float()[None]
 
 
@@ -119,31 +191,42 @@ def _box_and_mask(case: CachedCase, placement: Placement, label: int) -> tuple[n
     inside = case.labels(placement.source) == label
     if not inside.any():
         return None
-    stride = placement.source[0].step
-    indices = np.stack(np.unravel_index(np.flatnonzero(inside), inside.shape), 1) * stride
+    indices = np.stack(np.unravel_index(np.flatnonzero(inside), inside.shape), 1) * placement.stride
     voxels = placement.to_patch(indices + [part.start + 0.5 for part in placement.source])
-    half = 0.5 * stride / placement.zoom
+    half = 0.5 * placement.stride / placement.zoom
     box = np.append(voxels.min(0) - half, voxels.max(0) + half)
     return box, placement.sample(inside, box)
 
 
+def _cell_centres(size: int) -> np.ndarray:
+    """`[L, 3]`: screening's cells, in the patch's voxels."""
+    side = size // SCREENING_STRIDE
+    cells = np.indices((side, side, side)).reshape(3, -1).T
+    return (cells + 0.5) * SCREENING_STRIDE
+
+
 def cut_patch(case: CachedCase, placement: Placement, nodule: int | None) -> Patch:
-    """`nodule` is the index of the one that the patch is centred on, if any."""
+    """Reads a patch and its labels. `nodule` is the index of the one that the patch is centred on, if any."""
     spheres = _spheres(case, case.nodules, placement)
-    is_faint = (placement.nominal_zoom > 1) & (2 * spheres[:, 3] < _SMALLEST_SEEN) & (np.arange(len(spheres)) != nodule)
-    near = sorted(np.flatnonzero(_is_near(spheres, placement.size) & ~is_faint), key=lambda index: index != nodule)
-    boxes = np.hstack([spheres[near, :3] - spheres[near, 3:], spheres[near, :3] + spheres[near, 3:]])
+    is_other = np.arange(len(case.nodules)) != nodule
+    is_faint = (placement.nominal_zoom > 1) & (2 * spheres.radii < _SMALLEST_SEEN_VOXELS) & is_other
+    asked_for = np.flatnonzero(spheres.are_near(placement.size) & ~is_faint)
+    own_first = sorted(asked_for, key=lambda index: index != nodule)
+    boxes = spheres.boxes()[own_first]
+
     own = None if nodule is None else case.nodules[nodule]
     mask = None
     if own and own.label is not None and (drawn := _box_and_mask(case, placement, own.label)):
         boxes[0], mask = drawn
-    ignored = np.vstack([_spheres(case, case.ignored, placement), spheres[is_faint]])
-    cells = (np.indices([placement.size // SCREENING_STRIDE] * 3).reshape(3, -1).T + 0.5) * SCREENING_STRIDE
+
+    ignored = _spheres(case, case.ignored, placement).joined(spheres.only(is_faint))
+    ignored = ignored.only(ignored.are_near(placement.size))
     return Patch(
         hu=placement.sample(case.hu(placement.source)),
         boxes=torch.from_numpy(boxes).float(),
-        ignored=torch.from_numpy(ignored[_is_near(ignored, placement.size)]).float(),
-        unlabelled=torch.from_numpy(case.is_unlabelled(placement.to_case(cells))),
+        ignored_centres=torch.from_numpy(ignored.centres).float(),
+        ignored_radii=torch.from_numpy(ignored.radii).float(),
+        unlabelled=torch.from_numpy(case.is_unlabelled(placement.to_case(_cell_centres(placement.size)))),
         target=placement.to_patch(placement.target),
         zoom=placement.nominal_zoom,
         slice_voxels=case.slice_mm / case.grid.spacing[0] / placement.nominal_zoom,

@@ -9,37 +9,56 @@ from matplotlib.patches import Circle, Rectangle
 
 from nodulenet.base.files import replacing
 from nodulenet.core.config import Config
+from nodulenet.model.boxes import centres_of
 from nodulenet.training.data import TrainingData
-from nodulenet.training.patches import Patch
+from nodulenet.training.patches import MASK_LEVEL, Patch
+from nodulenet.training.ranges import Range
 from nodulenet.training.sampling import PatchSampler
 
 _ROWS = 4
 _COLUMNS = 8
+_TILE_WIDTH_INCHES = 1.7
+_TILE_HEIGHT_INCHES = 1.95
+_DOTS_PER_INCH = 100
+_WINDOW_HU = Range(-1100, 400)
+_OUTLINE_POINTS = 0.8
+_TITLE_POINTS = 9
+
+
+def _shown_slice(patch: Patch) -> int:
+    """The one through the first nodule, or else the middle one."""
+    side = len(patch.hu)
+    if not len(patch.boxes):
+        return side // 2
+    z, _, _ = centres_of(patch.boxes[0]).tolist()
+    return int(np.clip(z, 0, side - 1))
 
 
 def _draw(axes: Axes, patch: Patch) -> None:
     side = len(patch.hu)
-    z = int(np.clip(float(patch.boxes[0, [0, 3]].mean()), 0, side - 1)) if len(patch.boxes) else side // 2
-    axes.imshow(patch.hu[z].numpy(), cmap="gray", vmin=-1100, vmax=400, extent=(0, side, side, 0))
+    z = _shown_slice(patch)
+    axes.imshow(patch.hu[z].numpy(), cmap="gray", vmin=_WINDOW_HU.low, vmax=_WINDOW_HU.high, extent=(0, side, side, 0))
     for z1, y1, x1, z2, y2, x2 in patch.boxes.tolist():
         if z1 <= z + 0.5 <= z2:
             axes.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color="gold"))
-    for depth, y, x, radius in patch.ignored.tolist():
+    for (depth, y, x), radius in zip(patch.ignored_centres.tolist(), patch.ignored_radii.tolist()):
         if abs(depth - z - 0.5) < radius:
             axes.add_patch(Circle((x, y), radius, fill=False, color="deepskyblue", linestyle=":"))
-    if patch.mask is not None and patch.mask[z].max() > 0.5:
+    if patch.mask is not None and patch.mask[z].max() > MASK_LEVEL:
         centres = np.arange(side) + 0.5
-        axes.contour(centres, centres, patch.mask[z].numpy(), [0.5], colors="red", linewidths=0.8)
+        axes.contour(centres, centres, patch.mask[z].numpy(), [MASK_LEVEL], colors="red", linewidths=_OUTLINE_POINTS)
     axes.set(xlim=(0, side), ylim=(side, 0), xticks=[], yticks=[])
     kind = "background" if patch.labels is None else patch.labels.get("type", "nodule")
-    axes.set_title(f"{kind}, 1:{patch.zoom:.1f}" if patch.zoom > 1 else str(kind), fontsize=9)
+    axes.set_title(f"{kind}, 1:{patch.zoom:.1f}" if patch.zoom > 1 else str(kind), fontsize=_TITLE_POINTS)
 
 
 def draw_preview(path: Path, config: Config, data: TrainingData) -> None:
+    """Writes a PNG with one slice of each of the run's first patches."""
     sampler = PatchSampler(data.train, config)
-    figure = Figure(figsize=(1.7 * _COLUMNS, 1.95 * _ROWS), layout="constrained")
+    figure = Figure(figsize=(_TILE_WIDTH_INCHES * _COLUMNS, _TILE_HEIGHT_INCHES * _ROWS), layout="constrained")
     figure.suptitle("The first training patches. Yellow: box. Red: mask. Dotted blue: a finding that is ignored.")
     for index, axes in enumerate(figure.subplots(_ROWS, _COLUMNS).flat):
-        _draw(axes, sampler.patch(*divmod(index, config.train.batch_size)))
+        batch, slot = divmod(index, config.train.batch_size)
+        _draw(axes, sampler.patch(batch, slot))
     with replacing(path) as partial:
-        figure.savefig(partial, format="png", dpi=100)
+        figure.savefig(partial, format="png", dpi=_DOTS_PER_INCH)

@@ -21,17 +21,18 @@ CHECKPOINT_VERSION = 2
 LOG_VERSION = 1
 # These may differ when a run goes on. The data's place may too, since its content is compared instead.
 _FREE_KEYS = (
-    *(
-        "version",
-        "data.",
-        "device",
-        "credit",
-        "model.recompute_segment",
-        "model.layer_norm",
-        "train.workers",
-        "train.tap",
-    ),
-    *("train.log_every", "train.checkpoint_every", "train.max_bad_steps", "train.init_from"),
+    "version",
+    "data.",
+    "device",
+    "credit",
+    "model.recompute_segment",
+    "model.layer_norm",
+    "train.workers",
+    "train.tap",
+    "train.log_every",
+    "train.checkpoint_every",
+    "train.max_bad_steps",
+    "train.init_from",
 )
 _FIXED_SECTIONS = ("model", "inference", "augment", "train")
 # Deleted in this order, so that a kill in between leaves a folder that can still be resumed.
@@ -62,6 +63,8 @@ def _with_unset_keys(config: Config, sections: dict[str, dict[str, Any]]) -> Con
 
 
 class RunFolder:
+    """The files of one run."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model.safetensors"
@@ -82,23 +85,31 @@ class RunFolder:
                 "or start a new run with train.init_from."
             )
         if resume and self._checkpoint("last").exists():
-            before = load_config(self.path / "config.yaml")
-            if before.version == 1:
-                before = _with_unset_keys(before, FORMAT_1_SETTINGS)
-            # Defaults may have changed since the run began.
-            config = _with_unset_keys(config, {name: dict(getattr(before, name)) for name in _FIXED_SECTIONS})
-            fixed = [key for key in config_keys() if not key.startswith(_FREE_KEYS)]
-            if changed := [
-                f"{key}={_value(before, key)}" for key in fixed if _value(before, key) != _value(config, key)
-            ]:
-                raise UsageError(
-                    f"{self.path}: the run had {', '.join(changed)}. Resume with {self.path}/config.yaml.", "--config"
-                )
+            return self._as_it_began(config)
+        return config
+
+    def _as_it_began(self, config: Config) -> Config:
+        before = load_config(self.path / "config.yaml")
+        if before.version == 1:
+            before = _with_unset_keys(before, FORMAT_1_SETTINGS)
+        # Defaults may have changed since the run began.
+        config = _with_unset_keys(config, {name: dict(getattr(before, name)) for name in _FIXED_SECTIONS})
+        fixed = [key for key in config_keys() if not key.startswith(_FREE_KEYS)]
+        changed = [f"{key}={_value(before, key)}" for key in fixed if _value(before, key) != _value(config, key)]
+        if changed:
+            raise UsageError(
+                f"{self.path}: the run had {', '.join(changed)}. Resume with {self.path}/config.yaml.", "--config"
+            )
         return config
 
     def clear(self) -> None:
-        for path in (self.path / name for name in _OWN_FILES):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        """Deletes the run's own files, and no others."""
+        for name in _OWN_FILES:
+            path = self.path / name
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
 
     def begin(self, config: Config, step: int) -> None:
         """Drops whatever was written after `step`, so that the folder is that of an unbroken run."""
@@ -109,7 +120,8 @@ class RunFolder:
         save_config(self.path / "config.yaml", config)
         log = self.path / "log.jsonl"
         lines = log.read_text().splitlines(keepends=True) if log.exists() else []
-        write_text(log, "".join(line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= step))
+        whole_lines = [line for line in lines if line.endswith("\n")]
+        write_text(log, "".join(line for line in whole_lines if json.loads(line)["step"] <= step))
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError:
@@ -117,12 +129,15 @@ class RunFolder:
         self._board = SummaryWriter(os.fspath(self.path / "tensorboard"), purge_step=step + 1)
 
     def log(self, step: int, values: dict[str, float]) -> None:
+        """Appends a record to `log.jsonl`, and to TensorBoard if it is installed."""
         with open(self.path / "log.jsonl", "a") as file:
             file.write(json.dumps({"version": LOG_VERSION, "step": step, **values}) + "\n")
-        for name, value in values.items() if self._board else ():
-            self._board.add_scalar(name, value, step)
+        if self._board:
+            for name, value in values.items():
+                self._board.add_scalar(name, value, step)
 
     def close(self) -> None:
+        """Flushes and closes TensorBoard's file."""
         if self._board:
             self._board.close()
 
@@ -130,12 +145,14 @@ class RunFolder:
         return self.path / "checkpoints" / f"{name}.pt"
 
     def save_checkpoint(self, name: str, state: dict[str, Any]) -> None:
+        """Replaces `checkpoints/NAME.pt`, whole or not at all."""
         buffer = io.BytesIO()  # torch's own writer would hide a full disk behind a RuntimeError.
         torch.save({"format_version": CHECKPOINT_VERSION, **state}, buffer)
         with replacing(self._checkpoint(name), durable=True) as partial:
             partial.write_bytes(buffer.getbuffer())
 
     def load_checkpoint(self, name: str) -> dict[str, Any] | None:
+        """`checkpoints/NAME.pt` on the CPU, brought up to the present format; None if there is none."""
         path = self._checkpoint(name)
         if not path.exists():
             return None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nodulenet.base.errors import DataError, NoduleNetError, UsageError
 from nodulenet.base.files import StrPath, locked
@@ -24,13 +24,22 @@ from nodulenet.training.loop import Trainer
 from nodulenet.training.run_folder import RunFolder
 from nodulenet.training.search import outcome_of
 
+_FEWEST_FOLDS = 2
+
+
+class _FoldRun(NamedTuple):
+    config: Config
+    folder: RunFolder
+
 
 def checked_data(config: Config, dataset: Dataset, shown: bool = True) -> TrainingData:
+    """Prepares the data; if `shown`, with a progress bar and a report."""
     with progress_bar(shown) as bar:
         task = bar.add_task("Preparing scans", total=len(dataset.records))
         data = prepare_data(config, dataset, lambda: bar.advance(task))
-    for line in data.report() if shown else ():
-        say(line)
+    if shown:
+        for line in data.report():
+            say(line)
     return data
 
 
@@ -74,6 +83,20 @@ def _clear_folds(output: Path) -> None:
         RunFolder(path).clear()
 
 
+def _fold_run(config: Config, fold: int, output: StrPath) -> _FoldRun:
+    # Choosing the best checkpoint by the held-out fold would flatter the pooled curve.
+    changes = {
+        "data": config.data.model_copy(update={"fold": fold}),
+        "train": config.train.model_copy(update={"keep": "last"}),
+    }
+    return _FoldRun(config.model_copy(update=changes), RunFolder(Path(output, f"fold-{fold}")))
+
+
+def _checked(run: _FoldRun, resume: bool, overwrite: bool, ranks: Ranks) -> _FoldRun:
+    config = ranks.on_first(partial(run.folder.checked, run.config, resume, overwrite))
+    return _FoldRun(config, run.folder)
+
+
 def train(config: Config, output: StrPath, resume: bool = False, overwrite: bool = False) -> Path:
     """Trains one model and returns its file. Under torchrun, every rank calls this."""
     config = with_graph_inlined(config)
@@ -86,23 +109,19 @@ def train(config: Config, output: StrPath, resume: bool = False, overwrite: bool
 
 def cross_validate(config: Config, output: StrPath, resume: bool = False, overwrite: bool = False) -> dict[str, Any]:
     """Trains `output/fold-N` for every fold, and pools their held-out marks into one FROC, which it summarises."""
-    config, dataset = with_graph_inlined(config), read_dataset(config.data)
-    runs = []
-    for fold in validation_folds(folds_of(dataset.records, config.data)):
-        # Choosing the best checkpoint by the held-out fold would flatter the pooled curve.
-        changes = {
-            "data": config.data.model_copy(update={"fold": fold}),
-            "train": config.train.model_copy(update={"keep": "last"}),
-        }
-        runs.append((config.model_copy(update=changes), RunFolder(Path(output, f"fold-{fold}"))))
-    if len(runs) < 2:
+    config = with_graph_inlined(config)
+    dataset = read_dataset(config.data)
+    folds = validation_folds(folds_of(dataset.records, config.data))
+    runs = [_fold_run(config, fold, output) for fold in folds]
+    if len(runs) < _FEWEST_FOLDS:
         raise DataError(f"{config.data.root}: cross-validation needs two folds or more, and the data has {len(runs)}.")
     outcomes = []
     pooled: dict[str, list[Prediction]] = {}
     with _ranks_holding(Path(output), config) as ranks:
-        runs = [(ranks.on_first(partial(folder.checked, each, resume, overwrite)), folder) for each, folder in runs]
+        runs = [_checked(run, resume, overwrite, ranks) for run in runs]
         if overwrite:
-            ranks.on_first(lambda: checked_data(runs[0][0], dataset, shown=False))  # A slip must not cost the old run.
+            # A slip in the data must not cost the old run.
+            ranks.on_first(lambda: checked_data(runs[0].config, dataset, shown=False))
             ranks.on_first(lambda: _clear_folds(Path(output)))
         for settings, folder in runs:
             cases = _run(settings, dataset, folder, resume, ranks).validation

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch.utils.data import Dataset
 
 from nodulenet.core.config import Config
 from nodulenet.core.nodule_outputs import TYPE, Output
+from nodulenet.io.marks import Annotation
 from nodulenet.pipeline.windows import largest_unzoomed
 from nodulenet.training import lesions
 from nodulenet.training.appearance import paste_nodule, vary_aeration, vary_appearance
@@ -18,28 +20,70 @@ from nodulenet.training.cached_case import CachedCase
 from nodulenet.training.labels import label_of
 from nodulenet.training.patch_batch import PatchBatch
 from nodulenet.training.patches import Patch, box_of, cut_patch, place
+from nodulenet.training.pool import EMPTY_POOL, PoolColumns
+from nodulenet.training.ranges import Range
 
-EMPTY_POOL = torch.zeros(0, 6, dtype=torch.float64)  # a row: case, z, y, x, size, weight
-_ENOUGH_NODULES = 30
+_RARITY_POWER = 0.3  # At 1, every type would be shown equally often.
+_SHOWN_MORE_FROM_MM = 12
+_BOX_DIAMETERS = 1.2  # a finding's longest side
+
+_SCREENING_VIEW_SHARE = 0.5  # of the findings that a screening pass would see
+_SEEN_BY_A_PASS = Range(0.35, 1.6)  # a finding's size at that zoom, over the largest that the second stage takes
+_LEAST_COARSE_ZOOM = 1.2
+_COARSEST_ZOOM_MARGIN = 1.2  # as a factor
+
 _REJECTED_SHARE = 0.3  # of the patches without a nodule, at most
+_SHARE_PER_REJECTED_MARK = 0.015
 _COARSE_SHARE = 0.45  # of those from anywhere
+
+_ENLARGED_FROM_VOXELS = 10
+_ENLARGED_PASTE_FACTOR = 1.5  # Only the larger third of nodules are big enough, so they go more often.
+_UNENLARGED_PASTE_FACTOR = 0.5
+_CLEAR_LUNG_BELOW_HU = -600
+
+_ENOUGH_NODULES = 30
 _MASS_SHARE = 0.6  # of generated lesions
+_LESION_ATTEMPTS = 3
+_LESION_BOX_DIAMETERS = 1.25
+_LEAST_ROOM_VOXELS = 4  # how far a lesion's centre may range, however large it is
+
+_MASS_ANYWHERE_SHARE = 0.5
+_SURFACE_PLACES = 24  # drawn to find the middle of the chest
+_CENTRAL_PLACES = 3  # of those, the nearest to it
+_CENTRAL_WEIGHTS_ZYX = (0.3, 0.5, 1)  # The mediastinum is long, deep and narrow.
+
+
+class _CaseNodule(NamedTuple):
+    case: CachedCase
+    number: int  # its index among the case's nodules
+
+    @property
+    def mark(self) -> Annotation:
+        return self.case.nodules[self.number]
 
 
 def _draw(cumulative: np.ndarray, rng: np.random.Generator) -> int:
+    """An index, by the weights that `cumulative` sums up."""
     return int(np.searchsorted(cumulative, rng.random() * cumulative[-1]))
 
 
-def _log_uniform(low: float, high: float, rng: np.random.Generator) -> float:
-    return float(np.exp(rng.uniform(np.log(low), np.log(high))))
+def _weights(marks: list[Annotation]) -> list[float]:
+    """Rare types and large nodules are shown more often, though not as often as the common ones."""
+    counts = Counter(mark.type for mark in marks if mark.type)
+    weights = []
+    for mark in marks:
+        rarity = max(counts.values()) / counts[mark.type] if mark.type else 1
+        weights.append(rarity**_RARITY_POWER * max(1, mark.diameter_mm / _SHOWN_MORE_FROM_MM))
+    return weights
 
 
 def _place_for_mass(case: CachedCase, rng: np.random.Generator) -> np.ndarray:
     """Half lie along the mediastinum and the hila, where they are hardest to tell from what belongs there."""
-    if rng.random() < 0.5:
+    if rng.random() < _MASS_ANYWHERE_SHARE:
         return case.place(rng)
-    places = np.array([case.place(rng, towards_surface=True) for _ in range(24)])
-    return places[np.linalg.norm((places - places.mean(0)) * (0.3, 0.5, 1), axis=1).argsort()[rng.integers(3)]]
+    places = np.array([case.place(rng, towards_surface=True) for _ in range(_SURFACE_PLACES)])
+    from_middle = np.linalg.norm((places - places.mean(0)) * _CENTRAL_WEIGHTS_ZYX, axis=1)
+    return places[from_middle.argsort()[rng.integers(_CENTRAL_PLACES)]]
 
 
 class PatchSampler(Dataset):
@@ -57,25 +101,23 @@ class PatchSampler(Dataset):
         self.config = config
         self.outputs = outputs
         self.rank = rank
-        self.pool = pool.numpy()
-        self.nodules = [(case, index) for case in cases for index in range(len(case.nodules))]
-        marks = [case.nodules[index] for case, index in self.nodules]
-        # Rare types and large nodules are shown more often, though not as often as the common ones.
-        counts = Counter(mark.type for mark in marks if mark.type)
-        self.weights = [
-            ((max(counts.values()) / counts[mark.type]) ** 0.3 if mark.type else 1) * max(1, mark.diameter_mm / 12)
-            for mark in marks
-        ]
+        mined = PoolColumns.of(pool)
+        self.mined_cases = mined.cases.long().numpy()
+        self.mined_centres = mined.centres.numpy()
+        self.mined_sizes = mined.sizes.numpy()
+        self.nodules = [_CaseNodule(case, index) for case in cases for index in range(len(case.nodules))]
+        self.weights = _weights([nodule.mark for nodule in self.nodules])
         self.by_nodule = np.cumsum(self.weights)
         self.by_volume = np.cumsum([case.searched_litres for case in cases])
-        self.by_hardness = np.cumsum(self.pool[:, 5])
+        self.by_hardness = np.cumsum(mined.weights.numpy())
         self.chests = [case for case in cases if case.has_lungs]
         self.rejected = [(case, mark) for case in cases for mark in case.rejected]
         self.largest = largest_unzoomed(config.model)
+        self.coarsest_zoom = max(config.inference.zooms)
 
     def class_shares(self, output: Output) -> list[float]:
-        """How often each of an output's classes is shown."""
-        labels = [label_of(case.nodules[index], output.name) for case, index in self.nodules]
+        """How often each of an output's classes is shown, relative to the others."""
+        labels = [label_of(nodule.mark, output.name) for nodule in self.nodules]
         real = [sum(weight for weight, label in zip(self.weights, labels) if label == name) for name in output.classes]
         if output != TYPE or not self.chests:
             return real
@@ -89,21 +131,32 @@ class PatchSampler(Dataset):
         return PatchBatch.of([self.patch(index, slot) for slot in range(self.config.train.batch_size)], self.outputs)
 
     def patch(self, index: int, slot: int) -> Patch:
-        train = self.config.train
+        """The augmented patch at place `slot` in the batch of forward pass `index`."""
         rng = np.random.default_rng([self.config.seed, index, self.rank, slot])
-        # Nodules are dealt out evenly: batches that are alike keep BatchNorm steady.
-        turn = index * train.batch_size + slot + self.rank
-        if int((turn + 1) * train.nodule_share) == int(turn * train.nodule_share):
-            patch = self._background(rng)
-        else:
-            # A handful of real nodules would be learnt by heart, so then generated ones make up the number.
-            share = self.config.augment.generate and max(
-                self.config.augment.generate, 1 - len(self.nodules) / _ENOUGH_NODULES
-            )
-            generated = self._generated(rng) if self.chests and rng.random() < share else None
-            patch = generated or (self._nodule(rng) if self.nodules else self._background(rng))
+        patch = self._real_or_generated(rng) if self._is_turn_of_a_nodule(index, slot) else self._background(rng)
         vary_appearance(patch, self.config.augment, patch.zoom * self.config.model.spacing_mm, rng)
         return patch
+
+    def _is_turn_of_a_nodule(self, index: int, slot: int) -> bool:
+        """Nodules are dealt out evenly: batches that are alike keep BatchNorm steady."""
+        train = self.config.train
+        turn = index * train.batch_size + slot + self.rank
+        dealt_before = int(turn * train.nodule_share)
+        dealt_after = int((turn + 1) * train.nodule_share)
+        return dealt_after > dealt_before
+
+    def _generated_share(self) -> float:
+        """A handful of real nodules would be learnt by heart, so then generated ones make up the number."""
+        if not self.config.augment.generate:
+            return 0.0
+        return max(self.config.augment.generate, 1 - len(self.nodules) / _ENOUGH_NODULES)
+
+    def _real_or_generated(self, rng: np.random.Generator) -> Patch:
+        if self.chests and rng.random() < self._generated_share():
+            generated = self._generated(rng)
+            if generated is not None:
+                return generated
+        return self._nodule(rng) if self.nodules else self._background(rng)
 
     def _cut(
         self, case: CachedCase, target: np.ndarray, zoom: float, rng: np.random.Generator, nodule: int | None = None
@@ -116,68 +169,95 @@ class PatchSampler(Dataset):
             vary_aeration(patch, rng)
         return patch
 
+    def _size_of(self, mark: Annotation) -> float:
+        return _BOX_DIAMETERS * mark.diameter_mm / self.config.model.spacing_mm
+
+    def _is_seen_at(self, size: float, zoom: float) -> bool:
+        is_large_enough = zoom == 1 or size / zoom > _SEEN_BY_A_PASS.low * self.largest
+        return is_large_enough and size / zoom < _SEEN_BY_A_PASS.high * self.largest
+
     def _zoom_for(self, size: float, rng: np.random.Generator) -> float:
         """A finding of `size` voxels is seen as the second stage shrinks it, or as a screening pass sees it."""
-        passes = [zoom for zoom in self.config.inference.zooms if zoom == 1 or size / zoom > 0.35 * self.largest]
-        passes = [zoom for zoom in passes if size / zoom < 1.6 * self.largest]
-        return passes[rng.integers(len(passes))] if passes and rng.random() < 0.5 else max(1.0, size / self.largest)
+        passes = [zoom for zoom in self.config.inference.zooms if self._is_seen_at(size, zoom)]
+        if passes and rng.random() < _SCREENING_VIEW_SHARE:
+            return passes[rng.integers(len(passes))]
+        return max(1.0, size / self.largest)
 
     def _chest(self, rng: np.random.Generator) -> CachedCase:
         return self.chests[rng.integers(len(self.chests))]
 
     def _background(self, rng: np.random.Generator) -> Patch:
-        if rng.random() < min(_REJECTED_SHARE, 0.015 * len(self.rejected)):
-            case, mark = self.rejected[rng.integers(len(self.rejected))]
-            zoom = self._zoom_for(1.2 * mark.diameter_mm / self.config.model.spacing_mm, rng)
-            return self._cut(case, case.grid.to_voxels(mark.center_mm), zoom, rng)
-        if len(self.pool) and rng.random() < self.config.train.mined_share:
-            index, *centre, size, _ = self.pool[_draw(self.by_hardness, rng)]
-            return self._cut(self.cases[int(index)], np.array(centre), self._zoom_for(size, rng), rng)
-        coarsest = max(self.config.inference.zooms)
-        if self.chests and coarsest > 1 and rng.random() < _COARSE_SHARE:
-            case = self._chest(rng)
-            return self._cut(case, case.place(rng, True), _log_uniform(1.2, 1.2 * coarsest, rng), rng)
+        if rng.random() < min(_REJECTED_SHARE, _SHARE_PER_REJECTED_MARK * len(self.rejected)):
+            return self._rejected(rng)
+        if len(self.mined_cases) and rng.random() < self.config.train.mined_share:
+            return self._mined(rng)
+        if self.chests and self.coarsest_zoom > 1 and rng.random() < _COARSE_SHARE:
+            return self._coarse(rng)
         case = self.cases[_draw(self.by_volume, rng)]
         return self._cut(case, case.place(rng), 1.0, rng)
 
+    def _rejected(self, rng: np.random.Generator) -> Patch:
+        case, mark = self.rejected[rng.integers(len(self.rejected))]
+        zoom = self._zoom_for(self._size_of(mark), rng)
+        return self._cut(case, case.grid.to_voxels(mark.center_mm), zoom, rng)
+
+    def _mined(self, rng: np.random.Generator) -> Patch:
+        row = _draw(self.by_hardness, rng)
+        zoom = self._zoom_for(self.mined_sizes[row], rng)
+        return self._cut(self.cases[self.mined_cases[row]], self.mined_centres[row], zoom, rng)
+
+    def _coarse(self, rng: np.random.Generator) -> Patch:
+        case = self._chest(rng)
+        target = case.place(rng, towards_surface=True)
+        zoom = Range(_LEAST_COARSE_ZOOM, _COARSEST_ZOOM_MARGIN * self.coarsest_zoom).draw_log(rng)
+        return self._cut(case, target, zoom, rng)
+
     def _nodule(self, rng: np.random.Generator) -> Patch:
-        case, index = self.nodules[_draw(self.by_nodule, rng)]
-        size = 1.2 * case.nodules[index].diameter_mm / self.config.model.spacing_mm
-        centre = case.grid.to_voxels(case.nodules[index].center_mm)
-        patch = self._cut(case, centre, self._zoom_for(size, rng) if size > self.largest else 1.0, rng, index)
+        nodule = self.nodules[_draw(self.by_nodule, rng)]
+        size = self._size_of(nodule.mark)
+        centre = nodule.case.grid.to_voxels(nodule.mark.center_mm)
+        zoom = self._zoom_for(size, rng) if size > self.largest else 1.0
+        patch = self._cut(nodule.case, centre, zoom, rng, nodule.number)
+        return self._perhaps_pasted(patch, size, rng)
+
+    def _perhaps_pasted(self, patch: Patch, size: float, rng: np.random.Generator) -> Patch:
+        """Moves some nodules into another lung. In lung seen from afar, a nodule is a mass."""
         if patch.mask is None or not self.chests:
             return patch
-        # In lung seen from afar, a nodule is a mass. Only the larger third are big enough, so they go more often.
-        coarsest = max(self.config.inference.zooms)
-        is_mass = size > 10 and coarsest > 1 and rng.random() < 1.5 * self.config.augment.paste
-        if not is_mass and rng.random() >= self.config.augment.paste / 2:
+        share = self.config.augment.paste
+        can_be_mass = size > _ENLARGED_FROM_VOXELS and self.coarsest_zoom > 1
+        is_mass = can_be_mass and rng.random() < _ENLARGED_PASTE_FACTOR * share
+        if not is_mass and rng.random() >= _UNENLARGED_PASTE_FACTOR * share:
             return patch
         chest = self._chest(rng)
-        lung = self._cut(chest, chest.place(rng), _log_uniform(1.2, coarsest, rng) if is_mass else patch.zoom, rng)
-        is_clear = (lung.hu * patch.mask).sum() < -600 * patch.mask.sum()
+        target = chest.place(rng)
+        zoom = Range(_LEAST_COARSE_ZOOM, self.coarsest_zoom).draw_log(rng) if is_mass else patch.zoom
+        lung = self._cut(chest, target, zoom, rng)
+        is_clear = (lung.hu * patch.mask).sum() < _CLEAR_LUNG_BELOW_HU * patch.mask.sum()
         return paste_nodule(patch, lung) if is_clear else patch
 
     def _generated(self, rng: np.random.Generator) -> Patch | None:
         spacing_mm = self.config.model.spacing_mm
         is_mass = len(self.config.inference.zooms) > 1 and rng.random() < _MASS_SHARE
-        sizes = (
-            (lesions.SMALLEST_MASS_MM, lesions.LARGEST_MM)
-            if is_mass
-            else (lesions.SMALLEST_MM, lesions.LARGEST_NODULE_MM)
-        )
-        diameter = _log_uniform(*sizes, rng) / spacing_mm
-        for _ in range(3):
+        diameters_mm = lesions.MASS_DIAMETER_MM if is_mass else lesions.NODULE_DIAMETER_MM
+        diameter = diameters_mm.draw_log(rng) / spacing_mm
+        size = _LESION_BOX_DIAMETERS * diameter
+        for _ in range(_LESION_ATTEMPTS):
             case = self._chest(rng)
-            zoom = self._zoom_for(1.25 * diameter, rng)
-            patch = self._cut(case, _place_for_mass(case, rng) if is_mass else case.place(rng), zoom, rng)
+            zoom = self._zoom_for(size, rng)
+            target = _place_for_mass(case, rng) if is_mass else case.place(rng)
+            patch = self._cut(case, target, zoom, rng)
             # A large one stays nearer the middle, or the patch would cut it.
             middle = len(patch.hu) / 2
-            room = max(len(patch.hu) - 1.25 * diameter / zoom, 4) / 2
+            room = max(len(patch.hu) - size / zoom, _LEAST_ROOM_VOXELS) / 2
             centre = patch.target.clip(middle - room, middle + room) + rng.uniform(-0.5, 0.5, 3)
             lesion = lesions.add_lesion(patch.hu.numpy(), centre, diameter / zoom, zoom * spacing_mm, rng)
-            if lesion and not len(patch.boxes):
-                hu, mask, labels = lesion
+            if lesion is not None and not len(patch.boxes):
                 return replace(
-                    patch, hu=torch.from_numpy(hu), boxes=box_of(mask), labels=labels, mask=torch.from_numpy(mask)
+                    patch,
+                    hu=torch.from_numpy(lesion.hu),
+                    boxes=box_of(lesion.mask),
+                    labels=lesion.labels,
+                    mask=torch.from_numpy(lesion.mask),
                 )
         return None

@@ -12,13 +12,18 @@ from nodulenet.model.boxes import centres_of, sizes_of
 from nodulenet.pipeline.devices import fastest_half_precision
 from nodulenet.pipeline.stages import Pipeline, within_memory
 from nodulenet.training.cached_case import CachedCase
-from nodulenet.training.sampling import EMPTY_POOL
+from nodulenet.training.pool import PoolColumns
 
-POOL_SIZE = 20_000
+POOL_SIZE = 20_000  # candidates
+# Weights are found in single precision, and fade by a factor of the same precision.
+_FADING = float(np.float32(0.7))  # the share of its weight that a candidate keeps at each new search
+_CHEST_WEIGHT = 2  # against 1 for a crop, whose cut edge makes false shapes that no whole scan has
 
 
 def _volume(case: CachedCase, device: torch.device) -> tuple[Tensor, Tensor]:
-    return torch.from_numpy(case.hu()).to(device), torch.tensor(case.grid.spacing).float().to(device)
+    hu = torch.from_numpy(case.hu()).to(device)
+    spacing = torch.tensor(case.grid.spacing).float().to(device)
+    return hu, spacing
 
 
 def _marks(case: CachedCase, boxes: Tensor, scores: Tensor) -> list[Prediction]:
@@ -28,13 +33,16 @@ def _marks(case: CachedCase, boxes: Tensor, scores: Tensor) -> list[Prediction]:
 
 def outcome_of(case: CachedCase, marks: list[Prediction]) -> ScanOutcome:
     """In a partly labelled case, a mark in the lungs that hits no listed nodule is not known to be false."""
-    unlabelled = case.is_unlabelled(case.grid.to_voxels(np.reshape([mark.center_mm for mark in marks], (-1, 3))))
-    judged = [mark for mark, unknown in zip(marks, unlabelled & ~hits(marks, case.nodules).any(1)) if not unknown]
+    centres_mm = np.reshape([mark.center_mm for mark in marks], (-1, 3))
+    is_unknown = case.is_unlabelled(case.grid.to_voxels(centres_mm)) & ~hits(marks, case.nodules).any(1)
+    judged = [mark for mark, unknown in zip(marks, is_unknown) if not unknown]
     return match_scan(judged, case.nodules, case.ignored, case.counts_false_marks)
 
 
 @torch.no_grad()
 def predict_cases(pipeline: Pipeline, cases: list[CachedCase], ranks: Ranks) -> list[list[Prediction]]:
+    """Each case's marks, in millimetres. The ranks share the work, and all get the result."""
+
     def predict(case: CachedCase) -> list[Prediction]:
         found = within_memory(pipeline, lambda: pipeline.detect(*_volume(case, ranks.device)))
         return _marks(case, found["boxes"], found["scores"])
@@ -57,13 +65,15 @@ def mine(pipeline: Pipeline, cases: list[CachedCase], pool: Tensor, config: Conf
         scores = candidates[:, 0].sigmoid()
         is_false = ~hits(_marks(case, boxes, scores), case.nodules + case.ignored).any(1)
         is_false &= ~case.is_unlabelled(centres_of(boxes).numpy())
-        # A crop's cut edge makes false shapes that no whole scan has.
-        weights = scores.square() * (2 if case.has_lungs else 1)
-        rows = [torch.full_like(weights, index), centres_of(boxes), sizes_of(boxes).amax(1), weights]
-        return torch.column_stack(rows).double()[torch.from_numpy(is_false)]
+        weights = scores.square() * (_CHEST_WEIGHT if case.has_lungs else 1)
+        found = PoolColumns(torch.full_like(weights, index), centres_of(boxes), sizes_of(boxes).amax(1), weights)
+        return found.rows()[torch.from_numpy(is_false)]
 
     shuffled = np.random.default_rng([config.seed, step]).permutation(len(cases)).tolist()
-    chosen = sorted(shuffled, key=lambda index: not cases[index].has_lungs)[: config.train.mine_cases]
-    faded = pool * torch.tensor([1, 1, 1, 1, 1, 0.7])
-    pool = torch.cat([EMPTY_POOL, faded, *ranks.map(false_candidates, chosen)])
-    return pool[pool[:, 5].argsort(descending=True, stable=True)[:POOL_SIZE]]
+    chests_first = sorted(shuffled, key=lambda index: not cases[index].has_lungs)
+    chosen = chests_first[: config.train.mine_cases]
+    old = PoolColumns.of(pool)
+    faded = old._replace(weights=old.weights * _FADING)
+    pool = torch.cat([faded.rows(), *ranks.map(false_candidates, chosen)])
+    hardest_first = PoolColumns.of(pool).weights.argsort(descending=True, stable=True)
+    return pool[hardest_first[:POOL_SIZE]]

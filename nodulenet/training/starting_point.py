@@ -12,8 +12,15 @@ _OPTIONAL_PARTS = ("output_head.", "grain.")
 
 
 def starting_model(config: Config) -> StoredModel | None:
+    """The model that `train.init_from` names, if it names one."""
     source = config.train.init_from
-    return None if source is None else load_model(None if source == "bundled" else source)
+    if source is None:
+        return None
+    return load_model() if source == "bundled" else load_model(source)
+
+
+def _is_optional(weight_name: str) -> bool:
+    return any(part in weight_name for part in _OPTIONAL_PARTS)
 
 
 def take_weights(network: NoduleNet, outputs: tuple[Output, ...], start: StoredModel, config: Config) -> None:
@@ -21,11 +28,16 @@ def take_weights(network: NoduleNet, outputs: tuple[Output, ...], start: StoredM
     own = network.state_dict()
     theirs = start.network.state_dict()
     fitting = {name for name in own if name in theirs and own[name].shape == theirs[name].shape}
-    if any(not any(part in name for part in _OPTIONAL_PARTS) for name in {*own, *theirs} - fitting):
+    misfits = {*own, *theirs} - fitting
+    if not all(_is_optional(name) for name in misfits):
         settings = [(key, value) for key, value in start.card.model if value != getattr(config.model, key)]
         advice = listing([f"model.{key}={json.dumps(value)}" for key, value in settings])
         raise UsageError(f"train.init_from={config.train.init_from} has another architecture: {advice}. Use that.")
     network.load_state_dict({name: theirs[name] for name in fitting if ".layers." not in name}, strict=False)
+    _take_output_layers(network, outputs, start)
+
+
+def _take_output_layers(network: NoduleNet, outputs: tuple[Output, ...], start: StoredModel) -> None:
     layers = zip(start.card.outputs, start.network.output_head.layers)
     learnt = {(output.name, output.kind, output.classes): layer.state_dict() for output, layer in layers}
     for output, layer in zip(outputs, network.output_head.layers):

@@ -9,9 +9,26 @@ from nodulenet.model.boxes import box_around, centres_of, sizes_of
 from nodulenet.ops import float_function
 from nodulenet.training.patch_batch import PatchBatch
 
+# Distances from a nodule's centre, in cells or in its radii.
+_CENTRAL_TIE_CELLS = 1 / 8
+_CENTRAL_PARTS_OF_RADIUS = 3  # The innermost is central.
+_REGRESSED_RADII = 0.8
+_REGRESSED_LEAST_CELLS = 1.1
+# Distances from a finding's surface, beyond which a cell is negative.
+_NODULE_MARGIN_CELLS = 0.75
+_IGNORED_MARGIN_CELLS = 0.5
+
+# The spreads of screening's errors.
+_CENTRE_ERROR_VOXELS = 0.35
+_CENTRE_ERROR_PER_SIZE = 0.035
+_LOG_SIDE_ERROR = 0.07  # of each side alone
+_LOG_SCALE_ERROR = 0.09  # of all three together
+
 
 @dataclass
 class CellTargets:
+    """What screening should say at each cell. Boxes are in the patch's voxels."""
+
     cells: Tensor  # [L, 3]
     nearest: Tensor  # [B, L, 6]: the box of the nearest nodule
     positive: Tensor  # [B, L]: weights that sum to 1 for each nodule
@@ -20,15 +37,19 @@ class CellTargets:
 
 
 def _distances(points: Tensor, centres: Tensor) -> Tensor:
+    """`[B, L, n]` from `points[L, 3]` to `centres[B, n, 3]`."""
     return (points[None, :, None] - centres[:, None]).norm(dim=3)
 
 
 def _share(chosen: Tensor) -> Tensor:
-    return (chosen / chosen.sum(1, keepdim=True).clamp(min=1)).sum(2)
+    """`[B, L]`: a weight of 1 for each nodule, spread over the cells that `chosen[B, L, n]` gives it."""
+    cells_per_nodule = chosen.sum(1, keepdim=True).clamp(min=1)
+    return (chosen.float() / cells_per_nodule).sum(2)
 
 
 @float_function
 def cell_targets(batch: PatchBatch, stride: int) -> CellTargets:
+    """The targets of cells that are `stride` voxels a side."""
     side = batch.hu.size(1) // stride
     index = torch.arange(side, device=batch.hu.device)
     cells = torch.cartesian_prod(index, index, index)
@@ -39,23 +60,31 @@ def cell_targets(batch: PatchBatch, stride: int) -> CellTargets:
     closest = distances.argmin(2)
     in_patch = ((centres >= 0) & (centres < side * stride)).all(2)[:, None]
     own = (closest[..., None] == torch.arange(centres.size(1), device=closest.device)) & in_patch
+
     # Cells about as near as the nearest all count, since which of them wins is chance.
-    central = distances <= torch.maximum(distances.amin(1, keepdim=True) + stride / 8, radii / 3)
-    reach = sizes_of(batch.boxes).amax(2)[:, None] / 2 + stride * 0.75
-    on_ignored = _distances(points, batch.ignored[..., :3]) < batch.ignored[:, None, :, 3] + stride / 2
+    about_nearest = distances.amin(1, keepdim=True) + stride * _CENTRAL_TIE_CELLS
+    central = distances <= torch.maximum(about_nearest, radii / _CENTRAL_PARTS_OF_RADIUS)
+    inner = distances < (radii * _REGRESSED_RADII).clamp(min=stride * _REGRESSED_LEAST_CELLS)
+
+    reach = sizes_of(batch.boxes).amax(2)[:, None] / 2 + stride * _NODULE_MARGIN_CELLS
+    on_nodule = (central & in_patch) | (distances < reach)
+    ignored_reach = batch.ignored_radii[:, None] + stride * _IGNORED_MARGIN_CELLS
+    on_ignored = _distances(points, batch.ignored_centres) < ignored_reach
     return CellTargets(
-        cells,
-        batch.boxes.gather(1, closest[..., None].expand(-1, -1, 6)),
-        _share(own & central),
-        _share(own & (central | (distances < (radii * 0.8).clamp(min=stride * 1.1)))),
-        ~(central & in_patch | (distances < reach)).any(2) & ~on_ignored.any(2) & ~batch.unlabelled,
+        cells=cells,
+        nearest=batch.boxes.gather(1, closest[..., None].expand(-1, -1, batch.boxes.size(2))),
+        positive=_share(own & central),
+        regressed=_share(own & (central | inner)),
+        negative=~on_nodule.any(2) & ~on_ignored.any(2) & ~batch.unlabelled,
     )
 
 
 @float_function
 def jittered(boxes: Tensor, times: float = 1.0) -> Tensor:
-    """True boxes with some `times` screening's errors."""
+    """True `boxes[n, 6]`, in voxels, with some `times` screening's errors."""
     sizes = sizes_of(boxes)
-    centres = centres_of(boxes) + torch.randn_like(sizes) * (0.35 + 0.035 * sizes) * times
-    errors = torch.randn_like(sizes) * 0.07 + torch.randn_like(sizes[:, :1]) * 0.09
-    return box_around(centres, sizes * (errors * times).exp())
+    centre_spread = _CENTRE_ERROR_VOXELS + _CENTRE_ERROR_PER_SIZE * sizes
+    centres = centres_of(boxes) + torch.randn_like(sizes) * centre_spread * times
+    side_errors = torch.randn_like(sizes) * _LOG_SIDE_ERROR
+    scale_errors = torch.randn_like(sizes[:, :1]) * _LOG_SCALE_ERROR
+    return box_around(centres, sizes * ((side_errors + scale_errors) * times).exp())

@@ -12,19 +12,19 @@ from nodulenet.training.search import outcome_of
 
 
 def froc_of(cases: Sequence[CachedCase], marks: Sequence[list[Prediction]]) -> Froc:
+    """The curve of some cases, from a list of marks for each."""
     return Froc([outcome_of(case, found) for case, found in zip(cases, marks)])
 
 
 def _at_threshold(froc: Froc, calibration: Calibration) -> str:
-    found, false = (
-        sum(int((getattr(outcome, kind) >= calibration.default_threshold).sum()) for outcome in froc.outcomes)
-        for kind in ("nodule_scores", "false_scores")
-    )
+    threshold = calibration.default_threshold
+    found = sum(int((outcome.nodule_scores >= threshold).sum()) for outcome in froc.outcomes)
+    false = sum(int((outcome.false_scores >= threshold).sum()) for outcome in froc.outcomes)
     return f"{found} of {froc.true_positives + froc.false_negatives} nodules and {false} false marks"
 
 
 def old_against_new(old: Froc, old_calibration: Calibration, new: Froc, calibration: Calibration) -> list[str]:
-    """Scores are calibrated."""
+    """Lines that compare the starting model with the new one. The curves' scores must be calibrated."""
     before = _at_threshold(old, old_calibration)
     after = _at_threshold(new, calibration)
     return [
@@ -34,7 +34,9 @@ def old_against_new(old: Froc, old_calibration: Calibration, new: Froc, calibrat
 
 
 def caveats(cases: Sequence[CachedCase], calibration: Calibration) -> list[str]:
-    if can_calibrate(froc_of(cases, [[] for _ in cases])):
+    """A line of warning if the validation cases are too few to go by; else none."""
+    without_marks = froc_of(cases, [[] for _ in cases])
+    if can_calibrate(without_marks):
         return []
     scant = f"under {FEWEST_CHESTS} fully labelled whole scans or under {FEWEST_NODULES} nodules"
     kept = "the starting model's calibration was kept"

@@ -1,6 +1,6 @@
 """Outlines the lobes by their fissures, as labels for the lobe segmenter. They are model-labelled: look at them.
 
-    python scripts/recipe/outline_lobes.py IMAGES:LUNGS... -o OUT
+    python scripts/recipe/outline_lobes.py IMAGES:LUNGS... -o OUT [--leave-out ID,...]
 
 LUNGS has a mask for each scan of IMAGES, with LUNA16's values: 3 is the left lung and 4 the right. OUT gets a mask
 for each, with 1 to 5 for RUL, RML, RLL, LUL and LLL, and a picture of its fissures on sagittal slices.
@@ -10,7 +10,6 @@ lies: the smoothest surface through such sheets and bands, by dynamic programmin
 """
 
 import argparse
-import csv
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -129,7 +128,7 @@ def _smoothest_best(merit, stiffness):
     return (across(0.25 * _best_paths(merit, stiffness)) + _best_paths(0.25 * across(merit), stiffness)).argmax(2)
 
 
-def lobes_of(hu, lungs, lines):
+def lobes_of(hu, lungs):
     """Labels on the grid of `hu`, which is axial and has voxels of 1 mm."""
     smooth = ndimage.gaussian_filter(hu, 0.8)
     is_vessel = smooth > np.median(smooth[lungs > 0]) + VESSEL_ABOVE_LUNG_HU
@@ -139,7 +138,7 @@ def lobes_of(hu, lungs, lines):
     labels = np.zeros(hu.shape, np.uint8)
 
     def fissure(name, lung, within):
-        found = Fissure(lines[name], lung)
+        found = Fissure(USUAL_LINES[name], lung)
         found.fit(hu, clearance, inner * within)
         return found
 
@@ -150,9 +149,11 @@ def lobes_of(hu, lungs, lines):
     clear_of_oblique = front & ~ndimage.maximum_filter(labels == RLL, 2 * OBLIQUE_BAND_MM + 1)
     labels[front] = np.where(fissure("horizontal", right, clear_of_oblique).is_above(np.argwhere(front)), RUL, RML)
     # The horizontal fissure ends where it meets the oblique one. A sliver behind that is upper lobe.
-    thick = ndimage.minimum_filter(labels == RML, (OBLIQUE_BAND_MM, 1, 1)).any((0, 2))
-    behind = labels[:, np.flatnonzero(thick).max() + OBLIQUE_BAND_MM :]
-    behind[behind == RML] = RUL
+    depths = np.arange(hu.shape[1])[:, None]
+    is_thick = (labels == RML).sum(0) >= 2 * OBLIQUE_BAND_MM
+    ends = ndimage.maximum_filter1d((is_thick * depths).max(0), 2 * OBLIQUE_BAND_MM)
+    is_behind = (depths > ends + 2 * OBLIQUE_BAND_MM) & (ends > 0)
+    labels[(labels == RML) & is_behind] = RUL
     return labels
 
 
@@ -173,21 +174,14 @@ def picture(hu, labels):
     return Image.fromarray(np.hstack(panels))
 
 
-def starting_lines(name):
-    """The usual lines; or for a scan whose fissures lie far from them, those that fissure_lines.csv gives."""
-    with open(Path(__file__).with_name("fissure_lines.csv"), newline="") as file:
-        rows = [row for row in csv.DictReader(file) if row["seriesuid"] == name]
-    own = {row["fissure"]: np.reshape([float(row[key]) for key in list(row)[2:]], (2, 2)) for row in rows}
-    return USUAL_LINES | own
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", nargs="+", metavar="IMAGES:LUNGS")
     parser.add_argument("-o", "--output", type=Path, required=True)
+    parser.add_argument("--leave-out", default="", help="ids of scans with partial lungs, or whose outlines look wrong")
     args = parser.parse_args()
     for scan, mask, mask_grid in labelled_scans(args.pairs):
-        if (args.output / f"{scan.id}.png").exists():
+        if scan.id in args.leave_out.split(",") or (args.output / f"{scan.id}.png").exists():
             continue
         whole = scan.grid.axial().isotropic(VOXEL_MM)
         corners = whole.to_voxels(mask_grid.to_world(np.argwhere(np.isin(mask, (LEFT, RIGHT)))[::20]))
@@ -195,7 +189,7 @@ def main():
         grid = whole.crop(low, tuple(np.minimum(corners.max(0) + 5, whole.shape).astype(int) - low))
         hu = sample(scan.hu, scan.grid, grid, -1000)
         lungs = sum(side * (sample(mask == side, mask_grid, grid, 0) > 0.5) for side in (LEFT, RIGHT))
-        labels = lobes_of(hu, lungs, starting_lines(scan.id))
+        labels = lobes_of(hu, lungs)
         write_nifti(args.output / f"{scan.id}.nii.gz", labels, grid)
         picture(hu, labels).save(args.output / f"{scan.id}.png")
 

@@ -204,4 +204,4 @@ def test_a_resubmitted_reading_wins(tmp_path, config):
     (tmp_path / "tcia-lidc-xml").mkdir()
     for name in ("161-resubmitted-correction-3-9-12.xml", "tcia-lidc-xml/161.xml"):
         (tmp_path / name).write_text(reading((10, 21, "TRUE")))
-    assert "resubmitted" in read_dataset(config().data).records[0].xml.name
+    assert "resubmitted" in read_dataset(config().data).records[0].outlines.path.name
