@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from nodulenet.core.findings import Findings
     from nodulenet.core.nodule import Nodule
     from nodulenet.core.scan import Scan
-    from nodulenet.followup.tracking import compare
+    from nodulenet.followup.comparing import compare
     from nodulenet.inference.detector import Detector
     from nodulenet.io.scans import read_scan
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 NOTICE = "Research software, not a medical device. Not for clinical decisions."
 __all__ = ["Detector", "Findings", "Nodule", "NoduleNetError", "Scan", "compare", "read_scan"]
 
@@ -27,7 +27,7 @@ _HOMES = {
     "Nodule": "core.nodule",
     "NoduleNetError": "base.errors",
     "Scan": "core.scan",
-    "compare": "followup.tracking",
+    "compare": "followup.comparing",
     "read_scan": "io.scans",
 }
 

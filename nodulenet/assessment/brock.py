@@ -1,6 +1,7 @@
 """The Brock (PanCan) probability that a nodule is cancer: the full model of McWilliams et al., NEJM 2013."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 from nodulenet.assessment.credence import grading_threshold_of, is_credible
@@ -87,13 +88,17 @@ def inputs_in_words(nodule: Nodule, patient: RiskFactors, count: int) -> str:
     return ", ".join(inputs) + outside
 
 
-def with_risks(findings: Findings) -> Findings:
-    """Each nodule says whether it is graded; those that are get their risk, and count towards the others'."""
+def with_risks(findings: Findings, vouched: Collection[str] = ()) -> Findings:
+    """Each nodule says whether it is graded; those that are get their risk, and count towards the others'.
+
+    `vouched` are the ids of nodules that are credible in an earlier scan.
+    """
     patient = findings.risk_factors
-    count = sum(is_credible(nodule, findings) for nodule in findings)
+    credible = {nodule.id for nodule in findings if nodule.id in vouched or is_credible(nodule, findings)}
+    count = len(credible)
     nodules = []
     for nodule in findings:
-        if not is_credible(nodule, findings):
+        if nodule.id not in credible:
             nodules.append(replace(nodule, is_graded=False, brock_risk=None, brock_inputs=None))
             continue
         risk = brock_risk(nodule, patient, count)

@@ -13,5 +13,5 @@ def grading_threshold_of(findings: Findings) -> float:
 
 
 def is_credible(nodule: Nodule, findings: Findings) -> bool:
-    """By its score, by a reader's word, or, once a comparison has said so, by another scan."""
-    return bool(nodule.is_graded) or nodule.is_confirmed or nodule.probability >= grading_threshold_of(findings)
+    """By its score, or by a reader's word."""
+    return nodule.is_confirmed or nodule.probability >= grading_threshold_of(findings)

@@ -1,6 +1,6 @@
 """Grading a scan's findings by a guideline."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from types import ModuleType
 
@@ -27,22 +27,23 @@ def guideline_named(name: str) -> ModuleType:
 
 
 def graded(
-    findings: Findings, guideline: str | None, histories: Histories | None = None, faint: Sequence[Nodule] = ()
+    findings: Findings, guideline: str | None, histories: Histories | None = None, faint: Sequence[Nodule] = (), vouched: Collection[str] = ()
 ) -> Findings:
     """With each credible nodule's risk and, by a guideline, its category and the exam's.
 
     Args:
         histories: by id; each ends with the nodule as it is here.
         faint: nodules that an earlier scan shows, and that scored under the threshold here. They count for the exam.
+        vouched: the ids of nodules that are credible in an earlier scan, whatever they score here.
     """
-    findings = with_risks(findings.with_nodules(findings))
+    findings = with_risks(findings.with_nodules(findings), vouched)
     if guideline is None:
         return findings
     rules = guideline_named(guideline)
     nodules = [*findings, *faint]
     given = {nodule.id: (histories or {}).get(nodule.id) or [Sighting.of(nodule)] for nodule in nodules}
     known = {id: with_steady_types(history) for id, history in given.items()}
-    credible = [nodule for nodule in nodules if is_credible(nodule, findings)]
+    credible = [nodule for nodule in nodules if nodule.id in vouched or is_credible(nodule, findings)]
     doubtful = [nodule for nodule in findings if not nodule.is_graded]
     is_whole = bool(findings.lungs_wholly_searched) and not findings.unmeasured
 
@@ -84,10 +85,10 @@ def graded(
     return replace(findings, nodules=tuple(nodules), assessment=assessment)
 
 
-def histories_after_editing(findings: Findings, stored: Mapping[str, Sequence[Mapping]]) -> Histories:
+def histories_after_editing(nodules: Sequence[Nodule], stored: Mapping[str, Sequence[Mapping]]) -> Histories:
     """The histories that an assessment `stored`, ending with the nodules as they are now."""
     histories = {}
-    for nodule in findings:
+    for nodule in nodules:
         if nodule.id in stored:
             *past, last = (Sighting(**sighting) for sighting in stored[nodule.id])
             histories[nodule.id] = [*past, last.showing(nodule)]

@@ -1,6 +1,7 @@
 """A scan's lungs and lobes on coarse cells, and as labels on its own grid."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from nodulenet.core.nodule import LOBES
 from nodulenet.core.scan import Grid
 
 SIDES = ("left", "right")
+SHARE_STEPS = 255  # Shares are rounded to bytes at once, so that a stored anatomy gives just the same.
 _NEAR_MM = 25  # A finding farther than this from any lung has no side.
 _NEARNESS_POWER = 4  # The nearest cells count the most.
 _UPPER, _MIDDLE, _LOWER = range(3)
@@ -22,12 +24,12 @@ class Anatomy:
     lungs: np.ndarray  # `[2, D, H, W]`: the left and the right lung's share of each cell
     heights: np.ndarray | None = None  # `[3, D, H, W]`: the probability of the upper, the middle and the lower lobe
 
-    @property
+    @cached_property
     def cells(self) -> Grid:
         """Where the cells lie."""
         return self.grid.axial().isotropic(self.cell_mm)
 
-    @property
+    @cached_property
     def is_lung(self) -> np.ndarray:
         """`[D, H, W]`: which cells are mostly lung."""
         return self.lungs.sum(0) > 0.5

@@ -15,10 +15,14 @@ def _key(default: Any, description: str, **limits: Any) -> Any:
 
 
 class Settings(BaseModel):
+    """Immutable, and strict about unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class DataConfig(Settings):
+    """Where the labelled scans are, and how they are split."""
+
     format: Literal["auto", "folder", "lidc", "monai", "nndetection", "phantoms"] = _key(
         "auto", "The data set's layout; `auto` tells from the files. `folder` covers LUNA16 as downloaded."
     )
@@ -40,6 +44,8 @@ class DataConfig(Settings):
 
 
 class ModelConfig(Settings):
+    """The network's architecture."""
+
     spacing_mm: PositiveFloat = _key(1.0, "The voxel size that the network works at.")
     window_hu: tuple[float, float] = _key((-1000.0, 600.0), "Values are clipped to this range.")
     backbone: str | dict[str, Any] = _key("unet", "`unet`, or a JSON graph: a file, or written in place.")
@@ -69,6 +75,8 @@ class ModelConfig(Settings):
 
 
 class InferenceConfig(Settings):
+    """How a trained network searches a scan."""
+
     max_candidates: PositiveInt = _key(200, "The most candidates that screening hands on, at each scale.")
     screening_floor: float = _key(0.15, "The screening score below which a candidate is dropped.", gt=0, lt=1)
     screening_weight: Share = _key(0.3, "Screening's share of the final logit; the second stage has the rest.")
@@ -85,12 +93,20 @@ class InferenceConfig(Settings):
     tile: tuple[PositiveInt, PositiveInt, PositiveInt] = _key((320, 320, 384), "The largest tile, in voxels: z, y, x.")
 
     @property
+    def crowded_from(self) -> float:
+        """With so many findings, screening may have had to drop some."""
+        return self.max_candidates / 2
+
+    @property
     def zooms(self) -> list[float]:
         """Each screening pass's voxel size, over the model's own."""
-        return [self.mass_zoom**scale for scale in range(1 + self.mass_scales * bool(self.mass_zoom))]
+        coarser_passes = self.mass_scales if self.mass_zoom else 0
+        return [self.mass_zoom**scale for scale in range(1 + coarser_passes)]
 
 
 class AugmentConfig(Settings):
+    """How training patches are varied."""
+
     shift: float = _key(0.1875, "How far a patch is off its target, as a share of its side.", ge=0, lt=0.5)
     rotate: Share = _key(0.65, "Share of patches turned and scaled; the others are only flipped and shifted.")
     tumble: Share = _key(0.3, "Share of those turned about any axis, and not mainly about z.")
@@ -106,6 +122,8 @@ class AugmentConfig(Settings):
 
 
 class TrainConfig(Settings):
+    """The optimiser, the schedule, mining and validation."""
+
     steps: PositiveInt = _key(6000, "Optimiser steps.")
     epochs: PositiveInt | None = _key(None, "If set, replaces `steps`: an epoch shows each nodule once on average.")
     batch_size: PositiveInt = _key(32, "Patches in a forward pass, on each rank.")
@@ -139,6 +157,8 @@ class TrainConfig(Settings):
 
 
 class Config(Settings):
+    """A whole training config."""
+
     version: Literal[1, 2] = _key(CONFIG_VERSION, "The version of this format.")
     seed: NonNegativeInt = _key(0, "Decides the first weights and every sample.")
     device: str = _key("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.")

@@ -58,9 +58,9 @@ class Grid:
         """From plain lists, as JSON holds them."""
         return cls(tuple(shape), np.array(origin, float), np.array(steps, float))
 
-    def record(self) -> dict[str, Any]:
-        """Its fields as plain lists, which `of_lists` takes by name."""
-        return {"shape": list(self.shape), "origin": self.origin.tolist(), "steps": self.steps.tolist()}
+    def as_lists(self) -> list[Any]:
+        """The arguments of `of_lists`."""
+        return [list(self.shape), self.origin.tolist(), self.steps.tolist()]
 
     @property
     def spacing(self) -> np.ndarray:

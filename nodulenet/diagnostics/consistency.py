@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,12 +19,17 @@ from nodulenet.ops import library, use_fallback_ops
 from nodulenet.pipeline.devices import choose_device
 
 BACKENDS = ("fallback", "torchscript", "compile", "recompute", "cuda", "autocast-ops", "autocast")
-HALF_TOLERANCE = 0.1
+HALF_TOLERANCE = 0.1  # relative
+# The share of the largest gradient that is put down to rounding.
 FLOAT_FLOOR = 1e-6
 HALF_FLOOR = 1e-3
-ATTEMPTS = 4
+ATTEMPTS = 4  # the weights as they are, then nudged
+NUDGE = 1e-3  # relative standard deviation
 REPEATS = 3  # TorchScript optimises only after it has run twice.
 LARGEST_CHANCE = 0.25  # relative
+WIDEST_CHANCE_SPREAD = 1.1  # the largest difference among repeats, over the smallest
+_RECOMPUTED_BLOCKS = 2
+_QUOTED_CHARACTERS = 200  # from each end of a long error
 Call = tuple[Any, ...]
 
 
@@ -42,6 +47,7 @@ class _Way:
     autocast: bool = False
 
     def results(self, state: dict[str, Tensor], calls: Sequence[Call]) -> Results:
+        """Every output of the calls and every parameter's gradient, by name, with the weights of `state`."""
         self.owner.load_state_dict(state, strict=False)  # TorchScript counts constant buffers as state.
         self.owner.zero_grad()
         results: Results = {}
@@ -56,7 +62,8 @@ class _Way:
                     results[f"call {number} output{''.join(map(str, path))}"] = output.detach().cpu().double()
                     # Uneven weights: a plain sum has no gradient through a softmax or a norm.
                     weights = torch.rand(output.shape, generator=generator).to(self.device)
-                    terms += [(output * weights).sum() / max(output.numel(), 1)] if output.requires_grad else []
+                    if output.requires_grad:
+                        terms.append((output * weights).sum() / max(output.numel(), 1))
         if terms:
             torch.stack(terms).sum().backward()
         for name, parameter in self.owner.named_parameters():
@@ -65,13 +72,20 @@ class _Way:
         return results
 
 
+class _Comparison(NamedTuple):
+    title: str
+    reference: _Way
+    other: _Way
+
+
 def _cause(error: Exception) -> str:
     words = " ".join(str(error).split())
-    return f"{type(error).__name__}: {words if len(words) < 400 else words[:200] + ' ... ' + words[-200:]}"
+    if len(words) >= 2 * _QUOTED_CHARACTERS:
+        words = f"{words[:_QUOTED_CHARACTERS]} ... {words[-_QUOTED_CHARACTERS:]}"
+    return f"{type(error).__name__}: {words}"
 
 
-def _ways(backend: str, module: nn.Module, device: torch.device) -> tuple[str, _Way, _Way]:
-    """A title, the reference, and what is compared with it."""
+def _comparison(backend: str, module: nn.Module, device: torch.device) -> _Comparison:
     cpu = torch.device("cpu")
     plain = copy.deepcopy(module)
     other = copy.deepcopy(module)
@@ -83,41 +97,40 @@ def _ways(backend: str, module: nn.Module, device: torch.device) -> tuple[str, _
             raise _Unavailable(f"there are no compiled ops to compare with: {library.PROBLEMS['cpu']}")
         use_fallback_ops(other)
     if backend == "fallback":
-        return "fallback ops against compiled ops", eager, _Way(other, other, cpu)
+        return _Comparison("fallback ops against compiled ops", eager, _Way(other, other, cpu))
     if backend == "torchscript":
         try:
             scripted = torch.jit.script(other)
         except Exception as error:
             raise _Unavailable(f"the module does not script: {_cause(error)}") from error
-        return "TorchScript against eager", eager, _Way(scripted, scripted, cpu)
+        return _Comparison("TorchScript against eager", eager, _Way(scripted, scripted, cpu))
     if backend == "compile":
         torch.compiler.reset()
-        return "torch.compile against eager", eager, _Way(other, torch.compile(other, dynamic=False), cpu)
+        return _Comparison("torch.compile against eager", eager, _Way(other, torch.compile(other, dynamic=False), cpu))
     if backend == "recompute":
         if not any(isinstance(child, BlockSequence) for child in module.modules()):
             raise _Unavailable("the module has no chain of blocks to recompute")
         set_recompute_segment(plain, 0)
-        set_recompute_segment(other, 2)
-        return "recomputation against eager", eager, _Way(other, other, cpu)
+        set_recompute_segment(other, _RECOMPUTED_BLOCKS)
+        return _Comparison("recomputation against eager", eager, _Way(other, other, cpu))
     if backend == "cuda":
         if device.type != "cuda":
             raise _Unavailable("the device is the CPU" if torch.cuda.is_available() else "there is no GPU")
-        return f"{device} against the CPU", eager, _Way(other.to(device), other, device)
+        return _Comparison(f"{device} against the CPU", eager, _Way(other.to(device), other, device))
     half = _Way(other.to(device), other, device, autocast=True)
     if backend == "autocast":
-        return "bfloat16 autocast against float32", eager, half
-    return (
-        "fallback ops against compiled ops, under bfloat16 autocast",
-        _Way(plain.to(device), plain, device, True),
-        half,
-    )
+        return _Comparison("bfloat16 autocast against float32", eager, half)
+    compiled_half = _Way(plain.to(device), plain, device, autocast=True)
+    return _Comparison("fallback ops against compiled ops, under bfloat16 autocast", compiled_half, half)
 
 
 def _nudged(module: nn.Module, attempt: int) -> dict[str, Tensor]:
     state = copy.deepcopy(module.state_dict())
+    if attempt == 0:
+        return state
     generator = torch.Generator().manual_seed(attempt)
-    for name, parameter in module.named_parameters() if attempt else ():
-        state[name] *= 1 + 1e-3 * torch.randn(parameter.shape, generator=generator)
+    for name, parameter in module.named_parameters():
+        state[name] *= 1 + NUDGE * torch.randn(parameter.shape, generator=generator)
     return state
 
 
@@ -130,8 +143,12 @@ def _may_be_chance(runs: Sequence[Deviation]) -> bool:
     first = runs[0]
     if not first.name.startswith(GRADIENT) or any(row.problem or row.ok != first.ok for row in runs):
         return False
+    if first.ok:
+        return True
     sizes = [row.absolute or 0 for row in runs]
-    return first.ok or ((_worst(runs).relative or 0) < LARGEST_CHANCE and max(sizes) <= 1.1 * min(sizes))
+    is_small = (_worst(runs).relative or 0) < LARGEST_CHANCE
+    is_steady = max(sizes) <= WIDEST_CHANCE_SPREAD * min(sizes)
+    return is_small and is_steady
 
 
 def _section(backend: str, module: nn.Module, calls: Sequence[Call], device: torch.device, tolerance: float) -> Section:
@@ -140,17 +157,18 @@ def _section(backend: str, module: nn.Module, calls: Sequence[Call], device: tor
     One thing is forgiven. A ReLU's input within rounding of zero may fall on either side, which moves a gradient a
     little, with no fault anywhere. That repeats exactly with the same weights, and goes away when they are nudged.
     """
-    title, reference, other = _ways(backend, module, device)
+    comparison = _comparison(backend, module, device)
     limit = {"autocast": None, "autocast-ops": HALF_TOLERANCE}.get(backend, tolerance)
-    floor = HALF_FLOOR if other.autocast else FLOAT_FLOOR
+    floor = HALF_FLOOR if comparison.other.autocast else FLOAT_FLOOR
     verdicts: dict[str, Deviation] = {}
     settled: set[str] = set()  # rows whose mismatch nothing can excuse
     for attempt in range(ATTEMPTS):
         state = _nudged(module, attempt)
-        expected = reference.results(state, calls)
+        expected = comparison.reference.results(state, calls)
         by_name = defaultdict(list)
         for _ in range(REPEATS):
-            for row in deviations_of(expected, other.results(state, calls), limit, floor):
+            actual = comparison.other.results(state, calls)
+            for row in deviations_of(expected, actual, limit, floor):
                 by_name[row.name].append(row)
         for name, runs in by_name.items():
             row = _worst(runs)
@@ -162,7 +180,7 @@ def _section(backend: str, module: nn.Module, calls: Sequence[Call], device: tor
                 settled.add(name)
         if all(row.ok or name in settled for name, row in verdicts.items()):
             break
-    return Section(backend, title, limit, list(verdicts.values()), attempts=attempt + 1)
+    return Section(backend, comparison.title, limit, list(verdicts.values()), attempts=attempt + 1)
 
 
 def _without_randomness(module: nn.Module) -> nn.Module:
@@ -192,7 +210,9 @@ def verify(
         raise UsageError(f"There is no back end '{unknown[0]}'. Choose from {','.join(BACKENDS)}.")
     if not calls or not 0 <= tolerance < float("inf"):
         raise UsageError("verify needs the arguments of at least one call, and a tolerance of 0 or more.")
-    arguments = [call if isinstance(call, tuple) else (call,) for call in calls] * (2 if len(calls) == 1 else 1)
+    arguments = [call if isinstance(call, tuple) else (call,) for call in calls]
+    if len(arguments) == 1:
+        arguments.append(arguments[0])
     module = _without_randomness(module)
     chosen = choose_device(device)
     sections = []

@@ -8,16 +8,25 @@ from torch import Tensor
 
 SCHEMA_VERSION = 1
 Results = dict[str, Tensor | None]
-GRADIENT = "grad "
+GRADIENT = "grad "  # starts the name of every gradient
+_NUMBER_COLUMNS = 8
+_BACKEND_COLUMNS = 13
 
 
 @dataclass(frozen=True)
 class Deviation:
+    """How far one output or gradient is from the reference's. With a `problem`, it could not be compared."""
+
     name: str
     absolute: float | None  # the largest difference
     relative: float | None  # the same, over the reference's largest magnitude
     ok: bool
     problem: str | None = None
+
+
+def _number(value: float | None) -> str:
+    text = "-" if value is None else f"{value:.2e}"
+    return text.rjust(_NUMBER_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -34,35 +43,46 @@ class Section:
 
     @property
     def mismatches(self) -> list[str]:
+        """The names of the rows that are out of tolerance."""
         return [row.name for row in self.rows if not row.ok]
 
     def verdict(self) -> str:
+        """The outcome, in one line."""
         if self.not_run:
             return f"{'FAILED' if self.failed else 'not run'}: {self.not_run}"
         worst = max((row.relative or 0 for row in self.rows), default=0)
         if self.mismatches:
             return f"MISMATCH in {len(self.mismatches)} of {len(self.rows)} rows"
-        return f"{'shown, not judged' if self.tolerance is None else 'OK'} (largest relative difference {worst:.1e})"
+        outcome = "shown, not judged" if self.tolerance is None else "OK"
+        return f"{outcome} (largest relative difference {worst:.1e})"
 
     def lines(self) -> list[str]:
-        width = max((len(row.name) for row in self.rows), default=0)
+        """The table of rows under its heading, then a blank line; nothing if there are no rows."""
+        if not self.rows:
+            return []
+        width = max(len(row.name) for row in self.rows)
         tolerance = "not judged" if self.tolerance is None else f"tolerance {self.tolerance:g}"
         lines = [f"== {self.title} ({tolerance})", f"{'':{width}}  absolute  relative"]
         for row in self.rows:
-            numbers = "  ".join(
-                "       -" if value is None else f"{value:8.2e}" for value in (row.absolute, row.relative)
-            )
-            status = "MISMATCH" if not row.ok else "" if self.tolerance is None else "OK"
-            lines.append(f"{row.name:{width}}  {numbers}  {status} {row.problem or ''}".rstrip())
-        return [*lines, ""] if self.rows else []
+            numbers = f"{_number(row.absolute)}  {_number(row.relative)}"
+            lines.append(f"{row.name:{width}}  {numbers}  {self._status(row)} {row.problem or ''}".rstrip())
+        return [*lines, ""]
+
+    def _status(self, row: Deviation) -> str:
+        if not row.ok:
+            return "MISMATCH"
+        return "" if self.tolerance is None else "OK"
 
 
 @dataclass(frozen=True)
 class Report:
+    """A section for each back end; `report[name]` gives one."""
+
     sections: list[Section]
 
     @property
     def ok(self) -> bool:
+        """Whether something was compared, and nothing differed or broke."""
         has_compared = any(section.rows for section in self.sections)
         return has_compared and not any(section.mismatches or section.failed for section in self.sections)
 
@@ -70,15 +90,20 @@ class Report:
         return {section.name: section for section in self.sections}[name]
 
     def as_dict(self) -> dict[str, Any]:
+        """The whole report, ready for JSON."""
         return {"schema_version": SCHEMA_VERSION, "ok": self.ok, "sections": [asdict(part) for part in self.sections]}
 
     def __str__(self) -> str:
-        summary = [f"{section.name:13} {section.verdict()}" for section in self.sections]
-        return "\n".join([line for section in self.sections for line in section.lines()] + summary)
+        summary = [f"{section.name:{_BACKEND_COLUMNS}} {section.verdict()}" for section in self.sections]
+        tables = [line for section in self.sections for line in section.lines()]
+        return "\n".join(tables + summary)
 
 
 def _magnitude(tensor: Tensor | None) -> float:
-    return float(tensor.abs().nan_to_num(0, 0, 0).max()) if tensor is not None and tensor.numel() else 0.0
+    """The largest finite absolute value, or 0."""
+    if tensor is None or tensor.numel() == 0:
+        return 0.0
+    return float(tensor.abs().nan_to_num(nan=0, posinf=0).max())
 
 
 def _problem(expected: Tensor | None, actual: Tensor | None) -> str | None:
@@ -92,7 +117,10 @@ def _problem(expected: Tensor | None, actual: Tensor | None) -> str | None:
 
 
 def deviations_of(expected: Results, actual: Results, tolerance: float | None, floor: float) -> list[Deviation]:
-    """A gradient that should be zero is all rounding, so it may differ by `floor` times the largest gradient."""
+    """A row for each name on either side. `tolerance` is relative; with None, any finite difference passes.
+
+    A gradient that should be zero is all rounding, so it may differ by `floor` times the largest gradient.
+    """
     largest = max((_magnitude(tensor) for name, tensor in expected.items() if name.startswith(GRADIENT)), default=0)
     rows = []
     for name in {**expected, **actual}:
@@ -100,13 +128,12 @@ def deviations_of(expected: Results, actual: Results, tolerance: float | None, f
         theirs = actual.get(name)
         problem = _problem(ours, theirs)
         if problem or ours is None or theirs is None:
-            rows.append(Deviation(name, None, None, False, problem))
+            rows.append(Deviation(name, absolute=None, relative=None, ok=False, problem=problem))
             continue
         difference = _magnitude(ours - theirs)
         scale = _magnitude(ours)
-        allowed = math.inf if tolerance is None else max(tolerance * scale, floor * largest * name.startswith(GRADIENT))
-        is_zero = name.startswith(GRADIENT) and scale <= floor * largest
-        rows.append(
-            Deviation(name, difference, difference / scale if scale and not is_zero else None, difference <= allowed)
-        )
+        rounding = floor * largest if name.startswith(GRADIENT) else 0.0
+        allowed = math.inf if tolerance is None else max(tolerance * scale, rounding)
+        relative = difference / scale if scale > rounding else None
+        rows.append(Deviation(name, absolute=difference, relative=relative, ok=difference <= allowed))
     return rows

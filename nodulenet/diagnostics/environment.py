@@ -22,6 +22,7 @@ def _version(package: str) -> str | None:
 
 
 def environment() -> dict[str, Any]:
+    """Versions, devices and the state of the compiled operators, ready for JSON."""
     loaded = {backend: problem is None for backend, problem in library.PROBLEMS.items()}
     return {
         "nodulenet": __version__,
@@ -39,5 +40,7 @@ def environment() -> dict[str, Any]:
 
 
 def model_card(path: Path) -> dict[str, Any]:
-    model = load_model(None if str(path) == "bundled" and not path.exists() else path)
+    """A model file's card and SHA-256, ready for JSON. `bundled`, unless a file has that name, is the bundled model."""
+    is_bundled = str(path) == "bundled" and not path.exists()
+    model = load_model(None if is_bundled else path)
     return {"sha256": model.sha256, **model.card.model_dump(mode="json")}

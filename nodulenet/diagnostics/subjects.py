@@ -4,7 +4,7 @@ import copy
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,14 +17,35 @@ from nodulenet.core.phantom import make_phantom
 from nodulenet.inference.model_file import load_model
 from nodulenet.io.config_file import load_config
 from nodulenet.io.graph_file import read_graph, with_graph_inlined
-from nodulenet.model.backbone import fold_norms
-from nodulenet.model.boxes import box_around
+from nodulenet.model.backbone import fold_norms, round_up
+from nodulenet.model.boxes import as_rois, box_around, roi_boxes, roi_images
 from nodulenet.model.graph import GraphNetwork, parse_graph
+from nodulenet.model.heads import GRAIN_WIDTH
 from nodulenet.model.network import NoduleNet
+from nodulenet.pipeline.candidates import as_candidates
 from nodulenet.pipeline.refinement import Judge, Outliner
 from nodulenet.pipeline.windows import Windows
 
-Subject = tuple[nn.Module, list[tuple[Any, ...]]]
+# Two views and one centring go through all the code that more of them would.
+_MOST_VIEWS = 2
+_MOST_CENTRINGS = 1
+
+_CROPS_PER_CALL = 2
+_CROP_START_VOXELS = (12, 8, 4)
+_CROP_SHAPE = (24, 32, 40)  # voxels, before alignment
+_ROI_CROPS = (0, 1, 1)  # the crop that each RoI lies in
+_LOWEST_CENTRE_SHARE = 0.3  # of a crop's side
+_CENTRE_RANGE_SHARE = 0.4
+_SMALLEST_ROI_VOXELS = 5
+_ROI_RANGE_VOXELS = 15
+_SECOND_INPUT_SCALE = 0.9
+
+
+class Subject(NamedTuple):
+    """A module, and the arguments of each forward call to make on it."""
+
+    module: nn.Module
+    calls: list[tuple[Any, ...]]
 
 
 class DetectorSteps(nn.Module):
@@ -35,54 +56,71 @@ class DetectorSteps(nn.Module):
     ) -> None:
         super().__init__()
         self.network = network.train()
-        # Two views and one centring go through all the code that more of them would.
-        once = inference.model_copy(update={"views": min(inference.views, 2), "settle": min(inference.settle, 1)})
+        once = inference.model_copy(
+            update={"views": min(inference.views, _MOST_VIEWS), "settle": min(inference.settle, _MOST_CENTRINGS)}
+        )
         windows = Windows(fold_norms(copy.deepcopy(network)), model, once)
         self.judge = Judge(windows, once)
         self.outliner = Outliner(windows, model, once, outputs)
         self.voxel_mm = model.spacing_mm
+        self.grain_width = GRAIN_WIDTH
+        self.grain = 0.4  # not zero, so that the weights that read it get a gradient
 
     def forward(self, hu: Tensor, rois: Tensor) -> dict[str, Tensor]:
-        grain = torch.full([hu.size(0), 2], 0.4, device=hu.device)
-        image, early, screening = self.network.look(hu, grain)
-        grain = grain[rois[:, 0].long()]
-        masks, outputs = self.network.outline(early, image, rois, grain)
+        """Every head's results for `hu[N, D, H, W]` and `rois[K, 7]` in voxels. The first RoI gets the second look."""
+        grain = torch.full([hu.size(0), self.grain_width], self.grain, device=hu.device)
+        maps = self.network.look(hu, grain)
+        roi_grain = grain[roi_images(rois).long()]
+        outlines = self.network.outline(maps.early, maps.image, rois, roi_grain)
         spacing = hu.new_full([3], self.voxel_mm)
-        candidate = rois[:1] * self.voxel_mm
-        outlined = self.outliner.named(self.outliner.map(hu[0], spacing, candidate[:, 1:]))
+        box_mm = roi_boxes(rois[:1]) * self.voxel_mm
+        candidate = as_candidates(box_mm.new_zeros(1), box_mm)
+        outlined = self.outliner.named(self.outliner.map(hu[0], spacing, box_mm))
         return {
-            "screening": screening,
-            "roi": self.network.roi_head(early, rois, grain),
-            "masks": masks,
-            "outputs": outputs,
+            "screening": maps.screening,
+            "roi": self.network.roi_head(maps.early, rois, roi_grain),
+            "masks": outlines.mask_logits,
+            "outputs": outlines.channels,
             "judged": self.judge.map(hu[0], spacing, candidate),
             "settled boxes": outlined["boxes"],
             "settled masks": outlined["masks"],
         }
 
 
+def _crops(call: int, shape: list[int], alignment: int) -> Tensor:
+    """HU `[2, *shape]`, from phantoms that no other call uses."""
+    seeds = range(_CROPS_PER_CALL * call, _CROPS_PER_CALL * (call + 1))
+    phantoms = [make_phantom(seed, diameters_mm=(8,), extent_mm=(48, 48, 80), spacing_zyx=(1, 1, 1)) for seed in seeds]
+    hu = torch.from_numpy(np.stack([phantom.scan.hu for phantom in phantoms])).float()
+    z, y, x = _CROP_START_VOXELS
+    depth, height, width = shape
+    hu = nn.functional.pad(hu[:, z:, y:, x:], [0, alignment] * 3)  # Once aligned, a crop may outgrow its phantom.
+    return hu[:, :depth, :height, :width].contiguous()
+
+
+def _rois(call: int, shape: list[int]) -> Tensor:
+    """RoIs `[3, 7]`, in voxels, around the middle of crops of `shape`."""
+    generator = torch.Generator().manual_seed(call)
+    places, sizes = torch.rand(2, len(_ROI_CROPS), 3, generator=generator)
+    centres = (_LOWEST_CENTRE_SHARE + _CENTRE_RANGE_SHARE * places) * torch.tensor(shape)
+    return as_rois(torch.tensor(_ROI_CROPS), box_around(centres, _SMALLEST_ROI_VOXELS + _ROI_RANGE_VOXELS * sizes))
+
+
 def _detector_subject(steps: DetectorSteps) -> Subject:
     """Candidates are given, not sampled, so that every back end sees the same ones."""
-    step = steps.network.backbone.alignment
-    shape = [side + -side % step for side in (24, 32, 40)]
-    calls = []
-    for seed in (0, 1):
-        crops = [make_phantom(2 * seed + item, (8,), (48, 48, 80), (1, 1, 1)).scan.hu for item in (0, 1)]
-        hu = torch.from_numpy(np.stack(crops)).float()[:, 12:, 8:, 4:]
-        hu = nn.functional.pad(hu, [0, step] * 3)[:, : shape[0], : shape[1], : shape[2]].contiguous()
-        generator = torch.Generator().manual_seed(seed)
-        centres, sizes = torch.rand(2, 3, 3, generator=generator)
-        boxes = box_around((0.3 + 0.4 * centres) * torch.tensor(shape), 5 + 15 * sizes)
-        calls.append((hu, torch.cat([torch.tensor([[0.0], [1], [1]]), boxes], 1)))
-    return steps, calls
+    alignment = steps.network.backbone.alignment
+    shape = [round_up(side, alignment) for side in _CROP_SHAPE]
+    return Subject(steps, [(_crops(call, shape, alignment), _rois(call, shape)) for call in (0, 1)])
 
 
 def from_model(path: Path | None) -> Subject:
+    """The detector in a model file; with None, the bundled one."""
     model = load_model(path)
     return _detector_subject(DetectorSteps(model.network, model.card.model, model.card.inference, model.card.outputs))
 
 
 def from_config(path: Path) -> Subject:
+    """The untrained detector that a config file describes."""
     config = with_graph_inlined(load_config(path))
     torch.manual_seed(config.seed)
     return _detector_subject(DetectorSteps(NoduleNet(config.model), config.model, config.inference, [TYPE]))
@@ -99,6 +137,7 @@ def _arrays(path: Path) -> dict[str, Tensor]:
 
 
 def from_graph(path: Path, inputs: Path, weights: Path | None) -> Subject:
+    """A JSON graph, called on the arrays in the .npz file `inputs`. Without `weights`, its own are random."""
     graph = parse_graph(read_graph(path))
     arrays = _arrays(inputs)
     if missing := [name for name in graph.inputs if name not in arrays]:
@@ -109,4 +148,5 @@ def from_graph(path: Path, inputs: Path, weights: Path | None) -> Subject:
     if weights:
         network.load_weights(_arrays(weights))
     # The second call needs other values, or a compiler that mixed the two up would go unseen.
-    return network, [(first,), ([tensor.flatten().roll(1).view_as(tensor) * 0.9 for tensor in first],)]
+    second = [tensor.flatten().roll(1).view_as(tensor) * _SECOND_INPUT_SCALE for tensor in first]
+    return Subject(network, [(first,), (second,)])

@@ -7,13 +7,14 @@ from nodulenet.base.errors import NoduleNetError, UsageError
 from nodulenet.base.files import StrPath, replacing
 from nodulenet.core.nodule import NODULE_TYPES
 from nodulenet.export.check import Agreement, check_export
-from nodulenet.export.formats import DEFAULT_NAMES, WRITERS, NamedOutputs
+from nodulenet.export.formats import WRITERS, NamedOutputs, output_names
 from nodulenet.inference.model_file import load_model
 from nodulenet.ops import library, use_fallback_ops
 
 __all__ = ["export_model"]
 
 EXPORT_VERSION = 1
+_FORMAT_OF_SUFFIX = {".pt2": "pt2", ".onnx": "onnx"}
 
 
 def export_model(
@@ -31,7 +32,7 @@ def export_model(
         all_outputs: return a dictionary with every output of the model, and not a tuple of four.
     """
     path = Path(path)
-    format = format or {".pt2": "pt2", ".onnx": "onnx"}.get(path.suffix.lower(), "torchscript")
+    format = format or _FORMAT_OF_SUFFIX.get(path.suffix.lower(), "torchscript")
     if format not in WRITERS:
         raise UsageError(f"There is no export format '{format}'. Choose from {', '.join(WRITERS)}.")
     if path.is_dir() or path.suffix == ".safetensors":
@@ -49,9 +50,11 @@ def export_model(
         "model_sha256": stored.sha256,
         "types": NODULE_TYPES,
         "native_ops": native_ops,
-        "output_names": module.names if isinstance(module, NamedOutputs) else DEFAULT_NAMES,
+        "output_names": output_names(module),
     }
-    content = WRITERS[format](module if native_ops else use_fallback_ops(module), json.dumps(metadata))
+    if not native_ops:
+        use_fallback_ops(module)
+    content = WRITERS[format](module, json.dumps(metadata))
     try:
         with replacing(path) as partial:
             partial.write_bytes(content)

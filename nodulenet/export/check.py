@@ -21,6 +21,10 @@ from nodulenet.inference.model_file import StoredModel
 SCORE_TOLERANCE = 1e-4
 BOX_TOLERANCE_MM = 0.01
 MASK_TOLERANCE = 1e-3
+_PAST_ONE_TILE_MM = 50
+_LONGEST_CHEST_MM = 300
+_AIR_HU = -1000
+_QUOTED_ERROR_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,11 @@ class Agreement:
     box_mm: float
     mask: float  # and of the other outputs
 
+    @property
+    def is_close_enough(self) -> bool:
+        """Whether every difference is within its tolerance. A NaN is not."""
+        return self.score <= SCORE_TOLERANCE and self.box_mm <= BOX_TOLERANCE_MM and self.mask <= MASK_TOLERANCE
+
     def __str__(self) -> str:
         return (
             f"{self.candidates} candidates differ from the detector's by at most {self.score:.1e} in score, "
@@ -41,9 +50,13 @@ class Agreement:
 
 def _examples(tile_mm: float) -> list[Scan]:
     """A chest that takes more than one tile, a crop, and empty air."""
-    chest = make_phantom(1, (22, 12, 8, 6), (min(tile_mm + 50, 300), 140, 190), (2.5, 0.9, 1.1))
-    crop = make_phantom(2, (9, 7), (47, 58, 83), (0.8, 1.2, 0.7))
-    return [chest.scan, crop.scan, Scan.from_array(np.full((3, 9, 14), -1000), spacing_zyx=(3, 1, 1))]
+    length_mm = min(tile_mm + _PAST_ONE_TILE_MM, _LONGEST_CHEST_MM)
+    chest = make_phantom(
+        seed=1, diameters_mm=(22, 12, 8, 6), extent_mm=(length_mm, 140, 190), spacing_zyx=(2.5, 0.9, 1.1)
+    )
+    crop = make_phantom(seed=2, diameters_mm=(9, 7), extent_mm=(47, 58, 83), spacing_zyx=(0.8, 1.2, 0.7))
+    air = Scan.from_array(np.full((3, 9, 14), _AIR_HU), spacing_zyx=(3, 1, 1))
+    return [chest.scan, crop.scan, air]
 
 
 def _run_standalone(path: Path, format: str, library: Path | None, scans: Sequence[Scan]) -> list[list[np.ndarray]]:
@@ -61,22 +74,40 @@ def _run_standalone(path: Path, format: str, library: Path | None, scans: Sequen
         ]
         result = subprocess.run([*command, *map(str, inputs)], capture_output=True, text=True, check=False)
         if result.returncode:
-            raise NoduleNetError(f"The export does not run on its own, so it was not written: {result.stderr[-2000:]}")
+            cause = result.stderr[-_QUOTED_ERROR_CHARACTERS:]
+            raise NoduleNetError(f"The export does not run on its own, so it was not written: {cause}")
         return [list(np.load(name.with_suffix(".out.npz")).values()) for name in inputs]
 
 
-def _differences(expected: list[np.ndarray], actual: list[np.ndarray], spacing: np.ndarray) -> list[float]:
+def _largest(*differences: np.ndarray) -> float:
+    """0 if there are none, and NaN if any is."""
+    return float(np.concatenate(differences, axis=None).max(initial=0))
+
+
+def _compare(expected: list[np.ndarray], actual: list[np.ndarray], spacing: np.ndarray) -> Agreement:
+    """The agreement on one scan, from outputs in an export's order."""
+    our_boxes, our_scores, *our_others = expected
+    their_boxes, their_scores, *their_others = actual
     if [array.shape for array in expected] != [array.shape for array in actual]:
-        counts = f"{len(actual[1])} candidates where the detector finds {len(expected[1])}"
+        counts = f"{len(their_scores)} candidates where the detector finds {len(our_scores)}"
         raise NoduleNetError(f"The export finds {counts}, so it was not written.")
+
     # Candidates of all but equal score may swap places, so they are paired by box.
-    pairs = linear_sum_assignment(np.nan_to_num(np.abs(expected[0][:, None] - actual[0]).sum(2)))[1]
-    boxes, scores, *maps = (np.abs(ours - theirs[pairs]) for ours, theirs in zip(expected, actual))
-    order = np.abs(expected[1] - actual[1])
+    distances = np.abs(our_boxes[:, None] - their_boxes).sum(2)
+    _, pairs = linear_sum_assignment(np.nan_to_num(distances))
+    paired_scores = np.abs(our_scores - their_scores[pairs])
+    ranked_scores = np.abs(our_scores - their_scores)
+    boxes_mm = np.abs(our_boxes - their_boxes[pairs]) * np.tile(spacing, 2)
     # Outputs that are no probabilities, such as lengths, are compared relative to their size.
-    maps = [difference / np.abs(ours).max(initial=1) for difference, ours in zip(maps, expected[2:])]
-    largest = [np.append(scores, order), boxes * np.tile(spacing, 2), np.concatenate(maps, axis=None)]
-    return [float(values.max(initial=0)) for values in largest]
+    others = [
+        np.abs(ours - theirs[pairs]) / np.abs(ours).max(initial=1) for ours, theirs in zip(our_others, their_others)
+    ]
+    return Agreement(
+        candidates=len(our_scores),
+        score=_largest(paired_scores, ranked_scores),
+        box_mm=_largest(boxes_mm),
+        mask=_largest(*others),
+    )
 
 
 def check_export(
@@ -85,17 +116,19 @@ def check_export(
     """Raises unless the export agrees with the detector on `scans`, by default generated ones."""
     scans = scans or _examples(model.card.inference.tile[0] * model.card.model.spacing_mm)
     module = NamedOutputs(model.pipeline())
-    candidates = 0
-    differences = []
+    by_scan = []
     for scan, actual in zip(scans, _run_standalone(path, format, library, scans)):
         hu, spacing = volume_tensors(scan.axial())
         with torch.no_grad():
-            expected = [tensor.numpy() for tensor in module(hu, spacing).values()][: len(actual)]
-        differences.append(_differences(expected, actual, spacing.numpy()))
-        candidates += len(expected[1])
-    agreement = Agreement(candidates, *np.max(differences, 0).tolist())
-    if not (
-        agreement.score <= SCORE_TOLERANCE and agreement.box_mm <= BOX_TOLERANCE_MM and agreement.mask <= MASK_TOLERANCE
-    ):
+            every_output = [tensor.numpy() for tensor in module(hu, spacing).values()]
+        expected = every_output[: len(actual)]  # A default export has only the first four.
+        by_scan.append(_compare(expected, actual, spacing.numpy()))
+    agreement = Agreement(  # numpy's maximum, since Python's may pass over a NaN
+        candidates=sum(each.candidates for each in by_scan),
+        score=float(np.max([each.score for each in by_scan])),
+        box_mm=float(np.max([each.box_mm for each in by_scan])),
+        mask=float(np.max([each.mask for each in by_scan])),
+    )
+    if not agreement.is_close_enough:
         raise NoduleNetError(f"The export is not exact enough, so it was not written: {agreement}.")
     return agreement

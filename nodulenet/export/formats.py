@@ -16,6 +16,7 @@ from nodulenet.pipeline.stages import Pipeline
 METADATA_KEY = "nodulenet.json"
 GRAPH_TORCH = "2.13"  # the first that is known to export the detector as a graph
 DEFAULT_NAMES = ["boxes", "scores", "masks", "types"]
+_EXAMPLE_SHAPE = (21, 34, 55)  # voxels; all different, so that the exporter ties no two sides together
 
 
 class NamedOutputs(nn.Module):
@@ -24,13 +25,20 @@ class NamedOutputs(nn.Module):
     def __init__(self, pipeline: Pipeline) -> None:
         super().__init__()
         self.pipeline = pipeline
-        self.names = [*DEFAULT_NAMES, *pipeline.output_names[1:], "solid_diameter_mm", "pleura_mm"]
+        _type, *further_outputs = pipeline.output_names
+        self.names = [*DEFAULT_NAMES, *further_outputs, "solid_diameter_mm", "pleura_mm"]
         self.eval()
 
     def forward(self, hu: Tensor, spacing: Tensor) -> dict[str, Tensor]:
+        """A tensor `[K, ...]` for each of `names`, from `hu[D, H, W]` and `spacing[3]` in millimetres."""
         found = self.pipeline.detect(hu, spacing)
         found["types"] = found["type"]
         return {name: found[name] for name in self.names}
+
+
+def output_names(module: nn.Module) -> list[str]:
+    """The names of what an export of a `Pipeline` or of `NamedOutputs` returns, in order."""
+    return module.names if isinstance(module, NamedOutputs) else DEFAULT_NAMES
 
 
 @contextmanager
@@ -55,7 +63,7 @@ def _as_torchscript(module: nn.Module, metadata: str) -> bytes:
 
 def _program(module: nn.Module) -> torch.export.ExportedProgram:
     sides = dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)
-    example = (torch.zeros(21, 34, 55), torch.ones(3))
+    example = (torch.zeros(_EXAMPLE_SHAPE), torch.ones(3))
     try:
         return torch.export.export(module, example, dynamic_shapes=(sides, None), strict=False)
     except RuntimeError as error:
@@ -80,11 +88,10 @@ def _as_onnx(module: nn.Module, metadata: str) -> bytes:
         raise UsageError(f"Exporting to ONNX needs more packages: pip install {' '.join(missing)}")
     from nodulenet.export.onnx_rules import RULES
 
-    outputs = module.names if isinstance(module, NamedOutputs) else DEFAULT_NAMES
     program = torch.onnx.export(
         _program(module),
         input_names=["hu", "spacing"],
-        output_names=outputs,
+        output_names=output_names(module),
         custom_translation_table=RULES,
         verbose=False,
     )

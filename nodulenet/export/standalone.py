@@ -13,6 +13,7 @@ import numpy as np
 
 
 def load(format: str, path: str, library: str) -> Callable[[np.ndarray, np.ndarray], list[np.ndarray]]:
+    """The export as a function of `hu[D, H, W]` and `spacing[3]` in millimetres, which gives its outputs in order."""
     if format == "onnx":
         import onnxruntime
 
@@ -28,12 +29,15 @@ def load(format: str, path: str, library: str) -> Callable[[np.ndarray, np.ndarr
 
     def run(hu: np.ndarray, spacing: np.ndarray) -> list[np.ndarray]:
         outputs = module(torch.from_numpy(hu), torch.from_numpy(spacing))
-        return [output.numpy() for output in (outputs.values() if isinstance(outputs, dict) else outputs)]
+        if isinstance(outputs, dict):
+            outputs = outputs.values()
+        return [output.numpy() for output in outputs]
 
     return run
 
 
 def main(format: str, path: str, library: str, *inputs: str) -> None:
+    """Runs the export on the `hu` and `spacing` in each input file, and saves the outputs beside it."""
     sys.modules["nodulenet"] = None  # type: ignore[assignment]
     warnings.simplefilter("ignore")
     detect = load(format, path, library)

@@ -1,10 +1,14 @@
-"""Change in size, with its uncertainty."""
+"""Change in size over a series of scans, with its uncertainty."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import date
 
 import numpy as np
 
+from nodulenet.base.words import Word
+from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule
 
 # The standard deviation of one measurement of an unchanged nodule, by diameter and slice step.
@@ -14,61 +18,157 @@ _STEPS_MM = (1.25, 3, 5)
 _LOG_VOLUME_SD = ((0.05, 0.09, 0.25), (0.05, 0.05, 0.16), (0.05, 0.05, 0.10), (0.12, 0.12, 0.15))
 _MEAN_DIAMETER_SD_MM = ((0.2, 0.2, 0.6), (0.2, 0.2, 0.6), (0.2, 0.2, 0.6), (1.0, 1.0, 1.1))
 OTHER_PROTOCOL = 1.5  # times the noise
-_INTERVAL_SDS = 1.96
+INTERVAL_SDS = 1.96
 _SMALLEST_CHANGE = math.log(1.25)  # The British Thoracic Society's; real rescans differ more than simulated ones.
+_OTHER_STEP_FROM = math.log(1.28)
+_SMALLEST_VOLUME_MM3 = 0.1
 Interval = tuple[float, float]
+
+
+class Change(Word):
+    """What a scan shows of a tracked nodule. docs/followup.md defines each. The most telling come first."""
+
+    GROWING = "growing"
+    NEW = "new"
+    NOT_COVERED = "not covered"
+    SHRINKING = "shrinking"
+    RESOLVED = "resolved"
+    BASELINE = "baseline"
+    STABLE = "stable"
+    DOUBTFUL = "doubtful"
+    ABSENT = "absent"  # It was looked for, and had not come yet. Tables have no row for that.
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """How a scan was made, as far as that moves sizes."""
+
+    step_mm: float
+    maker: str | None = None
+    kernel: str | None = None
+
+    @classmethod
+    def of(cls, findings: Findings) -> "Protocol":
+        """That of the findings' scan."""
+        return cls(float(findings.grid.spacing.max()), findings.source.get("maker"), findings.source.get("kernel"))
+
+    def differences(self, other: "Protocol") -> list[str]:
+        """In words; none if the two are alike."""
+        differences = [name for name in ("maker", "kernel") if getattr(self, name) != getattr(other, name)]
+        if abs(math.log(self.step_mm / other.step_mm)) > _OTHER_STEP_FROM:
+            differences.append("slice step")
+        return differences
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A nodule's size on one day."""
+
+    nodule: Nodule
+    day: date
+    protocol: Protocol
+
+    @property
+    def log_volume(self) -> float:
+        """Of cubic millimetres."""
+        return math.log(max(self.nodule.exact_volume_mm3, _SMALLEST_VOLUME_MM3))
+
+    @property
+    def volume_noise(self) -> float:
+        """The standard deviation of `log_volume`."""
+        return self._looked_up(_LOG_VOLUME_SD)
+
+    @property
+    def diameter_noise_mm(self) -> float:
+        """The standard deviation of the mean diameter."""
+        return self._looked_up(_MEAN_DIAMETER_SD_MM)
+
+    def _looked_up(self, table: tuple[tuple[float, ...], ...]) -> float:
+        by_diameter = [np.interp(self.protocol.step_mm, _STEPS_MM, row) for row in table]
+        return float(np.interp(self.nodule.diameter_mm, _DIAMETERS_MM, by_diameter))
 
 
 @dataclass(frozen=True)
 class Growth:
-    """From an earlier measurement to a later one. Intervals hold 95%."""
+    """From the measurement of `since` to a later one. Intervals hold 95%."""
 
-    change: str  # stable, growing or shrinking
+    change: Change  # stable, growing or shrinking
     days: int
     volume_change_percent: float
     volume_change_interval: Interval
     diameter_change_mm: float  # of the mean diameter
     diameter_change_interval: Interval
-    doubling_days: float | None  # negative for a halving; None if stable, or on one day
+    doubling_days: float | None  # fitted to all scans; negative for a halving; None if stable
     doubling_interval: Interval | None
+    since: date
+    earlier_diameter_mm: float  # the mean diameter then
+    last_step: "Growth | None" = None  # from the scan before alone, in a series of more than two
 
 
-def _looked_up(table: tuple[tuple[float, ...], ...], diameter_mm: float, step_mm: float) -> float:
-    return float(np.interp(diameter_mm, _DIAMETERS_MM, [np.interp(step_mm, _STEPS_MM, row) for row in table]))
+def _percent(log_ratio: float) -> float:
+    return round(100 * math.expm1(log_ratio), 1) + 0.0
 
 
-def volume_noise(diameter_mm: float, step_mm: float) -> float:
-    """The standard deviation of a volume's logarithm."""
-    return _looked_up(_LOG_VOLUME_SD, diameter_mm, step_mm)
+def _doubling(rate: float, margin: float) -> tuple[float, Interval]:
+    """From a daily gain of the log volume that is further from zero than its margin."""
+    low, middle, high = (round(math.log(2) / each, 1) for each in (rate + margin, rate, rate - margin))
+    return middle, (low, high)
 
 
-def growth_between(earlier: Nodule, later: Nodule, days: int, steps_mm: Interval, same_protocol: bool = True) -> Growth:
-    """`steps_mm` are the two scans' slice steps."""
-    measured = list(zip((earlier.diameter_mm, later.diameter_mm), steps_mm))
-    factor = 1 if same_protocol else OTHER_PROTOCOL
-    volume_margin, diameter_margin = (
-        _INTERVAL_SDS * factor * math.hypot(*(_looked_up(table, *each) for each in measured))
-        for table in (_LOG_VOLUME_SD, _MEAN_DIAMETER_SD_MM)
-    )
-    gain = math.log(max(later.exact_volume_mm3, 0.1) / max(earlier.exact_volume_mm3, 0.1))
-    gains = (gain - volume_margin, gain + volume_margin)
-    change = "stable" if abs(gain) <= max(volume_margin, _SMALLEST_CHANGE) else "growing" if gain > 0 else "shrinking"
-    widening = later.mean_diameter_mm - earlier.mean_diameter_mm
-    doubles = change != "stable" and days > 0
-
-    def percent(log_ratio: float) -> float:
-        return round(100 * math.expm1(log_ratio), 1)
-
-    def doubling(log_ratio: float) -> float:
-        return round(days * math.log(2) / log_ratio, 1)
-
-    return Growth(
-        change=change,
+def growth_between(earlier: Measurement, later: Measurement) -> Growth:
+    """Of two measurements on different days."""
+    spread = INTERVAL_SDS * (OTHER_PROTOCOL if earlier.protocol.differences(later.protocol) else 1)
+    margin = spread * math.hypot(earlier.volume_noise, later.volume_noise)
+    margin_mm = spread * math.hypot(earlier.diameter_noise_mm, later.diameter_noise_mm)
+    days = (later.day - earlier.day).days
+    gain = later.log_volume - earlier.log_volume
+    gain_mm = later.nodule.mean_diameter_mm - earlier.nodule.mean_diameter_mm
+    stable = Growth(
+        change=Change.STABLE,
         days=days,
-        volume_change_percent=percent(gain),
-        volume_change_interval=(percent(gains[0]), percent(gains[1])),
-        diameter_change_mm=round(widening, 1),
-        diameter_change_interval=(round(widening - diameter_margin, 1), round(widening + diameter_margin, 1)),
-        doubling_days=doubling(gain) if doubles else None,
-        doubling_interval=(doubling(gains[1]), doubling(gains[0])) if doubles else None,
+        volume_change_percent=_percent(gain),
+        volume_change_interval=(_percent(gain - margin), _percent(gain + margin)),
+        diameter_change_mm=round(gain_mm, 1) + 0.0,
+        diameter_change_interval=(round(gain_mm - margin_mm, 1) + 0.0, round(gain_mm + margin_mm, 1) + 0.0),
+        doubling_days=None,
+        doubling_interval=None,
+        since=earlier.day,
+        earlier_diameter_mm=earlier.nodule.mean_diameter_mm,
     )
+    if abs(gain) <= max(margin, _SMALLEST_CHANGE):
+        return stable
+    doubling_days, doubling_interval = _doubling(gain / days, margin / days)
+    change = Change.GROWING if gain > 0 else Change.SHRINKING
+    return replace(stable, change=change, doubling_days=doubling_days, doubling_interval=doubling_interval)
+
+
+def _fitted_rate(series: Sequence[Measurement]) -> tuple[float, float]:
+    """The daily gain of the log volume by weighted least squares, and its margin."""
+    days = np.array([each.day.toordinal() for each in series], float)
+    factors = [OTHER_PROTOCOL if each.protocol.differences(series[-1].protocol) else 1 for each in series]
+    weights = (np.array([each.volume_noise for each in series]) * factors) ** -2.0
+    days -= np.average(days, weights=weights)
+    precision = float(weights @ days**2)
+    rate = float(weights @ (days * [each.log_volume for each in series])) / precision
+    return rate, INTERVAL_SDS / math.sqrt(precision)
+
+
+def growth_over(series: Sequence[Measurement]) -> Growth:
+    """Of the last of two or more measurements, each of a later day, against all before it.
+
+    A change since the last scan leads. Else it is growth or shrinking since the earliest scan that shows any; and
+    with none, the nodule is stable since the first.
+    """
+    against = [growth_between(earlier, series[-1]) for earlier in series[:-1]]
+    if len(against) == 1:
+        return against[0]
+    last_step = against[-1]
+    changed = [each for change in (Change.GROWING, Change.SHRINKING) for each in against if each.change == change]
+    growth = last_step if last_step.change != Change.STABLE else next(iter(changed), against[0])
+    growth = replace(growth, last_step=last_step)
+    rate, margin = _fitted_rate(series)
+    # A nodule that shrank and then grew fits no one rate.
+    if growth.doubling_days and abs(rate) > margin and (rate > 0) == (growth.doubling_days > 0):
+        doubling_days, doubling_interval = _doubling(rate, margin)
+        return replace(growth, doubling_days=doubling_days, doubling_interval=doubling_interval)
+    return growth

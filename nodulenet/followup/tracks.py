@@ -4,16 +4,15 @@ from dataclasses import asdict, dataclass
 from datetime import date
 from typing import Any
 
+from nodulenet.base.words import signed
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule, Point
-from nodulenet.followup.growth import Growth
+from nodulenet.followup.growth import Change, Growth
 
-BASELINE = "baseline"
-NEW = "new"
-RESOLVED = "resolved"
-NOT_COVERED = "not covered"
-ABSENT = "absent"  # It was looked for, and had not come yet. Tables have no row for that.
-_MOST_TELLING_FIRST = ("growing", NEW, NOT_COVERED, "shrinking", RESOLVED, BASELINE, "stable")
+
+def _volume_in_words(growth: Growth) -> str:
+    low, high = map(signed, growth.volume_change_interval)
+    return f"volume {signed(growth.volume_change_percent)}% ({low} to {high}) in {growth.days} days"
 
 
 @dataclass(frozen=True)
@@ -22,25 +21,35 @@ class Entry:
 
     scan_id: str
     date: date
-    change: str
+    change: Change
     center_mm: Point  # where it is, or would be
     nodule: Nodule | None = None
     is_detected: bool = False  # If not, it was measured at the expected place, and is not among its scan's findings.
-    growth: Growth | None = None  # since the last scan that showed it
+    growth: Growth | None = None
     volume_interval: tuple[float, float] | None = None
+    remark: str | None = None  # why it is not covered, or not there
 
     @property
     def in_words(self) -> str | None:
-        if self.growth is None:
-            return self.change if self.change == NEW else None
+        """Its change, for a nodule's `change`. None for a baseline."""
         growth = self.growth
-        (low, high) = self.growth.volume_change_interval
-        volume = f"volume {growth.volume_change_percent:+.0f}% ({low:+.0f} to {high:+.0f}) in {growth.days} days"
-        if self.change == "growing" and growth.doubling_days:
-            return f"growing, {volume}; doubling time {growth.doubling_days:.0f} days"
-        return f"{self.change}, {volume}"
+        if self.change == Change.BASELINE:
+            return None
+        if growth is None:
+            return f"{self.change}: {self.remark}" if self.remark else str(self.change)
+        words = f"{self.change}, {_volume_in_words(growth)}"
+        words += f" since {growth.since}, when it measured {growth.earlier_diameter_mm} mm"
+        if self.change == Change.GROWING and growth.doubling_days:
+            words += f"; doubling time {growth.doubling_days:.0f} days"
+        step = growth.last_step
+        if step and step.since != growth.since and growth.change != Change.STABLE:
+            words += f"; since {step.since} alone, {_volume_in_words(step)}"
+        elif step and step.doubling_days and self.change == Change.GROWING:
+            words += f" over all scans, and {step.doubling_days:.0f} over the last two"
+        return words
 
     def record(self) -> dict[str, Any]:
+        """As `followup.json` has it."""
         nodule = {key: value for key, value in self.nodule.record().items() if key != "mask"} if self.nodule else None
         return {
             "seriesuid": self.scan_id,
@@ -50,29 +59,37 @@ class Entry:
             "center_mm": self.center_mm,
             "nodule": nodule,
             "growth": self.growth and asdict(self.growth),
+            "volume_interval": self.volume_interval,
+            "remark": self.remark,
         }
 
 
 @dataclass(frozen=True)
 class Track:
+    """One nodule through all of a patient's scans."""
+
     number: int
     entries: tuple[Entry, ...]  # one for each scan
 
     @property
-    def change(self) -> str:
-        return self.entries[-1].change
+    def change(self) -> Change:
+        """The latest that there is to say."""
+        return next(entry.change for entry in reversed(self.entries) if entry.change != Change.ABSENT)
 
     @property
     def largest(self) -> Nodule:
+        """The nodule at its largest."""
         return max((entry.nodule for entry in self.entries if entry.nodule), key=lambda nodule: nodule.diameter_mm)
 
     def rank(self) -> tuple[int, float]:
         """What changed comes first."""
-        return _MOST_TELLING_FIRST.index(self.change), -self.largest.diameter_mm
+        return list(Change).index(self.change), -self.largest.diameter_mm
 
 
 @dataclass(frozen=True)
 class FollowUp:
+    """The comparison of one patient's scans."""
+
     findings: tuple[Findings, ...]  # of each scan, oldest first
     dates: tuple[date, ...]
     tracks: tuple[Track, ...]
@@ -81,12 +98,16 @@ class FollowUp:
     landmarks: tuple[list[Any], ...]  # for each scan and the next, pairs of points that are the same in both
 
     def record(self) -> dict[str, Any]:
+        """As `followup.json` has it."""
         scans = [
             {"seriesuid": findings.scan_id, "date": day.isoformat(), "assessment": findings.assessment}
             for findings, day in zip(self.findings, self.dates)
         ]
         tracks = [
-            {"track": track.number, "entries": [entry.record() for entry in track.entries if entry.change != ABSENT]}
+            {
+                "track": track.number,
+                "entries": [entry.record() for entry in track.entries if entry.change != Change.ABSENT],
+            }
             for track in self.tracks
         ]
         return {

@@ -1,6 +1,7 @@
 """The detector that people call."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache
@@ -16,7 +17,13 @@ from nodulenet.base.files import StrPath
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule
 from nodulenet.core.scan import Scan
-from nodulenet.inference.coverage import Coverage
+from nodulenet.assessment.brock import with_risks
+from nodulenet.assessment.emphysema import measure_emphysema
+from nodulenet.core.anatomy import Anatomy
+from nodulenet.core.risk_factors import RiskFactors
+from nodulenet.model.backbone import fold_norms
+from nodulenet.pipeline.lobes import LobeSegmenter
+from nodulenet.inference.coverage import Coverage, anatomy_of
 from nodulenet.inference.measuring import border_warnings, measure_nodule
 from nodulenet.inference.model_file import StoredModel, load_model
 from nodulenet.inference.points import same_nodule_warnings, sort_out
@@ -57,6 +64,14 @@ def _rows_of(found: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
     return [{name: values[index] for name, values in found.items()} for index in range(len(found["scores"]))]
 
 
+def _lobe_segmenter(model: StoredModel, device: torch.device) -> LobeSegmenter | None:
+    """A model from before lobes borrows the bundled segmenter, which needs only the lungs' outline."""
+    if model.lungs is None:
+        return None
+    network = model.lobes or load_model().lobes
+    return LobeSegmenter(fold_norms(copy.deepcopy(network))).to(device) if network else None
+
+
 class Detector:
     """Finds and measures the nodules of a scan.
 
@@ -69,6 +84,7 @@ class Detector:
         self.pipeline = model.pipeline().to(self.device)
         self.precision = choose_precision(precision, self.device)
         self.pipeline.use_precision(self.precision)
+        self.lobes = _lobe_segmenter(model, self.device)
         _announce(self.pipeline.lungs, "finding the lungs")
         _announce(self.pipeline.screeners[0], "screening")
         _announce(self.pipeline.glance, "judging candidates")
@@ -119,17 +135,24 @@ class Detector:
         found = self._run(
             scan, lambda hu, spacing: self.pipeline.detect(hu, spacing, threshold, whole_volume), progress
         )
-        coverage = Coverage(found.pop("lungs"), self.pipeline.lungs.cell_mm, scan)
+        anatomy = self._anatomy(scan, found)
+        coverage = Coverage(scan, anatomy)
         rows = [row for row in _rows_of(found) if row["scores"] >= threshold]
-        nodules = tuple(measure_nodule(scan, coverage, self.model.card, *numbered) for numbered in enumerate(rows, 1))
-        gaps = coverage.warnings(nodules) + (_CROWDED,) * (len(nodules) >= self.model.card.inference.max_candidates / 2)
-        findings = self._findings(scan, coverage, nodules, threshold, gaps)
-        return replace(
-            findings,
-            notes=findings.notes + (() if coverage.found or whole_volume else (_NO_LUNGS,)),
+        nodules = tuple(measure_nodule(scan, anatomy, self.model.card, *numbered) for numbered in enumerate(rows, 1))
+        gaps = coverage.gaps(nodules)
+        if len(nodules) >= self.model.card.inference.crowded_from:
+            gaps.append(_CROWDED)
+        notes = list(scan.notes)
+        if not coverage.found and not whole_volume:
+            notes.append(_NO_LUNGS)
+        findings = replace(
+            self._findings(scan, anatomy, nodules, threshold, [*gaps, *coverage.doubts()]),
+            notes=tuple(notes),
             searched_ml=coverage.searched_ml if coverage.found else None,
             lungs_wholly_searched=coverage.found and not gaps and not scan.is_partial,
+            emphysema=measure_emphysema(scan, anatomy),
         )
+        return with_risks(findings)
 
     def measure(
         self, scan: Any, points: ArrayLike, *, reach_mm: float = 1.0, progress: Progress = lambda stage: None
@@ -147,44 +170,52 @@ class Detector:
         inside = np.flatnonzero(axial.contains(given))
         places = torch.from_numpy(axial.to_voxels(given[inside]) * axial.spacing).float().to(self.device)
         found = self._run(scan, lambda hu, spacing: outline_at(self.pipeline, hu, spacing, places, reach_mm), progress)
-        coverage = Coverage(found.pop("lungs"), self.pipeline.lungs.cell_mm, scan)
+        anatomy = self._anatomy(scan, found)
         rows = zip((inside + 1).tolist(), _rows_of(found))
-        outlined = [measure_nodule(scan, coverage, self.model.card, *numbered) for numbered in rows]
+        outlined = [measure_nodule(scan, anatomy, self.model.card, *numbered) for numbered in rows]
         nodules, unmeasured = sort_out(scan, given, outlined, reach_mm)
-        warnings = tuple(f"Point {point.label} was not measured: {point.remark}." for point in unmeasured)
-        findings = self._findings(scan, coverage, nodules, 0.0, warnings + same_nodule_warnings(nodules))
-        return replace(
-            findings, unmeasured=unmeasured, notes=(*findings.notes, _ONLY_POINTS), lungs_wholly_searched=False
+        warnings = [f"Point {point.label} was not measured: {point.remark}." for point in unmeasured]
+        warnings += [*same_nodule_warnings(nodules), *Coverage(scan, anatomy).doubts()]
+        findings = replace(
+            self._findings(scan, anatomy, nodules, 0.0, warnings),
+            unmeasured=unmeasured,
+            notes=(*scan.notes, _ONLY_POINTS),
+            lungs_wholly_searched=False,
+            grading_threshold=0.0,  # Whoever gives a point says that a nodule is there.
         )
+        return with_risks(findings)
+
+    def anatomy(self, scan: Scan) -> Anatomy:
+        """The scan's lungs and lobes, without a search for nodules."""
+        found = self._run(scan, lambda hu, spacing: {"lungs": self.pipeline.lungs(hu, spacing)}, lambda stage: None)
+        return self._anatomy(scan, found)
 
     def lung_cells(self, scan: Scan, cell_mm: float) -> np.ndarray:
         """Which cells of `scan.axial().grid.isotropic(cell_mm)` are lung."""
-        shares = self._run(scan, lambda hu, spacing: {"lungs": self.pipeline.lungs(hu, spacing)}, lambda stage: None)
-        is_lung = shares["lungs"].sum(0) > 0.5
-        shape = scan.grid.axial().isotropic(cell_mm).shape
-        scale = cell_mm / self.pipeline.lungs.cell_mm
-        cells = [
-            np.minimum((np.arange(side) + 0.5) * scale, own - 1).astype(int) for side, own in zip(shape, is_lung.shape)
-        ]
-        return is_lung[np.ix_(*cells)]
+        return self.anatomy(scan).lung_cells(cell_mm)
+
+    def _anatomy(self, scan: Scan, found: dict[str, np.ndarray]) -> Anatomy:
+        """Takes the lungs and the lobes out of `found`, which then has only a row for each finding."""
+        return anatomy_of(scan, self.pipeline.lungs.cell_mm, found.pop("lungs"), found.pop("lobes", None))
 
     def _findings(
-        self, scan: Scan, coverage: Coverage, nodules: tuple[Nodule, ...], threshold: float, warnings: tuple[str, ...]
+        self, scan: Scan, anatomy: Anatomy, nodules: tuple[Nodule, ...], threshold: float, warnings: Sequence[str]
     ) -> Findings:
+        all_warnings = [*scan.warnings, *warnings, *border_warnings(nodules, scan.grid.shape)]
+        if not self.model.card.calibration.is_reliable:
+            all_warnings.append(_UNCALIBRATED)
         return Findings(
             scan_id=scan.id,
             nodules=nodules,
             grid=scan.grid,
             threshold=threshold,
             model_sha256=self.model.sha256,
-            warnings=scan.warnings + warnings + border_warnings(nodules, scan.grid.shape) + self._model_warnings(),
-            notes=scan.notes,
+            warnings=tuple(all_warnings),
             source=scan.describe(),
-            lung_mask=coverage.mask,
+            lung_mask=anatomy.lung_labels,
+            anatomy=anatomy,
+            risk_factors=RiskFactors.of(scan.dicom),
         )
-
-    def _model_warnings(self) -> tuple[str, ...]:
-        return () if self.model.card.calibration.is_reliable else (_UNCALIBRATED,)
 
     def _run(
         self, scan: Scan, stages: Callable[[Tensor, Tensor], dict[str, Tensor]], progress: Progress
@@ -193,6 +224,8 @@ class Detector:
         with torch.no_grad():
             hu, spacing = (tensor.to(self.device) for tensor in volume_tensors(scan.axial()))
             found = within_memory(self.pipeline, lambda: stages(hu, spacing))
+            if self.lobes and found["lungs"].any():
+                found["lobes"] = self.lobes(hu, spacing, found["lungs"])
         progress("measuring")
         arrays = _on_host(found)
         if faulty := [name for name, values in arrays.items() if not np.isfinite(values).all()]:

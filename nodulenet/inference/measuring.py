@@ -10,7 +10,8 @@ from nodulenet.core.nodule import Nodule, sphere_diameter
 from nodulenet.core.nodule_outputs import BUILT_IN, TYPE
 from nodulenet.core.scan import Scan
 from nodulenet.core.shape import measure_shape
-from nodulenet.inference.coverage import Coverage
+from nodulenet.core.anatomy import Anatomy
+from nodulenet.core.solid_core import with_measured_core
 from nodulenet.inference.model_file import ModelCard
 from nodulenet.ops import roi_align
 
@@ -30,10 +31,11 @@ def _voxel_mask(box: np.ndarray, shares: np.ndarray, count: int, scan: Scan) -> 
 
 
 def border_warnings(nodules: tuple[Nodule, ...], shape: tuple[int, ...]) -> tuple[str, ...]:
+    """For each nodule that the edge of a scan of `shape` cuts."""
     return tuple(
         f"Nodule {nodule.label} reaches the edge of the scan, so it may be larger than measured."
         for nodule in nodules
-        if any(part.start == 0 or part.stop == size for part, size in zip(nodule.mask_region, shape))
+        if nodule.is_cut_by(shape)
     )
 
 
@@ -52,7 +54,7 @@ def _said_of(row: Mapping[str, np.ndarray], card: ModelCard) -> dict[str, Any]:
 
 
 def measure_nodule(
-    scan: Scan, coverage: Coverage, card: ModelCard, label: int, row: Mapping[str, np.ndarray]
+    scan: Scan, anatomy: Anatomy, card: ModelCard, label: int, row: Mapping[str, np.ndarray]
 ) -> Nodule:
     """The row's box is in the voxels of `scan.axial()`, and its mask holds probabilities over that box."""
     axial = scan.grid.axial()
@@ -60,11 +62,10 @@ def measure_nodule(
     shares = row["masks"]
     cell = (box[3:] - box[:3]) / shares.shape
     shape = measure_shape(shares, cell * axial.spacing)
-    weights = shares.astype(float) ** 2 + 1e-12
+    weights = shares.astype(float) ** 2 + np.finfo(np.float32).tiny
     centroid = (np.indices(shares.shape) * weights).sum((1, 2, 3)) / weights.sum() + 0.5
     centre = axial.to_world(box[:3] + centroid * cell)
     mask, start = _voxel_mask(box, shares, round(shape.volume_mm3 / axial.voxel_volume), scan)
-    lung = coverage.side_of(centre, sphere_diameter(shape.volume_mm3))
-    return Nodule.from_mask(
-        scan, mask, start, label=label, shape=shape, center_mm=centre, lung=lung, **_said_of(row, card)
-    )
+    said = anatomy.site_of(centre, sphere_diameter(shape.volume_mm3)) | _said_of(row, card)
+    nodule = Nodule.from_mask(scan, mask, start, label=label, shape=shape, center_mm=centre, **said)
+    return with_measured_core(scan, nodule)

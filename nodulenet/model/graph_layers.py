@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 
 class Add(nn.Module):
+    """Sums two or more inputs."""
+
     def forward(self, inputs: list[Tensor]) -> Tensor:
+        """The sum of tensors that all have one shape."""
         total = inputs[0]
         for tensor in inputs[1:]:
             if tensor.shape != total.shape:  # Broadcasting would hide a wrong width.
@@ -17,11 +20,14 @@ class Add(nn.Module):
 
 
 class Concatenate(nn.Module):
+    """Joins two or more inputs, by default along their channels."""
+
     def __init__(self, dim: int = 1) -> None:
         super().__init__()
         self.dim = dim
 
     def forward(self, inputs: list[Tensor]) -> Tensor:
+        """Joins tensors whose shapes differ in `dim` alone."""
         return torch.cat(inputs, self.dim)
 
 
@@ -33,6 +39,7 @@ class Single(nn.Module):
         self.layer = layer
 
     def forward(self, inputs: list[Tensor]) -> Tensor:
+        """The layer's result for a list of one tensor."""
         return self.layer(inputs[0])
 
 
@@ -52,10 +59,9 @@ LAYERS = {name: _OWN.get(name) or getattr(nn, name) for name in (*_INFERRED, *AC
 
 
 def build_layer(kind: str, args: dict[str, Any], input_shape: torch.Size) -> nn.Module:
-    # In place, a layer would change a value that another node still reads.
-    args = {
-        name: tuple(value) if isinstance(value, list) else value for name, value in args.items() if name != "inplace"
-    }
+    """The layer of one of `LAYERS`, from its JSON `args` and the shape of its first input."""
+    args = {name: tuple(value) if isinstance(value, list) else value for name, value in args.items()}
+    args.pop("inplace", None)  # In place, a layer would change a value that another node still reads.
     if kind in _INFERRED:
         name, dim = _INFERRED[kind]
         args.setdefault(name, input_shape[dim])

@@ -1,28 +1,40 @@
 """The three heads: screening, false-positive reduction and masks."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nodulenet.core.config import ModelConfig
 from nodulenet.model.backbone import EARLY_STRIDE, SCREENING_STRIDE
-from nodulenet.model.boxes import box_around, centres_of, sizes_of
+from nodulenet.model.boxes import as_rois, box_around, centres_of, roi_boxes, roi_images, sizes_of
 from nodulenet.model.norms import ChannelNorm
 from nodulenet.model.recompute import BlockSequence
 from nodulenet.ops import ROIAlign3D, float_function, to_float32
+
+GRAIN_WIDTH = 2  # the columns of `grain_of`
+ROI_CONTEXT_SCALE = 1.4  # The RoI head sees at least this many times a candidate's longest side.
+_SCREENING_CHANNELS = 7  # a logit, then a box's code
+_INITIAL_LOGIT = -5  # Nodules are rare: starting here spares the first steps a huge loss.
+_TRUNK_STRIDE = 4  # of the RoI head's two strided blocks together
 
 
 class Pointwise(nn.Conv3d):
     """A 1x1x1 convolution as a matrix product. On one thread, torch's own is slow and leaves channels-last."""
 
     def __init__(self, in_width: int, width: int) -> None:
-        super().__init__(in_width, width, 1)
+        super().__init__(in_width, width, kernel_size=1)
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input.permute(0, 2, 3, 4, 1), self.weight.flatten(1), self.bias).permute(0, 4, 1, 2, 3)
+        """`[N, in_width, D, H, W]` to `[N, width, D, H, W]`."""
+        rows = F.linear(input.permute(0, 2, 3, 4, 1), self.weight.flatten(1), self.bias)
+        return rows.permute(0, 4, 1, 2, 3)
 
 
 class HeadBlock(nn.Module):
+    """Convolution, LayerNorm and ReLU, with a shortcut where the shape allows one."""
+
     def __init__(self, conv: nn.Conv3d | nn.ConvTranspose3d, config: ModelConfig) -> None:
         super().__init__()
         self.conv = conv
@@ -30,12 +42,14 @@ class HeadBlock(nn.Module):
         self.shortcut = conv.stride[0] == 1 and conv.in_channels == conv.out_channels
 
     def forward(self, x: Tensor) -> Tensor:
+        """`[K, C, d, h, w]` to the convolution's width and stride."""
         y = self.norm(self.conv(x))
         return y + x if self.shortcut else y
 
 
 def head_block(in_width: int, width: int, config: ModelConfig, stride: int = 1) -> HeadBlock:
-    return HeadBlock(nn.Conv3d(in_width, width, 3, stride, padding=1), config)
+    """A `HeadBlock` around a padded 3x3x3 convolution."""
+    return HeadBlock(nn.Conv3d(in_width, width, kernel_size=3, stride=stride, padding=1), config)
 
 
 def grain_of(zoom: Tensor, slice_voxels: Tensor) -> Tensor:
@@ -49,12 +63,14 @@ class GrainBias(nn.Module):
     def __init__(self, width: int, config: ModelConfig) -> None:
         super().__init__()
         if config.knows_grain:
-            self.weight = nn.Parameter(torch.zeros(2, width))
+            self.weight = nn.Parameter(torch.zeros(GRAIN_WIDTH, width))
         else:
-            self.register_buffer("weight", torch.zeros(2, width), persistent=False)
+            self.register_buffer("weight", torch.zeros(GRAIN_WIDTH, width), persistent=False)
 
     def forward(self, features: Tensor, grain: Tensor) -> Tensor:
-        return features + (grain @ self.weight).to(features.dtype)[:, :, None, None, None]
+        """`features[N, C, D, H, W]`, with a bias on each channel that is learnt from `grain[N, 2]`."""
+        bias = (grain @ self.weight).to(features.dtype)
+        return features + bias[:, :, None, None, None]
 
 
 class ScreeningHead(nn.Module):
@@ -63,25 +79,46 @@ class ScreeningHead(nn.Module):
     def __init__(self, width: int, config: ModelConfig) -> None:
         super().__init__()
         self.stride = SCREENING_STRIDE
+        self.unit_size_voxels = 2 * SCREENING_STRIDE
+        self.lowest_log_size = -2
+        self.highest_log_size = 3
         self.grain = GrainBias(width, config)
         self.hidden = Pointwise(width, width)
-        self.output = Pointwise(width, 7)
-        with torch.no_grad():  # Nodules are rare: starting there spares the first steps a huge loss.
-            self.output.get_parameter("bias").zero_()[0] = -5
+        self.output = Pointwise(width, _SCREENING_CHANNELS)
+        with torch.no_grad():
+            bias = self.output.get_parameter("bias")
+            bias.zero_()
+            bias[0] = _INITIAL_LOGIT
 
     def forward(self, features: Tensor, grain: Tensor) -> Tensor:
-        return to_float32(self.output(torch.relu_(self.grain(self.hidden(features), grain))))
+        """The screening map `[N, 7, D, H, W]` in float32, from `features[N, C, D, H, W]` and `grain[N, 2]`."""
+        hidden = torch.relu_(self.grain(self.hidden(features), grain))
+        return to_float32(self.output(hidden))
 
     @float_function
     def decode(self, cells: Tensor, codes: Tensor) -> Tensor:
-        """Boxes, from cell indices `[K, 3]` and the six channels after the logit."""
+        """Boxes `[K, 6]` in voxels, from cell indices `[K, 3]` and the six channels after the logit."""
         codes = to_float32(codes)
-        return box_around((cells + 0.5 + codes[:, :3]) * self.stride, codes[:, 3:].clamp(-2, 3).exp() * 2 * self.stride)
+        offsets = codes[:, :3]
+        log_sizes = codes[:, 3:].clamp(self.lowest_log_size, self.highest_log_size)
+        return box_around((cells + 0.5 + offsets) * self.stride, log_sizes.exp() * self.unit_size_voxels)
 
     @float_function
     def encode(self, cells: Tensor, boxes: Tensor) -> Tensor:
+        """The codes `[K, 6]` that cells `[K, 3]` should give for boxes `[K, 6]` in voxels. `decode` undoes it."""
         offsets = centres_of(boxes) / self.stride - 0.5 - cells
-        return torch.cat([offsets, (sizes_of(boxes) / (2 * self.stride)).log()], 1)
+        log_sizes = (sizes_of(boxes) / self.unit_size_voxels).log()
+        return torch.cat([offsets, log_sizes], 1)
+
+
+def screening_logits(screening: Tensor) -> Tensor:
+    """The logits `[N, D, H, W]` of a screening map `[N, 7, D, H, W]`."""
+    return screening[:, 0]
+
+
+def screening_codes(screening: Tensor) -> Tensor:
+    """The boxes' codes `[N, D, H, W, 6]` of a screening map `[N, 7, D, H, W]`."""
+    return screening[:, 1:].permute(0, 2, 3, 4, 1)
 
 
 class RoIHead(nn.Module):
@@ -91,8 +128,9 @@ class RoIHead(nn.Module):
         super().__init__()
         fine, middle, coarse = config.roi_widths
         self.stride = EARLY_STRIDE
-        self.side = config.roi_size * EARLY_STRIDE
-        self.pool = ROIAlign3D(config.roi_size, 1 / EARLY_STRIDE, 1)
+        self.least_side_voxels = config.roi_size * EARLY_STRIDE
+        self.context_scale = ROI_CONTEXT_SCALE
+        self.pool = ROIAlign3D(config.roi_size, spatial_scale=1 / EARLY_STRIDE, sampling_ratio=1)
         self.trunk = BlockSequence(
             head_block(early_width, fine, config),
             head_block(fine, fine, config),
@@ -102,17 +140,25 @@ class RoIHead(nn.Module):
             HeadBlock(Pointwise(coarse, 2 * middle), config),
         )
         self.dropout = nn.Dropout(config.dropout)
-        self.output = nn.Linear(2 * middle * (config.roi_size // 4) ** 3, 1)
+        self.output = nn.Linear(2 * middle * (config.roi_size // _TRUNK_STRIDE) ** 3, 1)
         self.grain = GrainBias(early_width, config)
 
     def forward(self, early: Tensor, rois: Tensor, grain: Tensor) -> Tensor:
-        """A nodule logit `[K]`, for RoIs tight on the candidates. `grain` has a row for each RoI."""
+        """A nodule logit `[K]`, for `rois[K, 7]` tight on the candidates, in voxels, and `grain[K, 2]`."""
+        boxes = roi_boxes(rois)
         # Whole cells around an ordinary nodule are pooled without blurring.
-        centres = (centres_of(rois[:, 1:]) / self.stride).round() * self.stride
-        sides = (sizes_of(rois[:, 1:]).amax(1, keepdim=True) * 1.4).clamp(min=self.side)
-        pooled = self.pool(early, torch.cat([rois[:, :1], box_around(centres, sides)], 1))
+        centres = (centres_of(boxes) / self.stride).round() * self.stride
+        sides = (sizes_of(boxes).amax(1, keepdim=True) * self.context_scale).clamp(min=self.least_side_voxels)
+        pooled = self.pool(early, as_rois(roi_images(rois), box_around(centres, sides)))
         features = self.trunk(self.grain(pooled, grain)).permute(0, 2, 3, 4, 1).flatten(1)
         return to_float32(self.output(self.dropout(features)))[:, 0]
+
+
+class DrawnMasks(NamedTuple):
+    """What the mask head gives for each RoI, on a grid of M cells a side that spans it."""
+
+    logits: Tensor  # [K, M, M, M]
+    features: Tensor  # [K, mask_width, M, M, M], which the logits are read from
 
 
 class MaskHead(nn.Module):
@@ -121,22 +167,23 @@ class MaskHead(nn.Module):
     def __init__(self, early_width: int, config: ModelConfig) -> None:
         super().__init__()
         width = config.mask_width
-        self.pool_features = ROIAlign3D(config.mask_size // 2, 1 / EARLY_STRIDE, 1)
-        self.pool_image = ROIAlign3D(config.mask_size, 1.0, 1)
+        self.pool_features = ROIAlign3D(config.mask_size // 2, spatial_scale=1 / EARLY_STRIDE, sampling_ratio=1)
+        self.pool_image = ROIAlign3D(config.mask_size, spatial_scale=1.0, sampling_ratio=1)
         self.coarse = BlockSequence(
             head_block(early_width, 2 * width, config),
             head_block(2 * width, 2 * width, config),
             head_block(2 * width, 2 * width, config),
-            HeadBlock(nn.ConvTranspose3d(2 * width, width, 2, stride=2), config),
+            HeadBlock(nn.ConvTranspose3d(2 * width, width, kernel_size=2, stride=2), config),
         )
-        self.image = nn.Conv3d(1, width, 3, padding=1)
+        self.image = nn.Conv3d(1, width, kernel_size=3, padding=1)
         self.fine = BlockSequence(head_block(width, width, config))
         self.output = Pointwise(width, 1)
         self.grain = GrainBias(early_width, config)
         self.fine_grain = GrainBias(width, config)
 
-    def forward(self, early: Tensor, image: Tensor, rois: Tensor, grain: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits `[K, M, M, M]` over the RoIs, and the features that they are read from."""
+    def forward(self, early: Tensor, image: Tensor, rois: Tensor, grain: Tensor) -> DrawnMasks:
+        """Masks over `rois[K, 7]`, in voxels, from `image[N, 1, D, H, W]`, its early map and `grain[K, 2]`."""
         upsampled = self.coarse(self.grain(self.pool_features(early, rois), grain))
-        features = self.fine(self.fine_grain(upsampled + self.image(self.pool_image(image, rois)), grain))
-        return to_float32(self.output(features))[:, 0], features
+        detail = self.image(self.pool_image(image, rois))
+        features = self.fine(self.fine_grain(upsampled + detail, grain))
+        return DrawnMasks(to_float32(self.output(features))[:, 0], features)

@@ -23,10 +23,15 @@ class LungNet(nn.Module):
         self.density = nn.Linear(1, 8)  # A cell's own value says where in a coarser cell the edge lies.
         self.output = Pointwise(8, 3)
         self.alignment = self.unet.alignment
+        self.low_hu = -1024.0
+        self.high_hu = 500.0
+        self.middle_hu = -400.0
+        self.spread_hu = 500.0
         self.unscanned = -2.0  # Darker than air, so that a lung that the scan cuts off differs from one that ends.
 
     def normalise(self, hu: Tensor) -> Tensor:
-        return (hu.clamp(-1024.0, 500.0) + 400) / 500
+        """From HU to the network's input."""
+        return (hu.clamp(self.low_hu, self.high_hu) - self.middle_hu) / self.spread_hu
 
     def forward(self, image: Tensor) -> Tensor:
         """`image` is `[N, D, H, W]`."""

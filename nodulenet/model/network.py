@@ -1,16 +1,32 @@
 """The backbone and its heads."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from nodulenet.core.config import ModelConfig
 from nodulenet.core.nodule_outputs import TYPE, Output
 from nodulenet.model.backbone import Backbone, UNet, use_channels_last
-from nodulenet.model.boxes import as_rois, with_margin
+from nodulenet.model.boxes import rois_with_margin
 from nodulenet.model.heads import MaskHead, RoIHead, ScreeningHead
 from nodulenet.model.output_head import OutputHead
 from nodulenet.model.recompute import set_recompute_segment
+
+
+class DenseMaps(NamedTuple):
+    """What the dense pass makes of volumes `[N, D, H, W]`."""
+
+    image: Tensor  # [N, 1, D, H, W], the network's input
+    early: Tensor  # [N, C, D / 2, H / 2, W / 2]
+    screening: Tensor  # [N, 7, D / 4, H / 4, W / 4]
+
+
+class Outlines(NamedTuple):
+    """What the network says of each of K nodules."""
+
+    mask_logits: Tensor  # [K, M, M, M], over the RoI with its margin
+    channels: Tensor  # [K, C], those of all outputs side by side
 
 
 def _backbone(config: ModelConfig) -> Backbone:
@@ -43,14 +59,15 @@ class NoduleNet(nn.Module):
         # With one channel, only the strides tell the convolutions to use the channels-last format.
         return image.unsqueeze(4).permute(0, 4, 1, 2, 3)
 
-    def look(self, hu: Tensor, grain: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The dense pass: the network's input, the early map and the screening map."""
+    def look(self, hu: Tensor, grain: Tensor) -> DenseMaps:
+        """The dense pass over `hu[N, D, H, W]`, with `grain[N, 2]`."""
         image = self.normalise(hu)
-        early, features = self.backbone(image)
-        return image, early, self.screening(features, grain)
+        maps = self.backbone(image)
+        return DenseMaps(image, maps.early, self.screening(maps.features, grain))
 
-    def outline(self, early: Tensor, image: Tensor, rois: Tensor, grain: Tensor) -> tuple[Tensor, Tensor]:
-        """For RoIs tight on nodules: mask logits over each one's margin, and all outputs' channels side by side."""
-        wide = as_rois(rois[:, 0], with_margin(rois[:, 1:]))
-        masks, features = self.mask_head(early, image, wide, grain)
-        return masks, self.output_head(image, rois, wide, masks.detach().sigmoid(), features, grain)
+    def outline(self, early: Tensor, image: Tensor, rois: Tensor, grain: Tensor) -> Outlines:
+        """Masks and outputs for `rois[K, 7]` tight on nodules, in voxels, with `grain[K, 2]`."""
+        wide = rois_with_margin(rois)
+        drawn = self.mask_head(early, image, wide, grain)
+        masks = drawn.logits.detach().sigmoid()
+        return Outlines(drawn.logits, self.output_head(image, rois, wide, masks, drawn.features, grain))

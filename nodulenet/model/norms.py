@@ -28,9 +28,14 @@ class ChannelNorm(nn.Module):
         self.fused = implementation == "fused"
         if self.fused:
             self.norm: nn.Module = FusedLayerNorm(width, activation="relu")
+        elif implementation == "apex":
+            self.norm = _apex_layer_norm(width)
         else:
-            self.norm = _apex_layer_norm(width) if implementation == "apex" else nn.LayerNorm(width)
+            self.norm = nn.LayerNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalises and rectifies the channels of each voxel of `[N, C, D, H, W]`."""
         rows = self.norm(x.permute(0, 2, 3, 4, 1))
-        return (rows if self.fused else torch.relu(rows)).permute(0, 4, 1, 2, 3)
+        if not self.fused:
+            rows = torch.relu(rows)
+        return rows.permute(0, 4, 1, 2, 3)

@@ -14,8 +14,11 @@ class _FrozenStatistics:
         self.segment = segment
 
     def __enter__(self) -> None:
-        modules = self.segment.modules()
-        self.buffers = [(module, *named) for module in modules for named in module.named_buffers(recurse=False)]
+        self.buffers = [
+            (module, name, buffer)
+            for module in self.segment.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
         for module, name, buffer in self.buffers:
             setattr(module, name, buffer.clone())
 
@@ -37,6 +40,7 @@ class BlockSequence(nn.Module):
         self.segment = segment
 
     def forward(self, x: Tensor) -> Tensor:
+        """Passes `x[N, C, D, H, W]` through each block in turn."""
         if not torch.jit.is_scripting():  # noqa: SIM102
             if self.segment > 0 and torch.is_grad_enabled():
                 return self._forward_in_segments(x)
@@ -53,6 +57,7 @@ class BlockSequence(nn.Module):
 
 
 def set_recompute_segment(module: nn.Module, segment: int) -> None:
+    """Sets `segment`, in blocks, of every `BlockSequence` within `module`; 0 turns recomputation off."""
     for child in module.modules():
         if isinstance(child, BlockSequence):
             child.segment = segment

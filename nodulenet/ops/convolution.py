@@ -6,14 +6,20 @@ from torch import Tensor, nn
 
 from nodulenet.ops import library
 
+_CHANNEL_MULTIPLE = 8  # The kernel works on this many channels at once.
+
 
 def suits_winograd(conv: nn.Module) -> bool:
+    """Whether `conv` is a plain 3x3x3 convolution that the compiled kernel can run on this CPU."""
     return (
         torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
         and type(conv) is nn.Conv3d
-        and (conv.kernel_size, conv.stride, conv.padding, conv.dilation) == ((3,) * 3, (1,) * 3, (1,) * 3, (1,) * 3)
-        and (conv.groups, conv.padding_mode) == (1, "zeros")
-        and conv.in_channels % 8 == conv.out_channels % 8 == 0
+        and conv.kernel_size == (3, 3, 3)
+        and conv.stride == conv.padding == conv.dilation == (1, 1, 1)
+        and conv.groups == 1
+        and conv.padding_mode == "zeros"
+        and conv.in_channels % _CHANNEL_MULTIPLE == 0
+        and conv.out_channels % _CHANNEL_MULTIPLE == 0
         and conv.bias is not None
     )
 
@@ -28,6 +34,7 @@ class WinogradConv3d(library.OpModule):
         self.relu = relu
 
     def forward(self, input: Tensor) -> Tensor:
+        """`[N, C_in, D, H, W]` to `[N, C_out, D, H, W]`."""
         if library.CPU and not self.fallback:  # noqa: SIM102
             if input.is_cpu and self._is_float32_inference(input):
                 return torch.ops.nodulenet.conv_3x3x3(input, self.weight.permute(2, 3, 4, 1, 0), self.bias, self.relu)

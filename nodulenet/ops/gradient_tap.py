@@ -10,7 +10,9 @@ from torch import Tensor
 
 
 def _rank() -> int:
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else int(os.environ.get("RANK", "0"))
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank()
+    return int(os.environ.get("RANK", "0"))
 
 
 def debug_fn(
@@ -29,19 +31,22 @@ def debug_fn(
         callback: called with the gradient after the line, for instance `lambda grad: breakpoint()`.
     """
     rank = _rank()
-    if not (x.requires_grad and torch.is_grad_enabled()) or 0 <= debug_rank != rank:
+    has_gradient = x.requires_grad and torch.is_grad_enabled()
+    is_reporting_rank = debug_rank < 0 or debug_rank == rank
+    if not (has_gradient and is_reporting_rank):
         return x
 
     def report(grad: Tensor | None) -> None:
         if grad is None:
             return
         values = grad.detach().to("cpu", torch.float64)
-        print(
+        line = (
             f"[rank {rank}] gradient of {print_info or 'tensor'}: shape={tuple(grad.shape)} device={grad.device} "
             f"sum={values.sum():.6g} norm={values.norm():.6g} non_finite={int((~values.isfinite()).sum())}"
-            + ("" if extra_info is None else f" extra={extra_info}"),
-            flush=True,
         )
+        if extra_info is not None:
+            line += f" extra={extra_info}"
+        print(line, flush=True)
         if callback is not None:
             callback(grad)
 

@@ -39,7 +39,7 @@ def _flat(parameter: Tensor | None, rows: Tensor, name: str) -> Tensor | None:
     return parameter.flatten()
 
 
-def _fallback(rows: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, activation: int) -> Tensor:
+def _fallback(rows: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, activation: str | None) -> Tensor:
     wide = to_float32(rows)
     result = F.layer_norm(
         wide - wide[..., :1].detach(),  # as the kernels do, for a large mean
@@ -48,11 +48,13 @@ def _fallback(rows: Tensor, weight: Tensor | None, bias: Tensor | None, eps: flo
         None if bias is None else bias.to(wide.dtype),
         eps,
     )
-    if activation == 1:
+    if activation is None:
+        return result.to(rows.dtype)
+    if activation == "relu":
         result = F.relu(result)
-    elif activation == 2:
+    elif activation == "silu":
         result = F.silu(result)
-    elif activation == 3:
+    elif activation == "gelu":
         result = F.gelu(result)
     return result.to(rows.dtype)
 
@@ -61,7 +63,8 @@ def _compiled(rows: Tensor, weight: Tensor | None, bias: Tensor | None, eps: flo
     if not torch.jit.is_scripting():  # noqa: SIM102
         if not torch.compiler.is_compiling() and not torch._C._is_tracing():
             return EagerLayerNorm.apply(rows, weight, bias, eps, code, keep)
-    return torch.ops.nodulenet.layer_norm_forward(rows, weight, bias, eps, code, keep)[0]
+    result, _offset, _rstd = torch.ops.nodulenet.layer_norm_forward(rows, weight, bias, eps, code, keep)
+    return result
 
 
 def _tracks_gradient(tensors: list[Tensor | None]) -> bool:
@@ -124,7 +127,7 @@ def layernorm(
         keep = tracked if training is None else training
         result = _compiled(rows, weight, bias, eps, code, keep)
     else:
-        result = _fallback(rows, weight, bias, eps, code)
+        result = _fallback(rows, weight, bias, eps, activation)
     if len(shape) > 1:
         result = result.reshape_as(input)
     return result if output is None else output.copy_(result)
@@ -147,10 +150,10 @@ class FusedLayerNorm(library.OpModule):
         activation: str | None = None,
     ) -> None:
         super().__init__()
-        activation_code(activation)
-        self.normalized_shape = (
-            tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
-        )
+        activation_code(activation)  # refuses an unknown one
+        if not isinstance(normalized_shape, Sequence):
+            normalized_shape = (normalized_shape,)
+        self.normalized_shape = tuple(normalized_shape)
         self.eps = float(eps)
         self.elementwise_affine = elementwise_affine
         self.memory_efficient = memory_efficient
@@ -160,19 +163,22 @@ class FusedLayerNorm(library.OpModule):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Sets the weight to one and the bias to zero."""
         if self.weight is not None and self.bias is not None:
             nn.init.ones_(self.weight)
             nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalises `[..., *normalized_shape]`, keeping its shape and dtype."""
         shape = list(self.normalized_shape)
         if self.fallback:
             rows = _rows(input, shape)
             weight = _flat(self.weight, rows, "weight")
             bias = _flat(self.bias, rows, "bias")
-            return _fallback(rows, weight, bias, self.eps, activation_code(self.activation)).reshape_as(input)
+            return _fallback(rows, weight, bias, self.eps, self.activation).reshape_as(input)
         return layernorm(input, self.weight, self.bias, shape, eps=self.eps, activation=self.activation)
 
     def extra_repr(self) -> str:
+        """The settings, as `print(module)` shows them."""
         fused = f", activation={self.activation!r}" if self.activation else ""
         return f"{self.normalized_shape}, eps={self.eps}, elementwise_affine={self.elementwise_affine}{fused}"

@@ -18,6 +18,7 @@ from torch import nn
 from nodulenet.ops import rules
 
 _FOLDER = Path(__file__).parent
+_DRIVER_STEPS_PER_MAJOR = 1000  # The driver gives CUDA 12.4 as 12040.
 PATHS = {backend: _FOLDER / f"libnodulenet_{backend}.so" for backend in ("cpu", "cuda")}
 MODE = os.environ.get("NODULENET_OPS") or "auto"
 if MODE not in ("auto", "compiled", "fallback"):
@@ -29,7 +30,7 @@ def _driver_version() -> int:
     version = ctypes.c_int(0)
     with contextlib.suppress(OSError):
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    return version.value // 1000
+    return version.value // _DRIVER_STEPS_PER_MAJOR
 
 
 def _load(backend: str) -> str | None:
@@ -42,8 +43,11 @@ def _load(backend: str) -> str | None:
     report = json.loads(path.read_text()) if path.exists() else {}
     if not PATHS[backend].exists():
         return f"the library was not built: {report.get(backend) or 'the package is not installed'}"
-    if backend == "cuda" and 0 < (driver := _driver_version()) < (report.get("cuda_toolkit") or 0):
-        return f"it was built with CUDA {report['cuda_toolkit']}, and the driver supports only CUDA {driver}"
+    if backend == "cuda":
+        driver = _driver_version()
+        toolkit = report.get("cuda_toolkit") or 0
+        if 0 < driver < toolkit:
+            return f"it was built with CUDA {toolkit}, and the driver supports only CUDA {driver}"
     try:
         torch.ops.load_library(str(PATHS[backend]))
     except OSError as error:
@@ -58,7 +62,7 @@ CUDA = PROBLEMS["cuda"] is None
 
 if CPU:
     rules.register()
-if MODE != "fallback" and not CUDA and (not CPU or torch.cuda.is_available()):
+if MODE != "fallback" and (not CPU or (not CUDA and torch.cuda.is_available())):
     _message = f"nodulenet's compiled {'CUDA' if CPU else 'CPU'} ops are missing ({PROBLEMS['cuda']})"
     if MODE == "compiled":
         raise ImportError(f"{_message}, and NODULENET_OPS=compiled forbids the fallbacks")

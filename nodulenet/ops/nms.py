@@ -42,17 +42,19 @@ def _keep_next(boxes: Tensor, threshold: float, undecided: Tensor, kept: Tensor)
     best = undecided & (undecided.cumsum(0) == 1)
     box = torch.where(best[:, None], boxes, torch.zeros_like(boxes)).sum(0, keepdim=True)
     shared, union = _shared_and_union(box, boxes)
-    return undecided & ~best & ~(shared > threshold * union)[0], kept | best
+    overlaps_best = (shared > threshold * union)[0]
+    return undecided & ~best & ~overlaps_best, kept | best
 
 
 @torch.jit.unused
 def _keep_in_graph(boxes: Tensor, threshold: float, undecided: Tensor) -> Tensor:
     limit = boxes.new_full((), threshold)  # A loop's body cannot capture a symbolic float.
-    return torch.while_loop(
+    _, kept = torch.while_loop(
         lambda undecided, _: undecided.sum() > 0,
         lambda undecided, kept: _keep_next(boxes, limit, undecided, kept),  # type: ignore[arg-type]
         (undecided, ~undecided),
-    )[1]
+    )
+    return kept
 
 
 @torch.jit.script_if_tracing
@@ -68,6 +70,7 @@ def _keep_fallback(boxes: Tensor, threshold: float) -> Tensor:
 
 
 def _best_first(boxes: Tensor, scores: Tensor, iou_threshold: float) -> tuple[Tensor, Tensor]:
+    """The order `[K]` of falling score, and the boxes `[K, 6]` in it."""
     _check_boxes(boxes)
     if not torch.jit.is_tracing():
         if scores.dim() != 1 or scores.size(0) != boxes.size(0):
@@ -78,7 +81,7 @@ def _best_first(boxes: Tensor, scores: Tensor, iou_threshold: float) -> tuple[Te
             raise ValueError(f"boxes and scores must be on the same device, not {boxes.device} and {scores.device}")
     if not (iou_threshold >= 0 and iou_threshold <= 1):
         raise ValueError(f"iou_threshold must be from 0 to 1, not {iou_threshold}")
-    order = torch.sort(scores.detach(), stable=True, dim=0, descending=True)[1]
+    _, order = torch.sort(scores.detach(), stable=True, dim=0, descending=True)
     return order, to_float32(boxes.detach()).index_select(0, order)
 
 
@@ -104,10 +107,12 @@ class NMS(library.OpModule):
         self.iou_threshold = float(iou_threshold)
 
     def forward(self, boxes: Tensor, scores: Tensor) -> Tensor:
+        """Indices of the kept ones among `boxes[K, 6]` with `scores[K]`, best first."""
         if self.fallback:
             order, ranked = _best_first(boxes, scores, self.iou_threshold)
             return order[_keep_fallback(ranked, self.iou_threshold)]
         return nms(boxes, scores, self.iou_threshold)
 
     def extra_repr(self) -> str:
+        """The settings, as `print(module)` shows them."""
         return f"iou_threshold={self.iou_threshold}"

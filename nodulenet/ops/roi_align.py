@@ -27,6 +27,8 @@ def _triple(size: BroadcastingList3[int]) -> list[int]:
 def _check(input: Tensor, rois: Tensor, spatial_scale: float, sampling_ratio: int) -> None:
     if torch.jit.is_tracing():
         return
+    largest_scale = 1e30  # safely finite in float32
+    largest_ratio = 64
     if input.dim() != 5 or input.size(2) == 0 or input.size(3) == 0 or input.size(4) == 0:
         raise ValueError(f"input must have shape [N, C, D, H, W] and hold voxels, not {list(input.shape)}")
     if rois.dim() != 2 or rois.size(1) != 7:
@@ -35,10 +37,10 @@ def _check(input: Tensor, rois: Tensor, spatial_scale: float, sampling_ratio: in
         raise TypeError(f"input and rois must be floating point, not {input.dtype} and {rois.dtype}")
     if input.device != rois.device:
         raise ValueError(f"input and rois must be on the same device, not {input.device} and {rois.device}")
-    if not (spatial_scale > 0 and spatial_scale < 1e30):
+    if not (spatial_scale > 0 and spatial_scale < largest_scale):
         raise ValueError(f"spatial_scale must be positive and finite, not {spatial_scale}")
-    if sampling_ratio > 64:
-        raise ValueError(f"sampling_ratio must be at most 64, not {sampling_ratio}")
+    if sampling_ratio > largest_ratio:
+        raise ValueError(f"sampling_ratio must be at most {largest_ratio}, not {sampling_ratio}")
 
 
 def _as_rois(rois: Tensor | list[Tensor]) -> Tensor:
@@ -101,6 +103,7 @@ class ROIAlign3D(library.OpModule):
 
     @float_function
     def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
+        """Pools `rois[K, 7]`, or each image's boxes, from `input[N, C, D, H, W]` to `[K, C, d, h, w]`."""
         input = to_float32(input)
         rows = _as_rois(rois)
         size = self.output_size
@@ -112,6 +115,7 @@ class ROIAlign3D(library.OpModule):
         return roi_align(input, rows, size, scale, ratio, self.aligned)
 
     def extra_repr(self) -> str:
+        """The settings, as `print(module)` shows them."""
         return (
             f"output_size={tuple(self.output_size)}, spatial_scale={self.spatial_scale}, "
             f"sampling_ratio={self.sampling_ratio}, aligned={self.aligned}"

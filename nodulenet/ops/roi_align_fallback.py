@@ -14,7 +14,8 @@ def _positions(start: Tensor, length: Tensor, bins: int) -> Tensor:
 
 def _counts(position: Tensor, size: int) -> Tensor:
     """With the kernels' slack, so that a sample exactly on the border counts however it is rounded."""
-    return (position >= -1.0001) & (position - 0.0001 <= size)
+    slack_cells = 1e-4  # kBorderSlack in csrc/common/roi_align.h
+    return (position >= -1 - slack_cells) & (position - slack_cells <= size)
 
 
 def _taps(start: Tensor, length: Tensor, bins: int, size: int, ratio: int) -> tuple[Tensor, Tensor]:
@@ -25,7 +26,8 @@ def _taps(start: Tensor, length: Tensor, bins: int, size: int, ratio: int) -> tu
     inside = position.clamp(0, size - 1)
     low = inside.floor()
     cells = torch.cat([low, (low + 1).clamp(max=size - 1)], 2).long()
-    return cells, torch.cat([(1 - (inside - low)) * share, (inside - low) * share], 2)
+    past_low = inside - low
+    return cells, torch.cat([(1 - past_low) * share, past_low * share], 2)
 
 
 def _gather(input: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: list[int], ratio: int) -> Tensor:
@@ -56,24 +58,33 @@ def _gather(input: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: l
 
 
 def _matrix(start: Tensor, length: Tensor, bins: int, size: int, ratio: int) -> Tensor:
-    """The weight of every cell in every bin: `[K, bins, size]`.
+    """The weight of every cell in every bin: `[K, bins, size]`."""
+    # Adaptive samples lie more than half a cell apart, so a run of six covers all that can touch a cell.
+    least_step_cells = 0.5
+    adaptive_run = 6
+    is_adaptive = ratio <= 0
 
-    Adaptive samples lie more than half a cell apart, so a run of six covers all that can touch a cell.
-    """
-    count = (length / bins).ceil()
-    count = count - ((count - 1) * bins >= length).to(count.dtype)  # A GPU makes 21 / 7 a little more than 3.
-    count = (torch.full_like(count, ratio) if ratio > 0 else count)[:, None, None]
+    if is_adaptive:
+        count = (length / bins).ceil()
+        count = count - ((count - 1) * bins >= length).to(count.dtype)  # A GPU makes 21 / 7 a little more than 3.
+    else:
+        count = torch.full_like(length, ratio)
+    count = count[:, None, None]
     step = (length / bins)[:, None, None] / count.clamp(min=1)
     first = _positions(start, length, bins)
     cell = torch.arange(size, dtype=start.dtype, device=start.device)
-    earliest = (
-        ((cell - 1 - first) / step.clamp(min=0.5) - 0.5).floor().clamp(min=0) * (count > 1) * (0 if ratio > 0 else 1)
-    )
+
+    # The sample with which each cell's run starts.
+    if is_adaptive:
+        earliest = ((cell - 1 - first) / step.clamp(min=least_step_cells) - 0.5).floor().clamp(min=0) * (count > 1)
+    else:
+        earliest = torch.zeros_like(cell - first)
     weight = torch.zeros_like(earliest)
-    for offset in range(ratio if ratio > 0 else 6):
+    for offset in range(adaptive_run if is_adaptive else ratio):
         position = first + (earliest + offset + 0.5) * step
         counted = (earliest + offset < count) & _counts(position, size)
-        weight = weight + (1 - (position.clamp(0, size - 1) - cell).abs()).clamp(min=0) * counted
+        nearness = (1 - (position.clamp(0, size - 1) - cell).abs()).clamp(min=0)
+        weight = weight + nearness * counted
     return weight / count.clamp(min=1)
 
 
@@ -89,9 +100,8 @@ def _multiply(volume: Tensor, batch: Tensor, start: Tensor, length: Tensor, size
     width = volume.size(3)
     channels = volume.size(4)
     own_item = batch[:, None] == torch.arange(volume.size(0), device=batch.device)
-    z = (
-        _matrix(start[:, 0], length[:, 0], size[0], volume.size(1), ratio).unsqueeze(2) * own_item[:, None, :, None]
-    ).flatten(2)
+    z = _matrix(start[:, 0], length[:, 0], size[0], volume.size(1), ratio)
+    z = (z.unsqueeze(2) * own_item[:, None, :, None]).flatten(2)  # over the slices of the whole batch
     y = _matrix(start[:, 1], length[:, 1], size[1], height, ratio)
     x = _matrix(start[:, 2], length[:, 2], size[2], width, ratio)
     planes: list[Tensor] = []
@@ -109,7 +119,9 @@ def _multiply_in_chunks(
     if not torch.jit.is_scripting():  # noqa: SIM102
         if torch.compiler.is_compiling():  # A graph for any K cannot loop over K.
             return _multiply(volume, batch, start, length, size, ratio)
-    chunk = max(1, (1 << 24) // max(1, volume.size(2) * volume.size(3) * volume.size(4)))
+    values_per_chunk = 1 << 24
+    values_per_slice = max(1, volume.size(2) * volume.size(3) * volume.size(4))
+    chunk = max(1, values_per_chunk // values_per_slice)
     parts: list[Tensor] = []
     for items, starts, lengths in zip(batch.split(chunk), start.split(chunk), length.split(chunk)):
         parts.append(_multiply(volume, items, starts, lengths, size, ratio))
@@ -119,21 +131,25 @@ def _multiply_in_chunks(
 def roi_align_fallback(
     input: Tensor, rois: Tensor, size: list[int], spatial_scale: float, sampling_ratio: int, aligned: bool
 ) -> Tensor:
+    """`roi_align` of `input[N, C, D, H, W]` and `rois[K, 7]`, already checked: `[K, C, *size]`."""
+    farthest_cells = 1 << 20  # kMaxCoordinate in csrc/common/roi_align.h
+    largest_gathered_ratio = 3
     features = to_float32(input)
     rois = rois.detach().to(features.dtype)
     index = rois[:, 0]
     valid = (index >= 0) & (index < input.size(0)) & (index == index.floor())
-    valid = valid & ((rois[:, 1:] * spatial_scale).abs() <= 1 << 20).all(1)
+    valid = valid & ((rois[:, 1:] * spatial_scale).abs() <= farthest_cells).all(1)
     rois = torch.where(valid[:, None], rois, torch.zeros_like(rois))
+    batch = rois[:, 0].long()
     start = rois[:, 1:4] * spatial_scale - (0.5 if aligned else 0.0)
     length = (rois[:, 4:] - rois[:, 1:4]) * spatial_scale
     if not aligned:
         length = length.clamp(min=1)
     if not torch.jit.is_tracing() and input.size(0) == 0:  # Invalid RoIs read item 0, and are then overwritten.
         features = torch.cat([features, features.sum(0, keepdim=True)])
-    if sampling_ratio in [1, 2, 3]:
-        pooled = _gather(features, rois[:, 0].long(), start, length, size, sampling_ratio)
+    if sampling_ratio > 0 and sampling_ratio <= largest_gathered_ratio:
+        pooled = _gather(features, batch, start, length, size, sampling_ratio)
     else:
         volume = features.permute(0, 2, 3, 4, 1).contiguous()
-        pooled = _multiply_in_chunks(volume, rois[:, 0].long(), start, length, size, sampling_ratio)
+        pooled = _multiply_in_chunks(volume, batch, start, length, size, sampling_ratio)
     return pooled.masked_fill(~valid[:, None, None, None, None], float("nan")).to(input.dtype)

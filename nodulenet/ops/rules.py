@@ -1,4 +1,4 @@
-"""The shape (fake tensor) and autograd rules of the compiled operators."""
+"""The shape (fake tensor) and autograd rules of the compiled operators, whose signatures are in csrc/schemas.cpp."""
 
 from typing import Any
 
@@ -17,12 +17,20 @@ def _volume(like: Tensor, shape: tuple[int, ...], channels_last: bool) -> Tensor
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
 
 
+def _only_for_first(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+    """What a backward pass returns when no other argument has a gradient."""
+    return gradient, *(None for _ in ctx.needs_input_grad[1:])
+
+
 def _pooled_shape(input: Tensor, rois: Tensor, spatial_scale: float, d: int, h: int, w: int, *_: Any) -> Tensor:
-    return _volume(input, (rois.shape[0], input.shape[1], d, h, w), input.shape[1] > 1 and input.stride(1) == 1)
+    channels = input.shape[1]
+    channels_last = channels > 1 and input.stride(1) == 1
+    return _volume(input, (rois.shape[0], channels, d, h, w), channels_last)
 
 
-def _spread_shape(grad: Tensor, rois: Tensor, spatial_scale: float, *sizes: Any) -> Tensor:
-    return _volume(grad, sizes[3:8], channels_last=True)
+def _spread_shape(grad: Tensor, rois: Tensor, spatial_scale: float, d: int, h: int, w: int, *rest: Any) -> Tensor:
+    batch, channels, depth, height, width, *_ = rest
+    return _volume(grad, (batch, channels, depth, height, width), channels_last=True)
 
 
 def _keep_for_spreading(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -33,53 +41,68 @@ def _keep_for_spreading(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> No
 
 def _spread(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return _OPS.roi_align_3d_backward(grad, *ctx.saved_tensors, *ctx.arguments, deterministic), *[None] * 7
+    return _only_for_first(ctx, _OPS.roi_align_3d_backward(grad, *ctx.saved_tensors, *ctx.arguments, deterministic))
 
 
 def _keep_for_pooling(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1])
-    ctx.arguments = (*inputs[2:6], *inputs[11:13])
+    _grad, rois, scale, d, h, w, *_input_shape, ratio, aligned, _deterministic = inputs
+    ctx.save_for_backward(rois)
+    ctx.arguments = (scale, d, h, w, ratio, aligned)
 
 
 def _pool(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """ROIAlign is linear, so the gradient of its backward pass is its forward pass."""
-    return _OPS.roi_align_3d_forward(grad, *ctx.saved_tensors, *ctx.arguments), *[None] * 13
+    return _only_for_first(ctx, _OPS.roi_align_3d_forward(grad, *ctx.saved_tensors, *ctx.arguments))
 
 
 def _normalised_shapes(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, activation: int, training: bool
 ) -> tuple[Tensor, ...]:
     rows = input.numel() // input.shape[-1] if training else 0
-    return input.new_empty(input.shape), *(input.new_empty(rows, dtype=_wide(input)) for _ in range(2))
+    offset = input.new_empty(rows, dtype=_wide(input))
+    rstd = input.new_empty(rows, dtype=_wide(input))
+    return input.new_empty(input.shape), offset, rstd
 
 
 def _gradient_shapes(grad: Tensor, input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    for_input, for_parameters = arguments[-2:]
+    *_, for_input, for_parameters = arguments
     width = input.shape[-1] if for_parameters else 0
-    parameters = (input.new_empty(width, dtype=_wide(input)) for _ in range(2))
-    return input.new_empty(input.shape if for_input else (0,)), *parameters
+    input_grad = input.new_empty(input.shape if for_input else (0,))
+    weight_grad = input.new_empty(width, dtype=_wide(input))
+    bias_grad = input.new_empty(width, dtype=_wide(input))
+    return input_grad, weight_grad, bias_grad
 
 
 def _keep_statistics(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.eps, ctx.activation, ctx.training = inputs[3:]
-    ctx.save_for_backward(*inputs[:3], *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
+    input, weight, bias, ctx.eps, ctx.activation, ctx.training = inputs
+    _, offset, rstd = output
+    ctx.save_for_backward(input, weight, bias, offset, rstd)
+    ctx.mark_non_differentiable(offset, rstd)
     ctx.set_materialize_grads(False)
 
 
 def _norm_gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    return (None,) * 6 if grad is None else _gradients_from(ctx, grad, ctx.saved_tensors)
+    if grad is None:
+        return _only_for_first(ctx, None)
+    return _gradients_from(ctx, grad, ctx.saved_tensors)
 
 
 def _gradients_from(ctx: Any, grad: Tensor, saved: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
     input, weight, bias, offset, rstd = saved
     if not ctx.training:  # The inference forward kept no statistics, but its gradient must still be right.
-        offset, rstd = _OPS.layer_norm_forward(input, weight, bias, ctx.eps, ctx.activation, True)[1:]
-    needed = ctx.needs_input_grad[:3]
-    grads = _OPS.layer_norm_backward.default(
-        grad, input, weight, bias, offset, rstd, ctx.activation, needed[0], any(needed[1:])
+        _, offset, rstd = _OPS.layer_norm_forward(input, weight, bias, ctx.eps, ctx.activation, training=True)
+    for_input, for_weight, for_bias, *_ = ctx.needs_input_grad
+    input_grad, weight_grad, bias_grad = _OPS.layer_norm_backward.default(
+        grad, input, weight, bias, offset, rstd, ctx.activation, for_input, for_weight or for_bias
     )
-    return *(grad if wanted else None for grad, wanted in zip(grads, needed)), None, None, None
+    return (
+        input_grad if for_input else None,
+        weight_grad if for_weight else None,
+        bias_grad if for_bias else None,
+        None,  # eps
+        None,  # activation
+        None,  # training
+    )
 
 
 class EagerLayerNorm(torch.autograd.Function):
@@ -87,23 +110,35 @@ class EagerLayerNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
+        """Takes the arguments of `layer_norm_forward`, and gives the normalised rows `[..., C]` alone."""
         with torch._C._AutoDispatchBelowAutograd():
             result, offset, rstd = _OPS.layer_norm_forward.default(*inputs)
-        ctx.eps, ctx.activation, ctx.training = inputs[3:]
-        ctx.save_for_backward(*inputs[:3], offset, rstd)
+        input, weight, bias, ctx.eps, ctx.activation, ctx.training = inputs
+        ctx.save_for_backward(input, weight, bias, offset, rstd)
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        """From the result's gradient `[..., C]` to those of the input, the weight and the bias."""
+        (grad,) = grads
         saved = ctx.saved_tensors  # This may recompute them, which needs autograd.
         if torch.is_grad_enabled():  # so that a second derivative is refused, and not zero
-            return _gradients_from(ctx, grads[0], saved)
+            return _gradients_from(ctx, grad, saved)
         with torch._C._AutoDispatchBelowAutograd():
-            return _gradients_from(ctx, grads[0], saved)
+            return _gradients_from(ctx, grad, saved)
 
 
 def _convolved_shape(input: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
     return _volume(input, (input.shape[0], bias.shape[0], *input.shape[2:]), channels_last=True)
+
+
+def _kept_shape(sorted_boxes: Tensor, iou_threshold: float) -> Tensor:
+    return sorted_boxes.new_empty(sorted_boxes.shape[0], dtype=torch.bool)
+
+
+def _sampled_shape(volume: Tensor, z: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    grids, depth = z.shape
+    return z.new_empty(grids, depth, y.shape[1], x.shape[1])
 
 
 def _no_second_derivative(ctx: Any, *grads: Tensor) -> None:
@@ -111,6 +146,7 @@ def _no_second_derivative(ctx: Any, *grads: Tensor) -> None:
 
 
 def register() -> None:
+    """Gives torch the rules. Call it once, after the CPU library has loaded."""
     fake = torch.library.register_fake
     autograd = torch.library.register_autograd
     fake("nodulenet::roi_align_3d_forward", _pooled_shape)
@@ -118,9 +154,9 @@ def register() -> None:
     fake("nodulenet::layer_norm_forward", _normalised_shapes)
     fake("nodulenet::layer_norm_into", lambda *_: None)
     fake("nodulenet::layer_norm_backward", _gradient_shapes)
-    fake("nodulenet::nms_3d", lambda boxes, _: boxes.new_empty(boxes.shape[0], dtype=torch.bool))
+    fake("nodulenet::nms_3d", _kept_shape)
     fake("nodulenet::conv_3x3x3", _convolved_shape)
-    fake("nodulenet::sample_grids", lambda _, z, y, x: z.new_empty(*z.shape, y.shape[1], x.shape[1]))
+    fake("nodulenet::sample_grids", _sampled_shape)
     autograd("nodulenet::roi_align_3d_forward", _spread, setup_context=_keep_for_spreading)
     autograd("nodulenet::roi_align_3d_backward", _pool, setup_context=_keep_for_pooling)
     autograd("nodulenet::layer_norm_forward", _norm_gradients, setup_context=_keep_statistics)

@@ -7,9 +7,12 @@ import torch
 from nodulenet.base.errors import UsageError
 
 _PRECISIONS = {
-    **dict.fromkeys(("float32", "fp32"), torch.float32),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16"), torch.float16),
+    "float32": torch.float32,
+    "fp32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp16": torch.float16,
 }
 
 
@@ -20,15 +23,18 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError:
-        device = torch.device("meta")
-    if device.type not in ("cpu", "cuda"):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
         raise UsageError(f"Unknown device '{name}'; use auto, cpu, cuda or cuda:N.")
     if device.type == "cpu":
         return device
     count = torch.cuda.device_count()
     if (device.index or 0) >= count:
         raise UsageError(f"The device '{name}' is not available: torch sees {count} GPUs. Use the device 'cpu'.")
-    return device if device.index is not None else torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % count)
+    if device.index is not None:
+        return device
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    return torch.device("cuda", local_rank % count)
 
 
 def fastest_half_precision(device: torch.device) -> torch.dtype | None:

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 def repeat_in_graph(count: Tensor, body: Callable[[Tensor, Tensor], Tensor], state: Tensor) -> Tensor:
     """`state = body(index, state)` for each index below `count`."""
-    return torch.while_loop(
+    _, final = torch.while_loop(
         lambda index, _: index < count,
         lambda index, state: (index + 1, body(index, state)),
         (torch.zeros_like(count), state),
-    )[1]
+    )
+    return final
 
 
 class RowMap(nn.Module):
@@ -27,9 +28,11 @@ class RowMap(nn.Module):
         self.gpu_batch = 64
 
     def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
+        """The results `[B, width]` for one batch of `rows[B, C]`."""
         raise NotImplementedError
 
     def forward(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
+        """The results `[K, width]` for `rows[K, C]`, in `volume[D, H, W]` with `spacing[3]` in millimetres."""
         results = spacing.new_zeros(rows.size(0), self.width)
         if not torch.jit.is_scripting():  # noqa: SIM102
             if torch.compiler.is_compiling():
@@ -41,4 +44,5 @@ class RowMap(nn.Module):
         return results
 
     def _with_row(self, volume: Tensor, spacing: Tensor, rows: Tensor, index: Tensor, results: Tensor) -> Tensor:
-        return results.index_put([index[None]], self.map(volume, spacing, rows.index_select(0, index[None])))
+        row = rows.index_select(0, index[None])
+        return results.index_put([index[None]], self.map(volume, spacing, row))

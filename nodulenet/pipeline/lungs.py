@@ -14,19 +14,28 @@ def _quarter_points(cells: int, step: Tensor, voxels: int) -> list[Tensor]:
     return [((starts + part) * step).clamp(max=voxels - 1).long() for part in [0.25, 0.75]]
 
 
-def eight_point_means(hu: Tensor, step: Tensor, size: list[int]) -> Tensor:
+def eight_point_means(hu: Tensor, step: Tensor, size: list[int], air_hu: float = -1024.0) -> Tensor:
     """Cells that are `step` voxels long, each from two voxels along each axis. No value is below air."""
     slices, rows, columns = [_quarter_points(size[axis], step[axis], hu.size(axis)) for axis in range(3)]
     lines = step.new_zeros(size[0] * size[1], hu.size(2))
     for z in slices:
         for y in rows:  # Whole lines are quick to pick.
             lines += (
-                hu.flatten(0, 1).index_select(0, (z[:, None] * hu.size(1) + y).flatten()).float().clamp_(min=-1024.0)
+                hu.flatten(0, 1).index_select(0, (z[:, None] * hu.size(1) + y).flatten()).float().clamp_(min=air_hu)
             )
     return (lines.index_select(1, columns[0]) + lines.index_select(1, columns[1])).view(size) / 8
 
 
+def scanned_cells(hu: Tensor, spacing: Tensor, size: list[int], cell_mm: float = CELL_MM) -> Tensor:
+    """`size`: which cells begin inside the volume, by a millimetre."""
+    extent = extent_of(hu) * spacing
+    z, y, x = [torch.arange(size[axis], device=hu.device) * cell_mm < extent[axis] - 1 for axis in range(3)]
+    return z[:, None, None] & y[:, None] & x
+
+
 class LungSegmenter(nn.Module):
+    """Runs the lungs' network on a whole volume."""
+
     def __init__(self, network: LungNet) -> None:
         super().__init__()
         self.network = network
@@ -34,6 +43,8 @@ class LungSegmenter(nn.Module):
         self.cell_mm = CELL_MM
         self.margin_mm = 6.0  # A nodule on the pleura or at a hilum may lie just outside the outline.
         self.smallest_lungs_mm3 = 20e3
+        self.speck_reach = 3  # Lung has `speck_cells` of its own within so many cells.
+        self.speck_cells = 12
         self.narrowest_chest_mm = NARROWEST_CHEST_MM
 
     @float_function
@@ -45,13 +56,12 @@ class LungSegmenter(nn.Module):
         size = [size_from(blocks[axis], 2) * block for axis in range(3)]
         coarse = eight_point_means(hu, self.cell_mm / spacing, size)[None]
 
-        z, y, x = [torch.arange(size[axis], device=hu.device) * self.cell_mm < extent[axis] - 1 for axis in range(3)]
-        scanned = z[:, None, None] & y[:, None] & x
+        scanned = scanned_cells(hu, spacing, size)
         logits = self.network(
             self.network.normalise(coarse).masked_fill(~scanned, self.network.unscanned).to(self.dtype)
         )
         shares = logits[0].float().contiguous().softmax(0)[1:] * scanned
         # A speck that is far from any lung would only widen the search.
-        shares = shares * (box_sum((shares.sum(0) > 0.5).float(), 3) >= 12)
+        shares = shares * (box_sum((shares.sum(0) > 0.5).float(), self.speck_reach) >= self.speck_cells)
         is_large = shares.sum() * self.cell_mm**3 >= self.smallest_lungs_mm3
         return shares * (is_large & (extent[1:].min() >= self.narrowest_chest_mm))

@@ -1,16 +1,26 @@
 """What follows from masks `[K, M, M, M]`, each of which spans its box."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from nodulenet.model.boxes import sizes_of
 from nodulenet.pipeline.loops import RowMap
-from nodulenet.pipeline.resample import extent_of
+from nodulenet.pipeline.resample import extent_of, unravel
+
+
+class Ellipsoids(NamedTuple):
+    """Ellipsoids along the axes, in the unit of the boxes that they come from."""
+
+    centres: Tensor  # [K, 3]
+    sizes: Tensor  # [K, 3], whole diameters
 
 
 def _cell_centres(boxes: Tensor, side: int) -> Tensor:
-    """`[K, 3, side]`"""
-    return boxes[:, :3, None] + (torch.arange(side, device=boxes.device) + 0.5) * sizes_of(boxes)[:, :, None] / side
+    """`[K, 3, side]`: where the centres of a mask's cells lie along each axis."""
+    in_cells = torch.arange(side, device=boxes.device) + 0.5
+    return boxes[:, :3, None] + in_cells * sizes_of(boxes)[:, :, None] / side
 
 
 def _outer(along: Tensor) -> Tensor:
@@ -19,26 +29,35 @@ def _outer(along: Tensor) -> Tensor:
     return z[:, :, None, None] + y[:, None, :, None] + x[:, None, None, :]
 
 
-def box_of_mask(masks: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-    """The centre and sides of the ellipsoid with each mask's spread. Unlike its bounds, they change smoothly."""
-    weights = masks**3 + 1e-12
+def box_of_mask(masks: Tensor, boxes: Tensor) -> Ellipsoids:
+    """The ellipsoid with the spread of each mask over `boxes[K, 6]`. Unlike a mask's bounds, it changes smoothly."""
+    sharpening_power = 3  # so that haze counts for little
+    least_weight = 1e-12  # so that an empty mask can be divided by its sum
+    squared_diameter_per_variance = 20  # An ellipsoid's variance is a fifth of its radius squared.
+
+    weights = masks**sharpening_power + least_weight
     profiles = torch.stack([weights.sum([2, 3]), weights.sum([1, 3]), weights.sum([1, 2])], 1)
     profiles = profiles / profiles.sum(2, keepdim=True)
     places = _cell_centres(boxes, masks.size(1))
     centres = (profiles * places).sum(2)
     variances = (profiles * (places - centres[:, :, None]).square()).sum(2)
-    return centres, (20 * variances).sqrt()  # An ellipsoid's variance is a fifth of its radius squared.
+    return Ellipsoids(centres, (squared_diameter_per_variance * variances).sqrt())
 
 
 def ellipsoids(shares: Tensor, side: int) -> Tensor:
-    """For a model trained without masks: the ellipsoid in each tight box, which fills `shares` of the mask's sides."""
+    """For a model trained without masks: `[K, side, side, side]`, with ellipsoids that fill `shares[K, 3]` of it."""
+    edge_cells = 2  # over which an ellipsoid that fills its mask fades from 1 to 0
     reach = (torch.arange(side, device=shares.device) + 0.5) * 2 / side - 1
     radius = _outer((reach / shares[:, :, None]).square()).sqrt()
-    return (0.5 + (1 - radius) * side / 4).clamp(0, 1)
+    depth_cells = (1 - radius) * side / 2
+    return (0.5 + depth_cells / edge_cells).clamp(0, 1)
 
 
 def within_volume(masks: Tensor, boxes: Tensor, extent: Tensor) -> Tensor:
-    """Past the volume's border the network saw a repeated edge; nothing there may count towards a size."""
+    """The masks, cut to the volume's `extent[3]`, in the unit of `boxes[K, 6]`.
+
+    Past the volume's border the network saw a repeated edge; nothing there may count towards a size.
+    """
     cell = sizes_of(boxes)[:, :, None] / masks.size(1)
     starts = _cell_centres(boxes, masks.size(1)) - cell / 2
     inside = (torch.minimum(starts + cell, extent[:, None]) - starts.clamp(min=0)) / cell
@@ -47,58 +66,98 @@ def within_volume(masks: Tensor, boxes: Tensor, extent: Tensor) -> Tensor:
 
 
 def volumes_of(masks: Tensor, boxes: Tensor) -> Tensor:
+    """Each mask's volume `[K]`, in the unit of `boxes[K, 6]` cubed."""
     return masks.mean([1, 2, 3]) * sizes_of(boxes).prod(1)
 
 
+def _glass_hu(hu: Tensor, masks: Tensor) -> Tensor:
+    """`[K]`: the density of each nodule's ground glass, from flat `hu` and `masks`, both `[K, V]`."""
+    interior_power = 8  # The mask's edge is partly lung.
+    glass_below_hu = -200
+    fade_hu = 100
+    usual_glass_hu = -600  # It counts as one more cell, for a nodule that has no glass.
+    thinnest_glass_hu = -650
+    densest_glass_hu = -400
+
+    glassy = masks**interior_power * ((glass_below_hu - hu) / fade_hu).clamp(0, 1)
+    mean_hu = ((glassy * hu).sum(1) + usual_glass_hu) / (glassy.sum(1) + 1)
+    return mean_hu.clamp(thinnest_glass_hu, densest_glass_hu)
+
+
 def solid_share(hu: Tensor, masks: Tensor) -> Tensor:
-    """The share of each mask that stands out from its own ground glass. `hu` is twice as fine."""
+    """`[K]`: the share of each mask that stands out from its own ground glass. `hu` is `[K, 2M, 2M, 2M]`."""
     for axis in range(1, 4):
         masks = torch.stack([masks, masks], axis + 1).flatten(axis, axis + 1)
     hu = hu.flatten(1)
     masks = masks.flatten(1)
-    glassy = masks**8 * ((-200 - hu) / 100).clamp(0, 1)
-    glass_hu = ((glassy * hu).sum(1) - 600) / (glassy.sum(1) + 1)
-    glass_hu = glass_hu.clamp(-650, -400)[:, None]
-    # A little under halfway, and gradual, since blur shrinks a small core.
-    solid = (((hu - glass_hu) / (30 - glass_hu) - 0.2) / 0.42).clamp(0, 1)
-    return (masks * solid).sum(1) / (masks.sum(1) + 1e-6)
+
+    tissue_hu = 30
+    # From glass to tissue, a cell turns solid a little under halfway, and gradually, since blur shrinks a small core.
+    ramp_start = 0.2
+    ramp_length = 0.42
+    least_mask_cells = 1e-6
+    glass_hu = _glass_hu(hu, masks)[:, None]
+    towards_tissue = (hu - glass_hu) / (tissue_hu - glass_hu)
+    solid = ((towards_tissue - ramp_start) / ramp_length).clamp(0, 1)
+    return (masks * solid).sum(1) / (masks.sum(1) + least_mask_cells)
 
 
-def holds(masks: Tensor, boxes: Tensor, points: Tensor) -> Tensor:
-    """`[K, L]`: whether each mask holds each point."""
+def holds(masks: Tensor, boxes: Tensor, points: Tensor, above: float = 0.3) -> Tensor:
+    """`[K, L]`: whether each mask is over `above` at each of `points[L, 3]`, in the unit of `boxes[K, 6]`."""
     side = masks.size(1)
     cells = ((points[None] - boxes[:, None, :3]) / sizes_of(boxes)[:, None] * side).floor()
+    is_in_box = ((cells >= 0) & (cells < side)).all(2)
     z, y, x = cells.nan_to_num(0.0).clamp(0, side - 1).long().unbind(2)
-    return (masks.flatten(1).gather(1, (z * side + y) * side + x) > 0.3) & ((cells >= 0) & (cells < side)).all(2)
+    values = masks.flatten(1).gather(1, (z * side + y) * side + x)
+    return (values > above) & is_in_box
 
 
 class PleuraDistance(RowMap):
-    """From the lungs' shares and rows of a box and its mask, to the gap between nodule and lung surface."""
+    """The gap between each nodule and the lung's surface."""
 
     def __init__(self, mask_size: int) -> None:
-        super().__init__(1)
+        super().__init__(width=1)
         self.mask_size = mask_size
         self.cpu_batch = 1
         self.gpu_batch = 16
+        self.edge_share = 0.5  # of a lung's cell or a mask's, where the surface passes through its centre
+        self.interior_above_share = 0.75
+        self.unreachable_mm = 1e4  # Added to the lung's interior, so that it is nearest only if there is nothing else.
+        self.shortest_heading_mm = 1e-3
+
+    def gaps_mm(self, lung_shares: Tensor, cell_mm: Tensor, boxes_mm: Tensor, masks: Tensor) -> Tensor:
+        """Gaps `[K]`, from `lung_shares[D, H, W]` in cubes of `cell_mm[3]`, and masks over `boxes_mm[K, 6]`."""
+        return self.forward(lung_shares, cell_mm, torch.cat([boxes_mm, masks.flatten(1)], 1))[:, 0]
+
+    def found_no_surface(self, gaps_mm: Tensor) -> Tensor:
+        """`[K]`: whether a gap means nothing, because every cell was inside the lung."""
+        return gaps_mm > self.unreachable_mm / 2
 
     def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
+        """Gaps `[B, 1]` in millimetres, for a batch of the rows that `gaps_mm` makes."""
         side = self.mask_size
         cell_mm = spacing[0]
         boxes = rows[:, :6]
         masks = rows[:, 6:].unflatten(1, [side, side, side])
-        centres = box_of_mask(masks, boxes)[0]
+        centres = box_of_mask(masks, boxes).centres
         z, y, x = [
             ((torch.arange(volume.size(axis), device=rows.device) + 0.5) * cell_mm - centres[:, axis, None]).square()
             for axis in range(3)
         ]
-        # The surface lies beyond the centre of a cell that is mostly lung, and short of one that is mostly not.
-        beyond = ((volume - 0.5) * cell_mm).masked_fill(volume > 0.75, 1e4)
         to_cells = (z[:, :, None, None] + y[:, None, :, None] + x[:, None, None, :]).sqrt()
+        # The surface lies beyond the centre of a cell that is mostly lung, and short of one that is mostly not.
+        beyond = (volume - self.edge_share) * cell_mm
+        beyond = beyond.masked_fill(volume > self.interior_above_share, self.unreachable_mm)
         distance, flat = (to_cells + beyond).flatten(1).min(1)
-        sides = extent_of(volume).long()
-        nearest = torch.stack([flat // (sides[1] * sides[2]), flat // sides[2] % sides[1], flat % sides[2]], 1)
-        heading = (nearest + 0.5) * cell_mm - centres
-        heading = heading / heading.square().sum(1, keepdim=True).sqrt().clamp(min=1e-3)
+        nearest = unravel(flat, extent_of(volume).long())
+        reach = self._reach_towards((nearest + 0.5) * cell_mm, centres, boxes, masks)
+        return (distance - reach).clamp(min=0)[:, None]
+
+    def _reach_towards(self, targets: Tensor, centres: Tensor, boxes: Tensor, masks: Tensor) -> Tensor:
+        """`[K]`: how many millimetres each mask extends from its centre in the direction of its target."""
+        side = self.mask_size
+        heading = targets - centres
+        heading = heading / heading.square().sum(1, keepdim=True).sqrt().clamp(min=self.shortest_heading_mm)
         along = _outer((_cell_centres(boxes, side) - centres[:, :, None]) * heading[:, :, None])
-        reach = (along + (masks - 0.5) * sizes_of(boxes).mean(1)[:, None, None, None] / side) * (masks > 0.5)
-        return (distance - reach.flatten(1).amax(1)).clamp(min=0)[:, None]
+        beyond = (masks - self.edge_share) * sizes_of(boxes).mean(1)[:, None, None, None] / side
+        return ((along + beyond) * (masks > self.edge_share)).flatten(1).amax(1)

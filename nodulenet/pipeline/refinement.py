@@ -7,14 +7,16 @@ from torch import Tensor
 
 from nodulenet.core.config import InferenceConfig, ModelConfig
 from nodulenet.core.nodule_outputs import Output
-from nodulenet.model.boxes import as_rois, box_around, centres_of, sizes_of, with_margin
+from nodulenet.model.boxes import box_around, centres_of, rois_with_margin, sizes_of, with_margin
 from nodulenet.ops import ROIAlign3D
+from nodulenet.pipeline.candidates import candidate_boxes, candidate_logits
 from nodulenet.pipeline.loops import RowMap, repeat_in_graph
 from nodulenet.pipeline.measures import box_of_mask, solid_share
 from nodulenet.pipeline.windows import Views, Windows
 
 
 def _widened(boxes_mm: Tensor, views: Views) -> Tensor:
+    """The boxes `[K, 6]` that masks span, in millimetres. The margin is counted in each window's own voxels."""
     return box_around(centres_of(boxes_mm), sizes_of(with_margin(boxes_mm / views.voxel_mm)) * views.voxel_mm)
 
 
@@ -22,14 +24,17 @@ class Judge(RowMap):
     """From a candidate to the logit of both stages."""
 
     def __init__(self, windows: Windows, inference: InferenceConfig) -> None:
-        super().__init__(1)
+        super().__init__(width=1)
         self.windows = windows
         self.screening_weight = inference.screening_weight
 
     def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
-        views = self.windows(volume, spacing, rows[:, 1:], True)
-        logits = self.windows.by_view(self.windows.network.roi_head(views.early, views.rois, views.grain)).mean(0)
-        return self.screening_weight * rows[:, :1] + (1 - self.screening_weight) * logits[:, None]
+        """Uncalibrated logits `[B, 1]`, for a batch of candidates `[B, 7]`."""
+        views = self.windows(volume, spacing, candidate_boxes(rows), on_lattice=True)
+        each_view = self.windows.network.roi_head(views.early, views.rois, views.grain)
+        second_stage = self.windows.by_view(each_view).mean(0)
+        logits = self.screening_weight * candidate_logits(rows) + (1 - self.screening_weight) * second_stage
+        return logits[:, None]
 
 
 class Outliner(RowMap):
@@ -42,39 +47,51 @@ class Outliner(RowMap):
     def __init__(
         self, windows: Windows, config: ModelConfig, inference: InferenceConfig, outputs: Sequence[Output]
     ) -> None:
-        widths = [6, 6, config.mask_size**3, 1, *(output.width for output in outputs)]
-        super().__init__(sum(widths))
-        self.widths = widths
+        # A row's parts and their widths, in the order in which `map` joins them.
+        own_parts = {"tight": 6, "boxes": 6, "masks": config.mask_size**3, "solid_share": 1}
+        output_names = [output.name for output in outputs]
+        output_widths = [output.width for output in outputs]
+        super().__init__(width=sum(own_parts.values()) + sum(output_widths))
+        self.output_names = output_names
+        self.output_widths = output_widths
+        self.names = [*own_parts, *output_names]
+        self.widths = [*own_parts.values(), *output_widths]
         self.windows = windows
         self.one_view = Windows(windows.network, config, inference.model_copy(update={"views": 1}))
         self.slack = 1.16  # An irregular nodule reaches past its ellipsoid, and a box that cuts it would shrink on.
-        self.fastest_growth = 1.25
+        self.slack_voxels = 0.2
+        self.fastest_growth = 1.25  # of a box's sides, in one step
         self.settle = inference.settle
         self.mask_size = config.mask_size
-        self.pool_hu = ROIAlign3D(2 * config.mask_size, 1.0, 1)
-        self.names = ["tight", "boxes", "masks", "solid_share", *(output.name for output in outputs)]
+        self.pool_hu = ROIAlign3D(2 * config.mask_size, spatial_scale=1.0, sampling_ratio=1)
         self.kinds = [output.kind for output in outputs]
         self.means = [output.mean for output in outputs]
         self.spreads = [output.spread for output in outputs]
 
     def named(self, rows: Tensor) -> dict[str, Tensor]:
-        """Boxes are in millimetres: `tight` on the nodule, and `boxes` with the margin that `masks` span."""
+        """The parts of `rows[K, width]` by name.
+
+        Boxes `[K, 6]` are in millimetres: `tight` on the nodule, and `boxes` with the margin that `masks[K, M, M, M]`
+        span. `solid_share` is `[K, 1]`. An output is `[K]`, or `[K, classes]`.
+        """
         parts = dict(zip(self.names, rows.split(self.widths, 1)))
         parts["masks"] = parts["masks"].unflatten(1, [self.mask_size, self.mask_size, self.mask_size])
-        for name, kind in zip(self.names[4:], self.kinds):
+        for name, kind in zip(self.output_names, self.kinds):
             if kind != "classes":
                 parts[name] = parts[name][:, 0]
         return parts
 
     def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
-        rows = self._settled(volume, spacing, rows)
-        views = self.windows(volume, spacing, rows, self.settle == 0)
-        logits, channels = self.windows.network.outline(views.early, views.image, views.rois, views.grain)
-        wide = _widened(rows, views)
-        masks = self.windows.mirror(self.windows.by_view(logits.sigmoid())).mean(0)
-        first = views.rois[: rows.size(0)]
-        hu = self.pool_hu(views.hu[:, None], as_rois(first[:, 0], with_margin(first[:, 1:])))[:, 0]
-        return torch.cat([rows, wide, masks.flatten(1), solid_share(hu, masks)[:, None], self._values(channels)], 1)
+        """Rows `[B, width]` for `named` to take apart, from a batch of boxes `[B, 6]` in millimetres."""
+        tight = self._settled(volume, spacing, rows)
+        views = self.windows(volume, spacing, tight, on_lattice=self.settle == 0)
+        outlines = self.windows.network.outline(views.early, views.image, views.rois, views.grain)
+        wide = _widened(tight, views)
+        masks = self.windows.mirror(self.windows.by_view(outlines.mask_logits.sigmoid())).mean(0)
+        unmirrored_rois = views.rois[: tight.size(0)]
+        hu = self.pool_hu(views.hu[:, None], rois_with_margin(unmirrored_rois))[:, 0]
+        solid = solid_share(hu, masks)
+        return torch.cat([tight, wide, masks.flatten(1), solid[:, None], self._values(outlines.channels)], 1)
 
     def _settled(self, hu: Tensor, spacing: Tensor, boxes: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
@@ -91,17 +108,18 @@ class Outliner(RowMap):
 
     def _centred_on_mask(self, hu: Tensor, spacing: Tensor, boxes: Tensor) -> Tensor:
         """Many steps with one view come nearer to rest than a few with all."""
-        view = self.one_view(hu, spacing, boxes, False)
-        wide = as_rois(view.rois[:, 0], with_margin(view.rois[:, 1:]))
-        masks = self.one_view.network.mask_head(view.early, view.image, wide, view.grain)[0].sigmoid()
-        centres, sizes = box_of_mask(masks, _widened(boxes, view))
-        sizes = self.slack * sizes + 0.2 * view.voxel_mm
+        view = self.one_view(hu, spacing, boxes, on_lattice=False)
+        drawn = self.one_view.network.mask_head(view.early, view.image, rois_with_margin(view.rois), view.grain)
+        ellipsoid = box_of_mask(drawn.logits.sigmoid(), _widened(boxes, view))
+        sizes = self.slack * ellipsoid.sizes + self.slack_voxels * view.voxel_mm
         # A mask that is all haze would otherwise grow without end.
-        return box_around(centres, torch.minimum(sizes, self.fastest_growth * sizes_of(boxes)))
+        return box_around(ellipsoid.centres, torch.minimum(sizes, self.fastest_growth * sizes_of(boxes)))
 
     def _values(self, channels: Tensor) -> Tensor:
+        """Each output in its own terms, averaged over the views: `[K, C]` from `channels[views * K, C]`."""
         values: list[Tensor] = []
-        for part, kind, mean, spread in zip(channels.split(self.widths[4:], 1), self.kinds, self.means, self.spreads):
+        parts = channels.split(self.output_widths, 1)
+        for part, kind, mean, spread in zip(parts, self.kinds, self.means, self.spreads):
             if kind == "classes":
                 values.append(part.softmax(1))
             elif kind == "probability":

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from nodulenet.ops import float_function, library
 
+LEAST_DYNAMIC_SIZE = 2  # `torch.export` treats sizes of 0 and 1 as special cases.
+
 
 def size_from(value: Tensor, at_least: int) -> int:
     """A size that depends on a tensor's value, in a form that TorchScript, `torch.export` and ONNX all take."""
@@ -21,6 +23,14 @@ def extent_of(volume: Tensor) -> Tensor:
     return torch.cat(sides)
 
 
+def unravel(flat: Tensor, sides: Tensor) -> Tensor:
+    """The z, y, x indices `[..., 3]` of the `flat[...]` indices into a grid of `sides[3]`."""
+    z = flat // (sides[1] * sides[2])
+    y = flat // sides[2] % sides[1]
+    x = flat % sides[2]
+    return torch.stack([z, y, x], flat.dim())
+
+
 def _centres(start: Tensor, step: Tensor, count: int) -> Tensor:
     return (torch.arange(count, dtype=torch.float32, device=start.device) + start + 0.5) * step
 
@@ -31,7 +41,7 @@ def _window_positions(starts: Tensor, steps: Tensor, side: int) -> Tensor:
 
 
 def _part(volume: Tensor, axis: int, first: Tensor, last: Tensor) -> Tensor:
-    length = size_from((last - first).long() + 1, 1)
+    length = size_from((last - first).long() + 1, at_least=1)
     if not torch.jit.is_scripting():  # noqa: SIM102
         if torch.compiler.is_compiling():  # A view would need bounds that a .pt2 file cannot store.
             return volume.index_select(axis, torch.arange(length, device=volume.device) + first.long())
@@ -53,11 +63,13 @@ def resample(
         volume = _part(volume, axis, first, position[-1].ceil())
         cells = torch.arange(volume.size(axis), dtype=torch.float32, device=start.device) + first
         weights.append((1 - (position[:, None] - cells).abs()).clamp(min=0).to(volume.device, dtype))
-    planes = weights[1] @ (volume.to(dtype) @ weights[2].t())
-    return (weights[0] @ planes.flatten(1)).view(size)
+    along_z, along_y, along_x = weights
+    planes = along_y @ (volume.to(dtype) @ along_x.t())
+    return (along_z @ planes.flatten(1)).view(size)
 
 
 def resample_nearest(volume: Tensor, step: Tensor, size: list[int]) -> Tensor:
+    """`size` new voxels, each `step[3]` old voxels long, with the value at its centre."""
     for axis in range(3):
         position = _centres(torch.zeros_like(step[axis]), step[axis], size[axis])
         volume = volume.index_select(axis, position.clamp(max=volume.size(axis) - 1).long())
@@ -85,6 +97,7 @@ class Sampler(library.OpModule):
     """`resample` and `cut_windows`, by a compiled kernel on a CPU. It reads only the voxels that it needs."""
 
     def forward(self, volume: Tensor, start: Tensor, step: Tensor, size: list[int], dtype: torch.dtype) -> Tensor:
+        """`size` new voxels of `volume[D, H, W]`, from new voxel `start[3]` on; each is `step[3]` old voxels long."""
         if library.CPU and not self.fallback:  # noqa: SIM102
             if self._suits_kernel(volume):
                 z, y, x = [_centres(start[axis], step[axis], size[axis])[None] - 0.5 for axis in range(3)]
@@ -92,6 +105,7 @@ class Sampler(library.OpModule):
         return resample(volume, start, step, size, dtype)
 
     def windows(self, volume: Tensor, starts: Tensor, steps: Tensor, side: int) -> Tensor:
+        """Cubes `[K, side, side, side]` in float32, one for each row of `starts[K, 3]` and `steps[K, 3]`."""
         if library.CPU and not self.fallback:  # noqa: SIM102
             if self._suits_kernel(volume):
                 z, y, x = _window_positions(starts, steps, side).unbind(1)

@@ -8,18 +8,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nodulenet.core.config import InferenceConfig, ModelConfig
+from nodulenet.model.backbone import round_up
 from nodulenet.model.boxes import box_around, centres_of, sizes_of
-from nodulenet.model.heads import grain_of
+from nodulenet.model.heads import grain_of, screening_codes, screening_logits
 from nodulenet.model.network import NoduleNet
 from nodulenet.ops import NMS
+from nodulenet.pipeline.candidates import CANDIDATE_COLUMNS, as_candidates, candidate_boxes, candidate_logits
 from nodulenet.pipeline.loops import repeat_in_graph
 from nodulenet.pipeline.region import SearchRegion
-from nodulenet.pipeline.resample import Sampler, extent_of, size_from
-from nodulenet.pipeline.tiling import locate_tile, plan_tiles
+from nodulenet.pipeline.resample import LEAST_DYNAMIC_SIZE, Sampler, extent_of, size_from, unravel
+from nodulenet.pipeline.tiling import Tile, TilePlan, locate_tile, plan_tiles
 
 # A deep network may see farther, but training patches never show it that much, and tiles must be able to shrink.
-WIDEST_HALO = 64
-Plan = tuple[Tensor, Tensor, Tensor, Tensor]
+WIDEST_HALO = 64  # voxels
+_SMALLEST_TILE_HALOS = 3  # one on each side, and as much between them
+_SHORTLIST_PER_CANDIDATE = 8  # More than can be kept, since some will lie outside the lungs.
+# From afar, the liver's dome and the heart look like masses, and their boxes touch lung. Their cores do not.
+_MASS_CORE_SHARE = 0.4  # of a box's sides
 
 
 def peak_logits(logits: Tensor, lowest: float) -> Tensor:
@@ -32,7 +37,7 @@ def peak_logits(logits: Tensor, lowest: float) -> Tensor:
 
 
 class Screener(nn.Module):
-    """Screens at one voxel size. A candidate is a row: its logit, then its box in millimetres."""
+    """Screens at one voxel size, which is `zoom` times the model's own."""
 
     def __init__(
         self, network: NoduleNet, model: ModelConfig, config: InferenceConfig, region: SearchRegion, zoom: float
@@ -47,39 +52,52 @@ class Screener(nn.Module):
         self.zoom = float(zoom)
         self.voxel_mm = model.spacing_mm * zoom
         self.smallest_mm = 0.0 if zoom == 1 else config.smallest_mass_mm * zoom / config.mass_zoom
-        # From afar, the liver's dome and the heart look like masses, and their boxes touch lung. Their cores do not.
-        self.core = 0.4 if zoom > 1 and region.holds_dense_lung else 1.0
+        self.core_share = _MASS_CORE_SHARE if zoom > 1 and region.holds_dense_lung else 1.0
         self.capacity = config.max_candidates
+        self.shortlist = _SHORTLIST_PER_CANDIDATE * config.max_candidates
+        self.columns = CANDIDATE_COLUMNS
         self.floor = math.log(config.screening_floor / (1 - config.screening_floor))
-        self.dropped = -1e4
+        # A loop's state has a fixed shape. A row filled with this ranks last, and its empty box suppresses nothing.
+        self.vacant = -1e4
         self.tile = list(config.tile)
+        self.least_tile_blocks = LEAST_DYNAMIC_SIZE
         self.alignment = network.backbone.alignment
-        self.halo = min(network.backbone.halo, WIDEST_HALO + -WIDEST_HALO % self.alignment)
+        self.halo = min(network.backbone.halo, round_up(WIDEST_HALO, self.alignment))
 
     def forward(self, hu: Tensor, spacing: Tensor, bounds: Tensor, table: Tensor) -> Tensor:
-        """`spacing` and the lungs' `bounds` are on the host, where tiles are planned without waiting for a GPU."""
+        """Candidates `[K, 7]` in `hu[D, H, W]`, best first, near the cells that the region's `table` counts.
+
+        `spacing[3]` and the lungs' `bounds[2, 3]` are in millimetres, and on the host, where tiles are planned
+        without waiting for a GPU.
+        """
         plan = plan_tiles(bounds / self.voxel_mm, torch.tensor(self.tile), self.alignment, self.halo)
-        best = self._over_tiles(
-            hu, spacing, table, plan, torch.full([self.capacity, 7], self.dropped, device=hu.device)
-        )
-        # Unused rows are empty boxes, so they suppress nothing.
-        kept = best.index_select(0, self.nms(best[:, 1:], best[:, 0]))
-        return kept[~(kept[:, 0] <= self.floor)]  # A NaN stays, for the caller to see.
+        best = torch.full([self.capacity, self.columns], self.vacant, device=hu.device)
+        best = self._over_tiles(hu, spacing, table, plan, best)
+        kept = best.index_select(0, self.nms(candidate_boxes(best), candidate_logits(best)))
+        return kept[~self._is_vacant(kept)]
 
     def look(self, hu: Tensor, spacing: Tensor) -> Tensor:
         """The screening map of volumes `[N, D, H, W]` at this scale, cut from a scan of `spacing`."""
-        grain = grain_of(spacing.new_full([1], self.zoom), spacing[:1] / self.voxel_mm).to(hu.device)
-        features = self.backbone(self.network.normalise(hu).to(self.dtype))[1]
-        return self.network.screening(features.float(), grain)
+        slice_voxels = spacing[:1] / self.voxel_mm
+        grain = grain_of(spacing.new_full([1], self.zoom), slice_voxels).to(hu.device)
+        maps = self.backbone(self.network.normalise(hu).to(self.dtype))
+        return self.network.screening(maps.features.float(), grain)
 
     def shrink_tile(self) -> bool:
+        """Halves the tile's longest side, as far as the overlap allows; false if it could not be shortened."""
         longest = max(self.tile)
-        smallest = 3 * self.halo
-        self.tile[self.tile.index(longest)] = max(longest // 2, min(smallest, longest))
-        return longest > smallest
+        smallest = _SMALLEST_TILE_HALOS * self.halo
+        if longest <= smallest:
+            return False
+        self.tile[self.tile.index(longest)] = max(longest // 2, smallest)
+        return True
 
-    def _over_tiles(self, hu: Tensor, spacing: Tensor, table: Tensor, plan: Plan, best: Tensor) -> Tensor:
-        count = plan[1][0] * plan[1][1] * plan[1][2]
+    def _is_vacant(self, candidates: Tensor) -> Tensor:
+        """Every real candidate is over the floor. A NaN is not vacant, so it stays for the caller to see."""
+        return candidate_logits(candidates) <= self.floor
+
+    def _over_tiles(self, hu: Tensor, spacing: Tensor, table: Tensor, plan: TilePlan, best: Tensor) -> Tensor:
+        count = plan.counts[0] * plan.counts[1] * plan.counts[2]
         if not torch.jit.is_scripting():  # noqa: SIM102
             if torch.compiler.is_compiling():
                 return repeat_in_graph(count, partial(self._add_tile, hu, spacing, table, plan), best)
@@ -87,30 +105,56 @@ class Screener(nn.Module):
             best = self._add_tile(hu, spacing, table, plan, index, best)
         return best
 
-    def _add_tile(self, hu: Tensor, spacing: Tensor, table: Tensor, plan: Plan, index: Tensor, best: Tensor) -> Tensor:
-        start, low, high = locate_tile(index, plan, self.halo)
-        size = [size_from(plan[3][axis] // self.alignment, 2) * self.alignment for axis in range(3)]
-        output = self.look(self.sampler(hu, start.float(), self.voxel_mm / spacing, size, self.dtype)[None], spacing)
-        stride = self.network.screening.stride
+    def _add_tile(
+        self, hu: Tensor, spacing: Tensor, table: Tensor, plan: TilePlan, index: Tensor, best: Tensor
+    ) -> Tensor:
+        """The `best[capacity, 7]` candidates so far, with those of one more tile."""
+        tile = locate_tile(index, plan, self.halo)
+        blocks = plan.size // self.alignment
+        size = [size_from(blocks[axis], self.least_tile_blocks) * self.alignment for axis in range(3)]
+        tile_hu = self.sampler(hu, tile.start.float(), self.voxel_mm / spacing, size, self.dtype)
+        screening = self.look(tile_hu[None], spacing)
 
-        peaks = peak_logits(output[:, 0], self.dropped)[0]
+        shortlist = self._shortlist(screening, tile)
+        is_wanted = self._is_wanted(shortlist, extent_of(hu) * spacing.to(hu.device), table)
+        rows = torch.cat([best, shortlist.masked_fill(~is_wanted[:, None], self.vacant)])
+        _, ranking = candidate_logits(rows).topk(self.capacity)
+        return rows.index_select(0, ranking) + self._fault(screening)
+
+    def _own_peaks(self, screening: Tensor, tile: Tile) -> Tensor:
+        """The tile's logits `[D, H, W]`, vacant but for the peaks that it answers for."""
+        peaks = peak_logits(screening_logits(screening), self.vacant)[0]
         for axis in range(3):
-            position = torch.arange(peaks.size(axis), device=hu.device) * stride + start[axis]
-            foreign = (position < low[axis]) | (position >= high[axis])
-            peaks = peaks.masked_fill(foreign.view([-1 if other == axis else 1 for other in range(3)]), self.dropped)
-        # More than can be kept, since some will lie outside the lungs.
-        shortlist = 8 * self.capacity
-        logits, flat = F.pad(peaks.flatten(), [0, shortlist], value=self.dropped).topk(shortlist)
-        flat = flat.clamp(max=peaks.numel() - 1)
-        sides = extent_of(peaks).long()
-        cells = torch.stack([flat // (sides[1] * sides[2]), flat // sides[2] % sides[1], flat % sides[2]], 1)
-        codes = output[0].permute(1, 2, 3, 0)[cells[:, 0], cells[:, 1], cells[:, 2]][:, 1:]
-        boxes = self.network.screening.decode(cells + (start // stride).to(hu.device), codes) * self.voxel_mm
+            cells = torch.arange(peaks.size(axis), device=peaks.device)
+            position = cells * self.network.screening.stride + tile.start[axis]
+            is_foreign = (position < tile.own_start[axis]) | (position >= tile.own_end[axis])
+            along_axis = [-1 if other == axis else 1 for other in range(3)]
+            peaks = peaks.masked_fill(is_foreign.view(along_axis), self.vacant)
+        return peaks
 
-        inside = ((centres_of(boxes) >= 0) & (centres_of(boxes) <= extent_of(hu) * spacing.to(hu.device))).all(1)
-        wanted = inside & (logits > self.floor) & (sizes_of(boxes).amax(1) >= self.smallest_mm)
-        wanted = wanted & self.region.touches(table, box_around(centres_of(boxes), sizes_of(boxes) * self.core))
-        rows = torch.cat([best, torch.cat([logits[:, None], boxes], 1).masked_fill(~wanted[:, None], self.dropped)])
-        # Peaks and thresholds would silently drop what is not finite, so it takes the place of the best logit.
-        fault = F.pad((output.sum() * 0).view(1, 1), [0, 6, 0, self.capacity - 1])
-        return rows.index_select(0, rows[:, 0].topk(self.capacity)[1]) + fault
+    def _shortlist(self, screening: Tensor, tile: Tile) -> Tensor:
+        """The tile's best peaks as candidates `[shortlist, 7]`. If there are too few, the last logits are vacant."""
+        peaks = self._own_peaks(screening, tile)
+        logits, flat = F.pad(peaks.flatten(), [0, self.shortlist], value=self.vacant).topk(self.shortlist)
+        cells = unravel(flat.clamp(max=peaks.numel() - 1), extent_of(peaks).long())
+        codes = screening_codes(screening)[0][cells[:, 0], cells[:, 1], cells[:, 2]]
+        first_cell = (tile.start // self.network.screening.stride).to(screening.device)
+        boxes = self.network.screening.decode(cells + first_cell, codes)
+        return as_candidates(logits, boxes * self.voxel_mm)
+
+    def _is_wanted(self, candidates: Tensor, extent_mm: Tensor, table: Tensor) -> Tensor:
+        centres = centres_of(candidate_boxes(candidates))
+        sizes = sizes_of(candidate_boxes(candidates))
+        is_in_volume = ((centres >= 0) & (centres <= extent_mm)).all(1)
+        is_likely = candidate_logits(candidates) > self.floor
+        is_large_enough = sizes.amax(1) >= self.smallest_mm
+        is_near_lung = self.region.touches(table, box_around(centres, sizes * self.core_share))
+        return is_in_volume & is_likely & is_large_enough & is_near_lung
+
+    def _fault(self, screening: Tensor) -> Tensor:
+        """Zeros `[capacity, 7]`, with a NaN as the best logit if anything in the map is not finite.
+
+        Peaks and thresholds would silently drop such a value.
+        """
+        zero_or_nan = screening.sum() * 0
+        return F.pad(zero_or_nan.view(1, 1), [0, self.columns - 1, 0, self.capacity - 1])

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nodulenet.base.errors import NoduleNetError
 from nodulenet.core.config import Calibration, InferenceConfig, ModelConfig
+from nodulenet.core.nodule import NODULE_TYPES
 from nodulenet.core.nodule_outputs import Output
 from nodulenet.model.backbone import fold_norms
 from nodulenet.model.boxes import centres_of, sizes_of
@@ -18,15 +19,24 @@ from nodulenet.model.lung_net import LungNet
 from nodulenet.model.network import NoduleNet
 from nodulenet.ops import NMS
 from nodulenet.pipeline.air_lungs import AirLungs
+from nodulenet.pipeline.candidates import candidate_boxes
 from nodulenet.pipeline.lungs import LungSegmenter
 from nodulenet.pipeline.measures import PleuraDistance, ellipsoids, holds, volumes_of, within_volume
 from nodulenet.pipeline.refinement import Judge, Outliner
 from nodulenet.pipeline.region import SearchRegion
-from nodulenet.pipeline.resample import extent_of, size_from
+from nodulenet.pipeline.resample import LEAST_DYNAMIC_SIZE, extent_of, size_from
 from nodulenet.pipeline.screening import Screener
 from nodulenet.pipeline.windows import Windows
 
 T = TypeVar("T")
+_WIDEST_DISAGREEMENT = 1.5  # between one view's uncalibrated logit and that of all
+
+
+def _best_with_parts(logits: Tensor, has_part: Tensor) -> Tensor:
+    """For each of `logits[K]`, the largest of it and those of its parts, as `has_part[K, K]` gives them."""
+    of_parts = torch.where(has_part, logits[None], -math.inf)
+    of_parts = F.pad(of_parts, [0, 1], value=-math.inf)  # `amax` needs a column, even with no findings.
+    return torch.maximum(logits, of_parts.amax(1))
 
 
 class Pipeline(nn.Module):
@@ -44,14 +54,14 @@ class Pipeline(nn.Module):
         super().__init__()
         network = fold_norms(copy.deepcopy(network))
         self.lungs = AirLungs() if lungs is None else LungSegmenter(fold_norms(copy.deepcopy(lungs)))
-        self.region = SearchRegion(self.lungs.cell_mm, self.lungs.margin_mm, lungs is not None)
+        self.region = SearchRegion(self.lungs.cell_mm, self.lungs.margin_mm, holds_dense_lung=lungs is not None)
         self.screeners = nn.ModuleList(Screener(network, model, config, self.region, zoom) for zoom in config.zooms)
         windows = Windows(network, model, config)
         self.judge = Judge(windows, config)
         # Most candidates are hopeless at first sight, and are spared their other views.
         self.glance = Judge(Windows(network, model, config.model_copy(update={"views": 1})), config)
         self.glance.cpu_batch *= config.views
-        self.widest_disagreement = 1.5 * calibration.slope  # between one view's logit and that of all
+        self.widest_disagreement = _WIDEST_DISAGREEMENT * calibration.slope
         self.outliner = Outliner(windows, model, config, outputs)
         self.pleura = PleuraDistance(model.mask_size)
         self.nms = NMS(config.nms_iou)
@@ -64,11 +74,17 @@ class Pipeline(nn.Module):
             self.outliner.settle = 0
         self.merges = config.merge_parts and self.has_masks
         self.sure_whole = 0.3  # A finding with this score takes in its parts, even those that score higher.
-        self.ball = math.pi / 6
+        self.least_whole_to_part = 1.5  # by volume
+        self.solid_type = NODULE_TYPES.index("solid")
+        self.part_solid_type = NODULE_TYPES.index("part-solid")
+        self.unit_ball_volume = math.pi / 6  # at a diameter of 1
+        self.unknown_gap_mm = -1.0
+        self.least_overlap_mm = 1  # for a lung cell to count as scanned
+        self.least_cells = LEAST_DYNAMIC_SIZE
         self.eval()
 
     def forward(self, hu: Tensor, spacing: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """An export's default signature."""
+        """What exports give: boxes `[K, 6]` in voxels, scores `[K]`, masks `[K, M, M, M]`, types `[K, 3]`."""
         found = self.detect(hu, spacing)
         return found["boxes"], found["scores"], found["masks"], found["type"]
 
@@ -79,31 +95,41 @@ class Pipeline(nn.Module):
         """
         if hu.dim() != 3 or spacing.dim() != 1 or spacing.size(0) != 3:
             raise ValueError("expected hu of shape [D, H, W] and spacing of shape [3]")
-        hu, spacing = hu.contiguous(), spacing.to(hu.device, torch.float32)
+        hu = hu.contiguous()
+        spacing = spacing.to(hu.device, torch.float32)
         lungs = self.lungs(hu, spacing)
         candidates = self.screen(hu, spacing, torch.zeros_like(lungs) if whole else lungs)
+
+        # Both cuts ask what is too low, and not what is high enough, so that a NaN stays for the caller to see.
         lowest = min(threshold, self.sure_whole)
-        if threshold > 0:  # Written so that a NaN stays, for the caller to see.
-            glances = self.slope * self.glance(hu, spacing, candidates)[:, 0] + self.intercept
-            candidates = candidates[~((glances + self.widest_disagreement).sigmoid() < lowest)]
+        if threshold > 0:
+            glances = self._calibrated(self.glance(hu, spacing, candidates))
+            is_hopeless = (glances + self.widest_disagreement).sigmoid() < lowest
+            candidates = candidates[~is_hopeless]
         logits = self.judged(hu, spacing, candidates)
         if threshold > 0:
-            wanted = (~(logits.sigmoid() < lowest)).nonzero()[:, 0]
+            is_too_low = logits.sigmoid() < lowest
+            wanted = (~is_too_low).nonzero()[:, 0]
             candidates = candidates[wanted]
             logits = logits[wanted]
-        found = self.outline(hu, spacing, candidates[:, 1:], lungs)
+
+        found = self.outline(hu, spacing, candidate_boxes(candidates), lungs)
         tight = found.pop("tight")
-        if self.merges:
-            logits = self._with_parts_merged(found["masks"], found["boxes"] * spacing.repeat(2), tight, logits)
-            tight = tight * (logits > -1e3)[:, None]  # An empty box suppresses nothing.
-        kept = self.nms(tight, logits)
-        kept = kept[~(logits[kept] < -1e3)]
+        if self.merges:  # A mass is one finding: it takes the best logit of its parts, and they go.
+            has_part = self._has_part(found["masks"], found["boxes"] * spacing.repeat(2), tight, logits)
+            is_part = has_part.long().sum(0) > 0
+            logits = _best_with_parts(logits, has_part)
+            kept = self.nms(tight.masked_fill(is_part[:, None], 0.0), logits)  # An empty box suppresses nothing.
+            kept = kept[~is_part[kept]]
+        else:
+            kept = self.nms(tight, logits)
         found["scores"] = logits.sigmoid()
         found = {name: values[kept] for name, values in found.items()}
         found["lungs"] = lungs
         return found
 
     def screen(self, hu: Tensor, spacing: Tensor, lungs: Tensor) -> Tensor:
+        """Every scale's candidates `[K, 7]` near `lungs`, as `self.lungs` gives them; anywhere if all are zero."""
         searched = self.region(lungs)
         bounds = torch.minimum(self.region.bounds(searched).clamp(min=0), extent_of(hu) * spacing).cpu()
         spacing = spacing.cpu()
@@ -114,45 +140,56 @@ class Pipeline(nn.Module):
         return torch.cat(candidates)
 
     def judged(self, hu: Tensor, spacing: Tensor, candidates: Tensor) -> Tensor:
-        """Calibrated logits."""
-        return self.slope * self.judge(hu, spacing, candidates)[:, 0] + self.intercept
+        """Calibrated logits `[K]` of `candidates[K, 7]`."""
+        return self._calibrated(self.judge(hu, spacing, candidates))
+
+    def _calibrated(self, verdicts: Tensor) -> Tensor:
+        return self.slope * verdicts[:, 0] + self.intercept
 
     def outline(self, hu: Tensor, spacing: Tensor, boxes_mm: Tensor, lungs: Tensor) -> dict[str, Tensor]:
-        """All that is said of the nodule in each box, but its score."""
+        """All that is said of the nodule in each of `boxes_mm[K, 6]`, but its score.
+
+        `boxes` are in voxels and `tight` is in millimetres. `pleura_mm` is -1 where it is not known.
+        """
         found = self.outliner.named(self.outliner(hu, spacing, boxes_mm))
         boxes = found["boxes"]
         masks = found["masks"]
         if not self.has_masks:
             masks = ellipsoids(sizes_of(found["tight"]) / sizes_of(boxes), masks.size(1))
-        masks = within_volume(masks, boxes, extent_of(hu) * spacing)
+        extent_mm = extent_of(hu) * spacing
+        masks = within_volume(masks, boxes, extent_mm)
         found["boxes"] = boxes / spacing.repeat(2)
         found["masks"] = masks
 
-        kinds = found["type"].argmax(1)  # solid, part-solid, non-solid
-        solid = (kinds == 0) + (kinds == 1) * found.pop("solid_share")[:, 0]
-        found["solid_diameter_mm"] = (solid * volumes_of(masks, boxes) / self.ball) ** (1 / 3)
-        found["pleura_mm"] = self._pleura_gaps(lungs, extent_of(hu) * spacing, boxes, masks)
+        kinds = found["type"].argmax(1)
+        measured_share = found.pop("solid_share")[:, 0]
+        all_or_nothing = (kinds == self.solid_type).float()
+        solid_share = torch.where(kinds == self.part_solid_type, measured_share, all_or_nothing)
+        solid_mm3 = solid_share * volumes_of(masks, boxes)
+        found["solid_diameter_mm"] = (solid_mm3 / self.unit_ball_volume) ** (1 / 3)
+        found["pleura_mm"] = self._pleura_gaps(lungs, extent_mm, boxes, masks)
         return found
 
     def _pleura_gaps(self, lungs: Tensor, extent_mm: Tensor, boxes_mm: Tensor, masks: Tensor) -> Tensor:
-        """-1 where it is not known."""
         if not self.has_surface:
-            return torch.full_like(boxes_mm[:, 0], -1.0)
+            return torch.full_like(boxes_mm[:, 0], self.unknown_gap_mm)
         cell_mm = torch.full_like(extent_mm, self.lungs.cell_mm)
         inside = lungs.sum(0)
-        scanned = (((extent_mm - 1) / cell_mm).floor().long() + 1).clamp(min=2).cpu()
+        last_scanned = ((extent_mm - self.least_overlap_mm) / cell_mm).floor().long()
+        scanned = (last_scanned + 1).clamp(min=self.least_cells).cpu()
         for axis in range(3):  # Where the scan ends, the lung has no surface.
-            inside = inside.index_select(axis, torch.arange(size_from(scanned[axis], 2), device=lungs.device))
-        gaps = self.pleura(inside, cell_mm, torch.cat([boxes_mm, masks.flatten(1)], 1))[:, 0]
-        return gaps.masked_fill((lungs.sum() == 0) | (gaps > 1e3), -1.0)
+            cells = torch.arange(size_from(scanned[axis], self.least_cells), device=lungs.device)
+            inside = inside.index_select(axis, cells)
+        gaps = self.pleura.gaps_mm(inside, cell_mm, boxes_mm, masks)
+        is_unknown = (lungs.sum() == 0) | self.pleura.found_no_surface(gaps)
+        return gaps.masked_fill(is_unknown, self.unknown_gap_mm)
 
-    def _with_parts_merged(self, masks: Tensor, boxes: Tensor, tight: Tensor, logits: Tensor) -> Tensor:
-        """A mass is one finding: it takes the best logit of its parts, and they get a hopeless one."""
-        volumes = volumes_of(masks, boxes)
+    def _has_part(self, masks: Tensor, boxes_mm: Tensor, tight_mm: Tensor, logits: Tensor) -> Tensor:
+        """`[K, K]`: whether the row's finding has the column's as a part."""
+        volumes = volumes_of(masks, boxes_mm)
+        is_larger = volumes[:, None] > self.least_whole_to_part * volumes[None]
         is_believed = (logits[:, None] >= logits[None]) | (logits.sigmoid()[:, None] >= self.sure_whole)
-        has_part = holds(masks, boxes, centres_of(tight)) & (volumes[:, None] > 1.5 * volumes[None]) & is_believed
-        best_part = F.pad(torch.where(has_part, logits[None], -1e4), [0, 1], value=-1e4).amax(1)
-        return torch.maximum(logits, best_part).masked_fill(has_part.long().sum(0) > 0, -1e4)
+        return holds(masks, boxes_mm, centres_of(tight_mm)) & is_larger & is_believed
 
     def use_precision(self, dtype: torch.dtype) -> None:
         """For the dense passes alone: the second look, which sets sizes and most of a score, stays exact."""

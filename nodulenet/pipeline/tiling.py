@@ -1,31 +1,57 @@
 """Cutting a region into equal tiles whose results join without a seam."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+
+from nodulenet.pipeline.resample import LEAST_DYNAMIC_SIZE, unravel
+
+
+class TilePlan(NamedTuple):
+    """A grid of equal tiles. Positions and lengths are whole voxels."""
+
+    region: Tensor  # [2, 3]: where all the tiles together start and end
+    counts: Tensor  # [3]: tiles along each axis
+    stride: Tensor  # [3]: from one tile's start to the next one's
+    size: Tensor  # [3]
+
+
+class Tile(NamedTuple):
+    """One tile's start, and the part that it alone answers for. Each is `[3]`, in whole voxels."""
+
+    start: Tensor
+    own_start: Tensor
+    own_end: Tensor
 
 
 def _ceil_div(value: Tensor, divisor: Tensor) -> Tensor:
     return torch.div(value + divisor - 1, divisor, rounding_mode="trunc")
 
 
-def plan_tiles(bounds: Tensor, largest: Tensor, alignment: int, halo: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Covers `bounds[2, 3]`, in voxels. Returns the region, the tiles along each axis, their stride and their size.
+def plan_tiles(
+    bounds: Tensor, largest: Tensor, alignment: int, halo: int, least_blocks: int = LEAST_DYNAMIC_SIZE
+) -> TilePlan:
+    """Covers `bounds[2, 3]` with tiles of at most `largest[3]`, and at least `least_blocks` alignments, all in voxels.
 
     Tiles start on multiples of `alignment` and overlap by twice `halo`, so where they are cut changes nothing.
     """
-    region = torch.stack([(bounds[0] / alignment).floor(), (bounds[1] / alignment).ceil()]).long() * alignment
-    length = (region[1] - region[0]).clamp(min=2 * alignment)
+    start = (bounds[0] / alignment).floor().long() * alignment
+    end = (bounds[1] / alignment).ceil().long() * alignment
+    length = (end - start).clamp(min=least_blocks * alignment)
     inner = (length - 2 * halo).clamp(min=1)
-    counts = _ceil_div(inner, ((largest - 2 * halo) // alignment).clamp(min=1) * alignment)
+    longest_stride = ((largest - 2 * halo) // alignment).clamp(min=1) * alignment
+    counts = _ceil_div(inner, longest_stride)
     stride = _ceil_div(inner, counts * alignment) * alignment
-    return torch.stack([region[0], region[0] + length]), counts, stride, torch.minimum(stride + 2 * halo, length)
+    size = torch.minimum(stride + 2 * halo, length)
+    return TilePlan(torch.stack([start, start + length]), counts, stride, size)
 
 
-def locate_tile(index: Tensor, plan: tuple[Tensor, Tensor, Tensor, Tensor], halo: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Where a tile starts, and the part that it alone answers for: from, and up to."""
-    region, counts, stride, size = plan
-    place = torch.stack([index // (counts[1] * counts[2]), index // counts[2] % counts[1], index % counts[2]])
-    start = region[0] + place * stride
-    low = torch.where(place == 0, region[0], start + halo)
-    high = torch.where(place == counts - 1, region[1], start + stride + halo)
-    return torch.minimum(start, region[1] - size), low, high
+def locate_tile(index: Tensor, plan: TilePlan, halo: int) -> Tile:
+    """The tile with this flat `index`, a scalar. `halo` is the plan's, in voxels."""
+    region_start, region_end = plan.region.unbind(0)
+    place = unravel(index, plan.counts)
+    start = region_start + place * plan.stride
+    own_start = torch.where(place == 0, region_start, start + halo)
+    own_end = torch.where(place == plan.counts - 1, region_end, start + plan.stride + halo)
+    return Tile(torch.minimum(start, region_end - plan.size), own_start, own_end)

@@ -5,45 +5,52 @@ much of the scan there is, mirrored views are cheap, and a mass can be shrunk to
 """
 
 import math
+from fractions import Fraction
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nodulenet.core.config import InferenceConfig, ModelConfig
-from nodulenet.model.backbone import EARLY_STRIDE, Backbone
-from nodulenet.model.boxes import as_rois, box_around, centres_of, sizes_of
-from nodulenet.model.heads import grain_of
+from nodulenet.model.backbone import EARLY_STRIDE, Backbone, round_up
+from nodulenet.model.boxes import MARGIN_SCALE, MARGIN_VOXELS, as_rois, box_around, centres_of, sizes_of
+from nodulenet.model.heads import ROI_CONTEXT_SCALE, grain_of
 from nodulenet.model.network import NoduleNet
 from nodulenet.pipeline.resample import Sampler
 
+# The axes that each view flips. The first 2, the first 4 and all 8 are each closed under repeated flipping.
 _MIRRORS = [[], [0, 1], [0, 2], [1, 2], [0, 1, 2], [2], [1], [0]]
+_LARGEST_ROI_SHARE = Fraction(5, 6)  # of a RoI's side that a nodule may fill
+_ROI_SLACK_CELLS = 2  # A RoI may be a cell off the middle, and its samples reach into the next cell.
 
 
 def largest_unzoomed(config: ModelConfig) -> float:
     """The size, in voxels, above which a nodule is shrunk to fit its window."""
-    return config.roi_size * EARLY_STRIDE * 5 / 6
+    return float(config.roi_size * EARLY_STRIDE * _LARGEST_ROI_SHARE)
 
 
 def full_window(config: ModelConfig, backbone: Backbone) -> int:
-    """The side of a window in which the heads see just what they would in the whole scan."""
-    widest_roi = max(1.4 * largest_unzoomed(config), 1.25 * largest_unzoomed(config) + 3)
-    # A RoI may be a cell off the middle, and its samples reach into the next cell.
-    return math.ceil(widest_roi) + 2 * (2 * EARLY_STRIDE + backbone.early_reach)
+    """The side, in voxels, of a window in which the heads see just what they would in the whole scan."""
+    largest = largest_unzoomed(config)
+    widest_roi = max(ROI_CONTEXT_SCALE * largest, MARGIN_SCALE * largest + MARGIN_VOXELS)
+    border = _ROI_SLACK_CELLS * EARLY_STRIDE + backbone.early_reach
+    return math.ceil(widest_roi) + 2 * border
 
 
 class Views(NamedTuple):
-    """All but `hu` and `voxel_mm` have a row for each view of each box: first every box as it is, then mirrored."""
+    """K boxes in V views, of S voxels a side. Rows go view by view: first every box as it is, then mirrored."""
 
-    hu: Tensor
-    voxel_mm: Tensor
-    image: Tensor
-    early: Tensor
-    rois: Tensor
-    grain: Tensor
+    hu: Tensor  # [K, S, S, S]
+    voxel_mm: Tensor  # [K, 1]
+    image: Tensor  # [V * K, 1, S, S, S]
+    early: Tensor  # [V * K, C, S / 2, S / 2, S / 2]
+    rois: Tensor  # [V * K, 7], tight, in the window's voxels
+    grain: Tensor  # [V * K, 2]
 
 
 class Windows(nn.Module):
+    """Cuts and mirrors the windows, and runs the backbone's early part on them."""
+
     signs: Tensor
 
     def __init__(self, network: NoduleNet, config: ModelConfig, inference: InferenceConfig) -> None:
@@ -52,23 +59,28 @@ class Windows(nn.Module):
         self.sampler = Sampler()
         self.voxel_mm = config.spacing_mm
         self.largest = largest_unzoomed(config)
-        self.side = inference.window or full_window(config, network.backbone)
-        self.side += -self.side % network.backbone.alignment
+        self.side = round_up(inference.window or full_window(config, network.backbone), network.backbone.alignment)
         self.views = inference.views
         self.mirrored = [[axis in mirror for axis in range(3)] for mirror in _MIRRORS[: self.views]]
-        self.register_buffer("signs", 1 - 2 * torch.tensor(self.mirrored).float()[:, None])
+        self.register_buffer("signs", torch.where(torch.tensor(self.mirrored), -1.0, 1.0)[:, None])
 
     def forward(self, hu: Tensor, spacing: Tensor, boxes_mm: Tensor, on_lattice: bool) -> Views:
-        """On the tiles' own lattice, a volume that is already at this spacing is not interpolated at all."""
+        """The views of `boxes_mm[K, 6]` in `hu[D, H, W]`, whose `spacing[3]` is in millimetres.
+
+        On the tiles' own lattice, a volume that is already at this spacing is not interpolated at all.
+        """
         voxel_mm = (sizes_of(boxes_mm).amax(1, keepdim=True) / self.largest).clamp(min=self.voxel_mm)
         boxes = boxes_mm / voxel_mm
         middles = centres_of(boxes).round() if on_lattice else centres_of(boxes)
         windows = self.sampler.windows(hu, middles - self.side // 2, voxel_mm / spacing, self.side)
-        image = self.network.normalise(self.mirror(windows.expand(self.views, -1, -1, -1, -1)).flatten(0, 1))
+        mirrored = self.mirror(windows.expand(self.views, -1, -1, -1, -1))
+        image = self.network.normalise(mirrored.flatten(0, 1))
         centres = self.side // 2 + self.signs * (centres_of(boxes) - middles)
         boxes = box_around(centres, sizes_of(boxes)).flatten(0, 1)
         rois = as_rois(torch.arange(boxes.size(0), device=hu.device), boxes)
-        grain = grain_of(voxel_mm[:, 0] / self.voxel_mm, spacing[0] / voxel_mm[:, 0]).repeat(self.views, 1)
+        zoom = voxel_mm[:, 0] / self.voxel_mm
+        slice_voxels = spacing[0] / voxel_mm[:, 0]
+        grain = grain_of(zoom, slice_voxels).repeat(self.views, 1)
         return Views(windows, voxel_mm, image, self.network.backbone.early(image), rois, grain)
 
     def mirror(self, volumes: Tensor) -> Tensor:
@@ -83,4 +95,5 @@ class Windows(nn.Module):
         return torch.stack(views)
 
     def by_view(self, rows: Tensor) -> Tensor:
+        """`[views * K, ...]` as `[views, K, ...]`."""
         return rows.unflatten(0, [self.views, -1])

@@ -8,10 +8,11 @@ import numpy as np
 
 from nodulenet.base.files import replacing
 from nodulenet.core.scan import RAS_TO_LPS, Grid
-from nodulenet.reporting.result import Result
+from nodulenet.reporting.result import NotWritten, Result
 
 
 def write_nifti(path: Path, values: np.ndarray, grid: Grid, description: str = "") -> None:
+    """`values` are z, y, x. The file is compressed, and the same values give the same bytes."""
     affine = np.eye(4)
     affine[:3] = np.column_stack([grid.steps[::-1].T, grid.origin]) * RAS_TO_LPS[:, None]
     image = nibabel.Nifti1Image(values.T, affine)
@@ -23,16 +24,24 @@ def write_nifti(path: Path, values: np.ndarray, grid: Grid, description: str = "
         image.to_stream(packed)
 
 
-def write_mask(result: Result, path: Path) -> str | None:
-    if any(not nodule.mask.size for nodule in result.findings):
-        return "Some nodules have no outline, so no mask was written."
-    description = "nodulenet, reviewed" if result.findings.review else ""
-    write_nifti(path, result.findings.instance_mask(), result.scan.grid, description)
-    return None
+def write_mask(result: Result, path: Path) -> None:
+    """Each nodule's label."""
+    findings = result.findings
+    if any(not nodule.mask.size for nodule in findings):
+        raise NotWritten("Some nodules have no outline, so no mask was written.")
+    write_nifti(path, findings.instance_mask(), findings.grid, "nodulenet, reviewed" if findings.review else "")
 
 
-def write_lungs(result: Result, path: Path) -> str | None:
+def write_lungs(result: Result, path: Path) -> None:
+    """1 is the left lung, and 2 the right."""
     if result.findings.lung_mask is None:
-        return "These findings were stored without their lungs, so no lung mask was written."
-    write_nifti(path, result.findings.lung_mask(), result.scan.grid)
-    return None
+        raise NotWritten("These findings were stored without their lungs, so no lung mask was written.")
+    write_nifti(path, result.findings.lung_mask(), result.findings.grid)
+
+
+def write_lobes(result: Result, path: Path) -> None:
+    """1 to 5 are RUL, RML, RLL, LUL and LLL."""
+    anatomy = result.findings.anatomy
+    if anatomy is None or anatomy.heights is None:
+        raise NotWritten("No lobes are known for these findings, so no mask of them was written.")
+    write_nifti(path, anatomy.lobe_labels(), anatomy.grid)

@@ -96,24 +96,38 @@ def _radiograph(hu: np.ndarray, through: int) -> str:
     return jpeg_url(brightness.clip(0, 1) ** _GAMMA)
 
 
-def projections(scan: Scan, findings: Findings) -> list[Projection]:
-    """Frontal and lateral views through the whole scan, like radiographs."""
+@dataclass(frozen=True)
+class Radiographs:
+    """A scan's two projections, without marks."""
+
+    images: list[str]  # JPEGs as data URLs
+    stride: np.ndarray  # between the axial voxels that were used
+    extent_mm: np.ndarray  # z, y, x
+
+
+def radiographs(scan: Scan) -> Radiographs:
+    """Frontal and lateral views through the whole scan."""
     axial = scan.axial()
     stride = np.maximum(1, np.round(_PIXEL_MM / axial.grid.spacing)).astype(int)
     thinned = np.clip(axial.hu[:: stride[0], :: stride[1], :: stride[2]], _DARKEST_HU, _BRIGHTEST_HU)
-    extent = thinned.shape * stride * axial.grid.spacing
-    voxels = axial.grid.to_voxels(np.reshape([nodule.center_mm for nodule in findings], (-1, 3)))
+    images = [_radiograph(thinned, view.through) for view in _VIEWS]
+    return Radiographs(images, stride, thinned.shape * stride * axial.grid.spacing)
+
+
+def projections(pictures: Radiographs, findings: Findings) -> list[Projection]:
+    """The radiographs of the findings' scan, with their marks."""
+    axial = findings.grid.axial()
+    voxels = axial.to_voxels(np.reshape([nodule.center_mm for nodule in findings], (-1, 3)))
     # A kept voxel is drawn as wide as the stride, which moves its centre.
-    places = (voxels + (stride - 1) / 2) * axial.grid.spacing
+    places = (voxels + (pictures.stride - 1) / 2) * axial.spacing
     labels = [nodule.label for nodule in findings]
     diameters = np.array([nodule.diameter_mm for nodule in findings])
     results = []
-    for view in _VIEWS:
-        width = extent[view.across]
-        height = extent[0]
+    for view, image in zip(_VIEWS, pictures.images):
+        width = pictures.extent_mm[view.across]
+        height = pictures.extent_mm[0]
         centres = np.column_stack([places[:, view.across], height - places[:, 0]])
         radii = diameters / 2 + _RING_MARGIN_SHARE * max(width, height)
         marks = _marks(labels, centres, radii, np.array([width, height]))
-        image = _radiograph(thinned, view.through)
         results.append(Projection(view.name, view.letters, image, (width, height), marks))
     return results

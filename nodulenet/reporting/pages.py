@@ -4,8 +4,15 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-_PAGES = Environment(loader=PackageLoader("nodulenet.reporting", "page"), autoescape=True, undefined=StrictUndefined)
+from nodulenet.base.words import counted, signed
+from nodulenet.core.nodule import ATTRIBUTES
+
+_PAGES = Environment(
+    loader=PackageLoader("nodulenet.reporting", "page"), autoescape=True, undefined=StrictUndefined, auto_reload=False
+)
+_PAGES.globals.update(signed=signed, counted=counted, attributes=ATTRIBUTES)
 
 
 def render(template: str, **values: Any) -> str:
+    """The page's text."""
     return _PAGES.get_template(template).render(values)

@@ -1,19 +1,34 @@
-"""What every writer is given. A writer may return a note, such as why its output does not exist for this result."""
+"""What every writer is given. A writer may return a note on what it wrote."""
 
-from dataclasses import dataclass
+from collections.abc import MutableMapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from nodulenet.base.errors import NoduleNetError
 from nodulenet.base.files import write_json
 from nodulenet.core.findings import Findings
 from nodulenet.core.scan import Scan
 
+MADE_FROM = "made_from"  # the key of a derived document's digest
+
+
+class NotWritten(NoduleNetError):
+    """A kind of output does not exist for this result. That is no failure: the message becomes a note."""
+
 
 @dataclass(frozen=True)
 class Result:
-    scan: Scan
+    """Findings to write. The scan is None if its files are gone, or if the writer does not use it."""
+
+    scan: Scan | None
     findings: Findings
     identify: bool = False
+    made_from: str | None = None  # in a results folder, the digest that says whether the output is fresh
+    pictures: MutableMapping[str, Any] = field(default_factory=dict)  # by digest, so that none is drawn twice
 
 
 def write_document(result: Result, path: Path) -> None:
-    write_json(path, result.findings.document())
+    """`nodules.json`."""
+    document = result.findings.document()
+    write_json(path, document | {MADE_FROM: result.made_from} if result.made_from else document)

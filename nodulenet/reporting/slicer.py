@@ -20,7 +20,7 @@ def _markup(nodule: Nodule) -> dict[str, Any]:
     centre = ((low + high) / 2).tolist()
     name = f"Nodule {nodule.label}"
     description = ", ".join(
-        filter(None, [f"{nodule.diameter_mm:.1f} mm", nodule.type, f"p = {nodule.probability:.2f}"])
+        filter(None, [f"{nodule.diameter_mm:.1f} mm", nodule.type, nodule.lobe, f"p = {nodule.probability:.2f}"])
     )
     return {
         "type": "ROI",
@@ -37,4 +37,5 @@ def _markup(nodule: Nodule) -> dict[str, Any]:
 
 
 def write_markups(result: Result, path: Path) -> None:
+    """With the boxes along the LPS axes."""
     write_json(path, {"@schema": _SCHEMA, "markups": [_markup(nodule) for nodule in result.findings]})

@@ -3,6 +3,7 @@
 import base64
 import io
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from contourpy import contour_generator
@@ -10,22 +11,45 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from scipy import ndimage
 
+from nodulenet.base.records import digest_of
 from nodulenet.core.nodule import Nodule
 from nodulenet.core.scan import AIR_HU, Grid, Scan
 
-WINDOWS = {"lung": (-600, 1500), "mediastinal": (40, 400)}  # level and width, in HU
+class Window(NamedTuple):
+    """In HU."""
+
+    level: int
+    width: int
+
+
+class Plane(NamedTuple):
+    """One of the three ways of slicing."""
+
+    directions: list[tuple[int, int, int]]  # in LPS: of scrolling, down and right
+    letters: str  # at the top, right, bottom and left
+
+
+WINDOWS = {"lung": Window(-600, 1500), "mediastinal": Window(40, 400)}
+PLANES = {
+    "Axial": Plane([(0, 0, 1), (0, 1, 0), (1, 0, 0)], "ALPR"),
+    "Coronal": Plane([(0, 1, 0), (0, 0, -1), (1, 0, 0)], "SLIR"),
+    "Sagittal": Plane([(1, 0, 0), (0, 0, -1), (0, 1, 0)], "SPIA"),
+}
 PIXELS = 128
 _MOST_SLICES = 500  # A JPEG is at most 65,500 pixels tall.
-# The LPS directions of scrolling, down and right; then the letters at the top, right, bottom and left.
-PLANES = {
-    "Axial": ([(0, 0, 1), (0, 1, 0), (1, 0, 0)], "ALPR"),
-    "Coronal": ([(0, 1, 0), (0, 0, -1), (1, 0, 0)], "SLIR"),
-    "Sagittal": ([(1, 0, 0), (0, 0, -1), (0, 1, 0)], "SPIA"),
-}
+_JPEG_QUALITY = 88
+_MARKUP_BYTES_A_SLICE = 100
+_SMALLEST_FIELD_MM = 60.0
+_FIELD_STEP_MM = 10
+_FIELD_OVER_NODULE = 1.8
+_BEYOND_NODULE_MM = 4
+_PARALLEL_COSINE = 0.99
 
 
 @dataclass(frozen=True)
 class View:
+    """The slices of one plane around a point."""
+
     name: str
     letters: str
     images: dict[str, str]  # for each window: every slice, one above the other, as a data URL
@@ -34,10 +58,21 @@ class View:
     centre: int
     field_mm: float
 
+    @property
+    def page_bytes(self) -> int:
+        """About how much it adds to a page."""
+        return sum(map(len, [*self.images.values(), *self.outlines])) + _MARKUP_BYTES_A_SLICE * len(self.captions)
+
+
+def outline_digest(nodule: Nodule) -> str:
+    """Of all that a nodule's pictures show of it."""
+    return digest_of(nodule.center_mm, nodule.box_mm, nodule.record()["mask"])
+
 
 def jpeg_url(gray: np.ndarray) -> str:
+    """A data URL of a picture whose values run from 0 to 1."""
     buffer = io.BytesIO()
-    Image.fromarray((gray.clip(0, 1) * 255).round().astype(np.uint8)).save(buffer, "JPEG", quality=88)
+    Image.fromarray((gray.clip(0, 1) * 255).round().astype(np.uint8)).save(buffer, "JPEG", quality=_JPEG_QUALITY)
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
@@ -60,7 +95,9 @@ def _outline(shares: np.ndarray) -> str:
 
 
 def field_for(nodule: Nodule) -> float:
-    return max(60.0, 10 * float(np.ceil(np.ptp(nodule.box_mm, axis=0).max() * 0.18)))
+    """The side of its pictures, in millimetres."""
+    needed_mm = np.ptp(nodule.box_mm, axis=0).max() * _FIELD_OVER_NODULE
+    return max(_SMALLEST_FIELD_MM, _FIELD_STEP_MM * float(np.ceil(needed_mm / _FIELD_STEP_MM)))
 
 
 def view_grid(scan: Scan, plane: str, centre: ArrayLike, field_mm: float, pixels: int, reach_mm: float = 0) -> Grid:
@@ -71,18 +108,19 @@ def view_grid(scan: Scan, plane: str, centre: ArrayLike, field_mm: float, pixels
     # Across the slices that were acquired, finer steps than the picture's pixels would show nothing more.
     step = axial.spacing[axis] if plane == "Axial" else max(axial.spacing[axis], field_mm / pixels)
     side = min(int(np.ceil(reach_mm / step)), _MOST_SLICES // 2)
-    steps = np.array(PLANES[plane][0]) * np.array([step, field_mm / pixels, field_mm / pixels])[:, None]
+    steps = np.array(PLANES[plane].directions) * np.array([step, field_mm / pixels, field_mm / pixels])[:, None]
     return Grid((2 * side + 1, pixels, pixels), middle - np.array([side, *[pixels / 2 - 0.5] * 2]) @ steps, steps)
 
 
 def view_of(
     scan: Scan, plane: str, centre: ArrayLike, field_mm: float, nodule: Nodule | None, reach_mm: float = 0
 ) -> View:
+    """The slices within `reach_mm` of an LPS point, with the nodule's outline if there is one."""
     view = view_grid(scan, plane, centre, field_mm, PIXELS, reach_mm)
     axis = list(PLANES).index(plane)
     (directions, letters) = PLANES[plane]
     strip = sample(scan.hu, scan.grid, view, AIR_HU).reshape(-1, PIXELS)
-    is_acquired = abs(scan.grid.axes[0] @ directions[0]) > 0.99
+    is_acquired = abs(scan.grid.axes[0] @ directions[0]) > _PARALLEL_COSINE
     captions = [
         (f"slice {scan.slice_number(point)}, " if is_acquired else "") + f"{'zyx'[axis]} = {point[2 - axis]:.1f} mm"
         for point in view.to_world([(index + 0.5, PIXELS / 2, PIXELS / 2) for index in range(view.shape[0])])
@@ -97,7 +135,7 @@ def view_of(
 
 def nodule_views(scan: Scan, nodule: Nodule) -> list[View]:
     """Every slice through a nodule, in three planes."""
-    reaches = np.abs(np.subtract(nodule.box_mm, nodule.center_mm)).max(0)[::-1] + 4
+    reaches = np.abs(np.subtract(nodule.box_mm, nodule.center_mm)).max(0)[::-1] + _BEYOND_NODULE_MM
     return [
         view_of(scan, plane, nodule.center_mm, field_for(nodule), nodule, reach)
         for plane, reach in zip(PLANES, reaches)
@@ -105,4 +143,5 @@ def nodule_views(scan: Scan, nodule: Nodule) -> list[View]:
 
 
 def still_views(scan: Scan, centre: ArrayLike, field_mm: float, nodule: Nodule | None) -> list[View]:
+    """One axial and one coronal slice through an LPS point."""
     return [view_of(scan, plane, centre, field_mm, nodule) for plane in ("Axial", "Coronal")]

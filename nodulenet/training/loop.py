@@ -111,6 +111,7 @@ class Trainer:
         self.inference = config.inference.model_copy(update={"window": window})
         bundled = load_model()
         self.lungs = bundled.lungs
+        self.lobes = bundled.lobes
         self.lungs_credit = bundled.card.lungs_credit
         train = config.train
         sampler = PatchSampler(data.train, config)
@@ -312,7 +313,7 @@ class Trainer:
             calibration=fitted,
             outputs=self.outputs,
         )
-        save_model(self.folder.model, network, self.lungs, card)
+        save_model(self.folder.model, network, self.lungs, card, self.lobes)
         by_case = {case.id: calibrated(found, fitted) for case, found in zip(self.data.validation, marks)}
         write_marks(self.folder.validation, by_case)
 

@@ -17,6 +17,7 @@ from nodulenet.io.marks import read_annotations
 from nodulenet.model.boxes import box_around
 from nodulenet.model.network import NoduleNet
 from nodulenet.ops import use_fallback_ops
+from nodulenet.pipeline.candidates import as_candidates
 from nodulenet.pipeline.resample import Sampler, resample
 from nodulenet.pipeline.stages import Pipeline
 from nodulenet.pipeline.tiling import locate_tile, plan_tiles
@@ -108,7 +109,7 @@ def test_any_configs_window_equals_its_full_context_and_its_tiles_can_shrink(nam
     def second_look(window):
         inference = config.inference.model_copy(update={"window": window, "views": 1, "settle": 0})
         pipeline = Pipeline(network, None, config.model, inference, [TYPE], Calibration())
-        judged = pipeline.judge(hu, torch.ones(3), torch.cat([torch.zeros(1, 1), boxes], 1))
+        judged = pipeline.judge(hu, torch.ones(3), as_candidates(torch.zeros(1), boxes))
         return pipeline, [judged, pipeline.outliner(hu, torch.ones(3), boxes)]
 
     pipeline, seen = second_look(None)
@@ -117,4 +118,4 @@ def test_any_configs_window_equals_its_full_context_and_its_tiles_can_shrink(nam
     plan = plan_tiles(
         torch.tensor([[0.0, 0, 0], [700, 250, 350]]), torch.tensor(screener.tile), screener.alignment, screener.halo
     )
-    assert plan[1].prod() * plan[3].prod() < 2 * 700 * 250 * 350 and pipeline.shrink_tiles()
+    assert plan.counts.prod() * plan.size.prod() < 2 * 700 * 250 * 350 and pipeline.shrink_tiles()

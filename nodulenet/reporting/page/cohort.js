@@ -1,95 +1,135 @@
 // A table of scans that sorts and filters. Only a page of rows is in the document, so that thousands stay quick.
-function showCohort(rows, onRetry) {
-  const PAGE = 200;
-  const columns = [
+class Cohort {
+  static PAGE = 200;
+  static COLUMNS = [
     { key: "id", title: "Scan", style: "text" },
     { key: "patient", title: "Patient", style: "text" },
+    { key: "accession", title: "Accession", style: "text" },
     { key: "date", title: "Date", style: "text" },
     { key: "status", title: "Status", style: "text" },
     { key: "nodules", title: "Nodules" },
-    { key: "largest", title: "Largest, mm", digits: 1 },
+    { key: "graded", title: "Graded size (mean of axes), mm", digits: 1 },
+    { key: "largest", title: "Largest (diameter by volume), mm", digits: 1 },
     { key: "best", title: "Top probability", digits: 2 },
     { key: "category", title: "Category (research only)", style: "text" },
+    { key: "change", title: "Change", style: "text" },
     { key: "review", title: "Review", style: "text" },
     { key: "state", title: "State", style: "text" },
     { key: "maker", title: "Maker", style: "text" },
     { key: "step", title: "Slices, mm", digits: 2 },
     { key: "warnings", title: "Warnings", style: "long" },
-  ].filter(({ key }) => rows.some((row) => !isEmpty(row[key])));
-  const [table, filters, more, shown] = ["cohort", "filters", "more", "shown"].map((id) => document.getElementById(id));
-  const [heading, body] = [table.createTHead().insertRow(), table.createTBody()];
-  const collator = new Intl.Collator(undefined, { numeric: true });
-  let limit = PAGE;
-  filters.innerHTML = `
-    <label>Search <input type="search" name="text" placeholder="id, date, review, warning"></label>
-    <label>Status <select name="status"><option value="">any</option></select></label>
-    <label>Largest at least <input type="number" name="size" min="0" step="any"> mm</label>
-    <label><input type="checkbox" name="warned"> With warnings</label>`;
-  for (const status of new Set(rows.map((row) => row.status).filter(Boolean))) filters.elements.status.add(new Option(status));
+  ];
+  static NO_CHOICES = { text: "", status: "", size: "", warned: false, unread: false, sort: null, sign: 1, limit: Cohort.PAGE };
 
-  function isEmpty(value) {
+  // `remembered` keeps the sort and the filters when the page is left and opened again.
+  constructor({ onRetry, remembered = Cohort.inHistory } = {}) {
+    this.onRetry = onRetry;
+    this.remembered = remembered;
+    this.choices = { ...Cohort.NO_CHOICES, ...remembered.get() };
+    this.rows = [];
+    this.table = document.getElementById("cohort");
+    this.filters = document.getElementById("filters");
+    this.more = document.getElementById("more");
+    this.filters.autocomplete = "off";
+    this.filters.innerHTML = `
+      <label>Search <input type="search" name="text" placeholder="id, patient, date, warning"></label>
+      <label>Status <select name="status"></select></label>
+      <label>Largest at least <input type="number" name="size" min="0" step="any"> mm</label>
+      <label><input type="checkbox" name="warned"> With warnings</label>
+      <label><input type="checkbox" name="unread"> Unread</label>`;
+    this.filters.addEventListener("submit", (event) => event.preventDefault());
+    this.filters.addEventListener("input", ({ target }) => {
+      this.choose({ [target.name]: target.type === "checkbox" ? target.checked : target.value, limit: Cohort.PAGE });
+    });
+    this.more.addEventListener("click", () => this.choose({ limit: this.choices.limit + Cohort.PAGE }));
+    for (const field of this.filters.elements) field[field.type === "checkbox" ? "checked" : "value"] = this.choices[field.name];
+  }
+
+  static inHistory = { get: () => history.state, set: (choices) => history.replaceState(choices, "") };
+
+  static isEmpty(value) {
     return value === null || value === undefined || value === "";
   }
 
-  function sortBy(key, sign) {
-    rows.sort(({ [key]: a }, { [key]: b }) => {
-      if (isEmpty(a) || isEmpty(b)) return isEmpty(a) - isEmpty(b);
+  static isUnread(row) {
+    return Boolean(row.review) && row.review !== "fully read";
+  }
+
+  // The rows that pass the filters, in the chosen order.
+  static chosen(rows, choices) {
+    const { text, status, size, warned, unread, sort, sign } = { ...Cohort.NO_CHOICES, ...choices };
+    const searched = Cohort.COLUMNS.filter(({ style }) => style).map(({ key }) => key);
+    const wanted = rows.filter((row) =>
+      searched.map((key) => row[key] ?? "").join("\n").toLowerCase().includes(text.trim().toLowerCase()) &&
+      (!status || row.status === status) &&
+      (!size || (row.largest ?? -1) >= Number(size)) &&
+      (!warned || row.warnings) &&
+      (!unread || Cohort.isUnread(row)));
+    if (!sort) return wanted;
+    const collator = new Intl.Collator(undefined, { numeric: true });
+    return wanted.sort(({ [sort]: a }, { [sort]: b }) => {
+      if (Cohort.isEmpty(a) || Cohort.isEmpty(b)) return Cohort.isEmpty(a) - Cohort.isEmpty(b);
       return sign * (typeof a === "number" ? a - b : collator.compare(a, b));
     });
   }
 
-  function isWanted(row) {
-    const { text, status, size, warned } = filters.elements;
-    const words = columns.filter(({ style }) => style).map(({ key }) => row[key] ?? "");
-    return (
-      words.join("\n").toLowerCase().includes(text.value.trim().toLowerCase()) &&
-      (!status.value || row.status === status.value) &&
-      (!size.value || (row.largest ?? -1) >= Number(size.value)) &&
-      (!warned.checked || row.warnings)
-    );
+  choose(changes) {
+    Object.assign(this.choices, changes);
+    this.remembered.set(this.choices);
+    this.draw();
   }
 
-  function draw() {
-    const wanted = rows.filter(isWanted);
-    body.replaceChildren();
-    for (const row of wanted.slice(0, limit)) {
+  show(rows) {
+    this.rows = rows;
+    const { status, unread } = this.filters.elements;
+    const statuses = new Set([...rows.map((row) => row.status), this.choices.status].filter(Boolean));
+    if (status.length !== statuses.size + 1) status.replaceChildren(new Option("any", ""), ...[...statuses].map((each) => new Option(each)));
+    status.value = this.choices.status;
+    unread.parentNode.hidden = !rows.some((row) => row.review);
+    this.draw();
+  }
+
+  draw() {
+    const columns = Cohort.COLUMNS.filter(({ key }) => this.rows.some((row) => !Cohort.isEmpty(row[key])));
+    const wanted = Cohort.chosen(this.rows, this.choices);
+    const focused = document.activeElement?.dataset.sorts;
+    this.table.replaceChildren();
+    this.table.createTHead().insertRow().append(...columns.map((column) => this.heading(column)));
+    const body = this.table.createTBody();
+    for (const row of wanted.slice(0, this.choices.limit)) {
       const line = body.insertRow();
       line.classList.toggle("failed", row.status === "failed");
-      for (const { key, style, digits } of columns) {
-        const cell = Object.assign(line.insertCell(), { className: style ?? "" });
-        const text = isEmpty(row[key]) ? "–" : digits ? Number(row[key]).toFixed(digits) : String(row[key]);
-        const isLink = key === "id" && row.link;
-        cell.append(isLink ? Object.assign(document.createElement("a"), { href: row.link, textContent: text }) : text);
-        if (key !== "state" || !row.retry) continue;
-        const button = Object.assign(document.createElement("button"), { type: "button", textContent: "Retry" });
-        button.addEventListener("click", () => onRetry(row));
-        cell.append(" ", button);
-      }
+      line.append(...columns.map((column) => this.cell(row, column)));
     }
-    more.hidden = wanted.length <= limit;
-    shown.textContent = `${wanted.length} match` + (more.hidden ? "" : `; the first ${limit} are shown`);
+    if (focused) this.table.querySelector(`[data-sorts="${focused}"]`)?.focus();
+    this.more.hidden = wanted.length <= this.choices.limit;
+    const limited = this.more.hidden ? "" : `; the first ${this.choices.limit} are shown`;
+    document.getElementById("shown").textContent = `${wanted.length} match${limited}`;
   }
 
-  for (const { key, title, style } of columns) {
-    const cell = heading.appendChild(Object.assign(document.createElement("th"), { className: style ?? "" }));
-    cell.append(Object.assign(document.createElement("button"), { type: "button", textContent: title }));
-    cell.addEventListener("click", () => {
-      const before = cell.getAttribute("aria-sort");
-      const ascending = before ? before === "descending" : Boolean(style); // Numbers start with the largest.
-      for (const other of heading.cells) other.removeAttribute("aria-sort");
-      cell.setAttribute("aria-sort", ascending ? "ascending" : "descending");
-      sortBy(key, ascending ? 1 : -1);
-      draw();
-    });
+  heading({ key, title, style }) {
+    const cell = Object.assign(document.createElement("th"), { className: style ?? "" });
+    const button = cell.appendChild(Object.assign(document.createElement("button"), { type: "button", textContent: title }));
+    const isSorted = this.choices.sort === key;
+    const firstSign = style ? 1 : -1; // Numbers start with the largest.
+    button.dataset.sorts = key;
+    if (isSorted) cell.setAttribute("aria-sort", this.choices.sign > 0 ? "ascending" : "descending");
+    cell.addEventListener("click", () => this.choose({ sort: key, sign: isSorted ? -this.choices.sign : firstSign }));
+    return cell;
   }
-  filters.addEventListener("input", () => {
-    limit = PAGE;
-    draw();
-  });
-  filters.addEventListener("submit", (event) => event.preventDefault());
-  more.addEventListener("click", () => {
-    limit += PAGE;
-    draw();
-  });
-  draw();
+
+  cell(row, { key, style, digits }) {
+    const cell = Object.assign(document.createElement("td"), { className: style ?? "" });
+    let text = String(row[key]);
+    if (Cohort.isEmpty(row[key])) text = "–";
+    else if (digits) text = Number(row[key]).toFixed(digits);
+    const isLink = key === "id" && row.link;
+    cell.append(isLink ? Object.assign(document.createElement("a"), { href: row.link, textContent: text }) : text);
+    if (key === "state" && row.retry) {
+      const button = Object.assign(document.createElement("button"), { type: "button", textContent: "Retry" });
+      button.addEventListener("click", () => this.onRetry(row));
+      cell.append(" ", button);
+    }
+    return cell;
+  }
 }

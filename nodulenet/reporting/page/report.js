@@ -37,6 +37,8 @@ for (const projection of document.querySelectorAll(".projection")) {
     const rings = [...projection.querySelectorAll("circle.ring")].filter((ring) => distance(ring) <= ring.r.baseVal.value);
     if (!rings.length) return;
     event.preventDefault();
-    location.hash = rings.sort((a, b) => distance(a) - distance(b))[0].parentNode.getAttribute("href");
+    const target = rings.sort((a, b) => distance(a) - distance(b))[0].parentNode.getAttribute("href");
+    location.hash = target;
+    document.querySelector(target).scrollIntoView(); // Setting the same hash again scrolls nowhere.
   });
 }

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from pydicom import Dataset
+from pydicom import DataElement, Dataset, config
+from pydicom.datadict import dictionary_VR
 from pydicom.uid import UID, CTImageStorage
 from pydicom.valuerep import format_number_as_ds
 
@@ -15,10 +16,13 @@ from nodulenet.io.dicom.files import text_of
 
 _DATE = r"[12]\d{3}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
 _ANY = r"[^\\]*"
+_DECIMAL_PLACES = 8
+_TEXT_VRS = ("SH", "LO", "ST", "LT", "UT", "UC")
+_OUR_SIGNS = str.maketrans({"«": '"', "»": '"', "³": "3", "…": "..."})
 # These must be present, though they may be empty. Anonymisers remove them, or write what is not allowed.
 _IDENTITY = {
-    **dict.fromkeys(("PatientID", "PatientName", "ReferringPhysicianName"), _ANY),
-    **dict.fromkeys(("AccessionNumber", "StudyID"), r"[^\\]{,16}"),
+    # An accession number that is too long for the standard is still what the order is found by.
+    **dict.fromkeys(("PatientID", "PatientName", "ReferringPhysicianName", "AccessionNumber", "StudyID"), _ANY),
     "PatientSex": "[MFO]",
     "PatientBirthDate": _DATE,
     "StudyDate": _DATE,
@@ -30,10 +34,11 @@ _SHARED_UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
 
 
 def _decimals(values: Iterable[float]) -> list[str]:
-    return [format_number_as_ds(round(float(value), 8) + 0.0) for value in values]
+    return [format_number_as_ds(round(float(value), _DECIMAL_PLACES) + 0.0) for value in values]
 
 
 def missing_uids(scan: Scan) -> list[str]:
+    """The keywords of those that the scan lacks, and that are made up."""
     assert scan.dicom is not None
     return [keyword for keyword in (*_SHARED_UIDS, "SOPInstanceUID") if not scan.dicom.text(keyword)]
 
@@ -86,11 +91,24 @@ def bare_source(header: Dataset) -> Dataset:
     return source
 
 
+def identity_of(header: Dataset) -> dict[str, str]:
+    """The patient's and the study's, by keyword. What the standard does not allow there is empty."""
+    # Not stripped: bytes of an undeclared character set may pass for white space.
+    texts = {keyword: text_of(header, keyword) for keyword in (*_IDENTITY, *_IF_PRESENT)}
+    texts |= {keyword: str(header.get(keyword)) for keyword in ("PatientName", "PatientID") if texts[keyword]}
+    required = {keyword: texts[keyword] if re.fullmatch(form, texts[keyword]) else "" for keyword, form in _IDENTITY.items()}
+    return required | {keyword: texts[keyword] for keyword in _IF_PRESENT if texts[keyword]}
+
+
 def add_identity(dataset: Dataset, header: Dataset) -> None:
-    """The patient's and the study's, in UTF-8, which holds the text of every character set."""
-    dataset.SpecificCharacterSet = "ISO_IR 192"
-    for keyword, form in _IDENTITY.items():
-        text = text_of(header, keyword)
-        setattr(dataset, keyword, text if re.fullmatch(form, text) else "")
-    for keyword in (keyword for keyword in _IF_PRESENT if text_of(header, keyword)):
-        setattr(dataset, keyword, text_of(header, keyword))
+    """In UTF-8, which holds the text of every character set. Bytes of an undeclared one go out as they came."""
+    identity = identity_of(header)
+    if text_of(header, "SpecificCharacterSet") or all(text.isascii() for text in identity.values()):
+        dataset.SpecificCharacterSet = "ISO_IR 192"
+    else:
+        dataset.pop("SpecificCharacterSet", None)
+        for element in dataset.iterall():
+            if element.VR in _TEXT_VRS and isinstance(element.value, str):
+                element.value = element.value.translate(_OUR_SIGNS).encode("ascii", "replace").decode()
+    for keyword, text in identity.items():
+        dataset.add(DataElement(keyword, dictionary_VR(keyword), text, validation_mode=config.IGNORE))

@@ -1,0 +1,123 @@
+"""What changed of one nodule, scan by scan. Each scan is judged against those of earlier days alone."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from nodulenet.assessment.credence import is_credible
+from nodulenet.assessment.history import THICK_FROM_MM, Sighting, tenths
+from nodulenet.followup.growth import INTERVAL_SDS, OTHER_PROTOCOL, Change, Measurement, growth_over
+from nodulenet.followup.tracks import Entry
+from nodulenet.followup.visit import Visit
+
+_CUT = "it reaches the edge of the scan, so its size is not compared"
+_ONLY_IN_A_TWIN = "only another scan of the same day shows it"
+
+
+@dataclass(frozen=True)
+class Judged:
+    """An entry with its change, and what a guideline needs of it."""
+
+    entry: Entry
+    history: tuple[Sighting, ...] = ()  # It ends with this scan's sighting.
+    is_credible: bool = False  # here, or in an earlier scan
+
+
+def _sighting(measured: Measurement, entry: Entry, visits: Sequence[Visit]) -> Sighting:
+    alike = next(index for index, visit in enumerate(visits) if not visit.protocol.differences(measured.protocol))
+    return replace(
+        Sighting.of(measured.nodule),
+        day=measured.day.toordinal(),
+        is_new=entry.change == Change.NEW,
+        gains_volume=entry.change == Change.GROWING,
+        is_type_unsure=measured.protocol.step_mm >= THICK_FROM_MM and not measured.nodule.is_confirmed,
+        protocol=str(alike),
+        error=tenths(INTERVAL_SDS * OTHER_PROTOCOL * measured.diameter_noise_mm),
+    )
+
+
+class _Past:
+    """What the days so far have shown of the nodule."""
+
+    def __init__(self) -> None:
+        self.series: list[Measurement] = []  # one a day, since it was last absent
+        self.history: list[Sighting] = []
+        self.was_seen = False
+        self.was_absent = False
+        self.was_credible = False
+        self.why_uncovered: str | None = None
+
+    def shown(self, entry: Entry, measured: Measurement, is_cut: bool) -> Entry:
+        """The entry of a scan that shows the nodule."""
+        margin = math.exp(INTERVAL_SDS * measured.volume_noise)
+        volume = measured.nodule.exact_volume_mm3
+        entry = replace(entry, volume_interval=(volume / margin, volume * margin))
+        if self.series:
+            growth = growth_over([*self.series, measured])
+            if is_cut and growth.change != Change.GROWING:  # The part that is cut off can only add to growth.
+                return replace(entry, change=Change.NOT_COVERED, remark=_CUT)
+            return replace(entry, change=growth.change, growth=growth)
+        if self.was_absent:
+            return replace(entry, change=Change.NEW)
+        if self.why_uncovered:
+            return replace(entry, change=Change.NOT_COVERED, remark=f"in the earlier scan, {self.why_uncovered}")
+        return replace(entry, change=Change.BASELINE)
+
+    def not_shown(self, entry: Entry, twin_shows_it: bool) -> Entry:
+        """The entry of a scan that does not."""
+        if entry.change != Change.ABSENT or not self.was_seen:
+            return entry
+        if twin_shows_it:
+            return replace(entry, change=Change.NOT_COVERED, remark=_ONLY_IN_A_TWIN)
+        return replace(entry, change=Change.RESOLVED)
+
+
+def _judge_day(past: _Past, day: Sequence[tuple[Entry, Visit]], visits: Sequence[Visit]) -> list[Judged]:
+    """Judges the scans of one day, and then adds that day to the past."""
+    is_shown = any(entry.nodule for entry, _ in day)
+    past.was_credible |= any(entry.nodule and is_credible(entry.nodule, visit.findings) for entry, visit in day)
+    judged = []
+    whole: tuple[Measurement, Sighting] | None = None
+    for entry, visit in day:
+        if entry.nodule is None:
+            judged.append(Judged(past.not_shown(entry, is_shown), is_credible=past.was_credible))
+            continue
+        measured = Measurement(entry.nodule, visit.day, visit.protocol)
+        is_cut = entry.nodule.is_cut_by(visit.findings.grid.shape)
+        entry = past.shown(entry, measured, is_cut)
+        sighting = _sighting(measured, entry, visits)
+        judged.append(Judged(entry, (*past.history, sighting), past.was_credible))
+        if not is_cut:
+            whole = measured, sighting
+
+    if whole:
+        past.series.append(whole[0])
+        past.history.append(whole[1])
+    if is_shown:
+        past.was_seen = True
+        past.was_absent = False
+        past.why_uncovered = "it reaches the edge, so its size is not compared"
+    elif any(entry.change == Change.ABSENT for entry, _ in day):
+        past.series.clear()
+        past.history.clear()
+        past.was_absent = True
+    else:
+        past.why_uncovered = day[-1][0].remark
+    return judged
+
+
+def judged_entries(entries: Sequence[Entry], visits: Sequence[Visit]) -> list[Judged]:
+    """Settles the changes of a track. Before, an entry without a nodule is `absent` or `not covered`."""
+    past = _Past()
+    days = groupby(zip(entries, visits), lambda pair: pair[1].day)
+    return [_without_doubtful_change(each) for _, day in days for each in _judge_day(past, list(day), visits)]
+
+
+def _without_doubtful_change(judged: Judged) -> Judged:
+    """A mark that is not believed to be a nodule is not announced to have grown, come or gone."""
+    entry = judged.entry
+    is_announced = entry.change != Change.BASELINE and (entry.nodule or entry.change == Change.RESOLVED)
+    if judged.is_credible or not is_announced:
+        return judged
+    return replace(judged, entry=replace(entry, change=Change.DOUBTFUL))

@@ -1,0 +1,24 @@
+"""Screening's candidates, as rows of one tensor, since that is what an exported loop can carry.
+
+Only these functions know the order of the columns.
+"""
+
+import torch
+from torch import Tensor
+
+CANDIDATE_COLUMNS = 7
+
+
+def as_candidates(logits: Tensor, boxes_mm: Tensor) -> Tensor:
+    """Candidates `[K, 7]`, from screening's `logits[K]` and tight `boxes_mm[K, 6]`."""
+    return torch.cat([logits[:, None], boxes_mm], 1)
+
+
+def candidate_logits(candidates: Tensor) -> Tensor:
+    """Screening's logits `[K]` of `candidates[K, 7]`."""
+    return candidates[:, 0]
+
+
+def candidate_boxes(candidates: Tensor) -> Tensor:
+    """The tight boxes `[K, 6]` of `candidates[K, 7]`, in millimetres."""
+    return candidates[:, 1:]

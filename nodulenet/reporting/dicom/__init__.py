@@ -1,0 +1,1 @@
+"""A result as DICOM objects. It needs the `dicom` extra."""
