@@ -64,7 +64,9 @@ def _notes(scan: Scan, counts: np.ndarray, noise_hu: float) -> list[str]:
         notes.append("The lungs are noisy, as from a sharp kernel or a low dose, which overstates emphysema.")
     step_mm = scan.grid.axial().spacing[0]
     if step_mm > _THICK_ABOVE_MM:
-        notes.append(f"The slices are thick ({step_mm:.3g} mm), which understates emphysema: the figures are unreliable.")
+        notes.append(
+            f"The slices are thick ({step_mm:.3g} mm), which understates emphysema: the figures are unreliable."
+        )
     if np.searchsorted(counts.cumsum(), counts.sum() / 2) + _LOWEST_HU > _SHALLOW_ABOVE_HU:
         notes.append("The lungs are dense, as after a shallow breath, which understates emphysema.")
     return notes

@@ -27,7 +27,11 @@ def guideline_named(name: str) -> ModuleType:
 
 
 def graded(
-    findings: Findings, guideline: str | None, histories: Histories | None = None, faint: Sequence[Nodule] = (), vouched: Collection[str] = ()
+    findings: Findings,
+    guideline: str | None,
+    histories: Histories | None = None,
+    faint: Sequence[Nodule] = (),
+    vouched: Collection[str] = (),
 ) -> Findings:
     """With each credible nodule's risk and, by a guideline, its category and the exam's.
 
@@ -56,7 +60,9 @@ def graded(
     for nodule in doubtful:
         with_it = _grades(rules, [*credible, nodule], known)
         if (raised := rules.grade_exam(list(with_it.values()), is_whole)).urgency > exam.urgency:
-            category = most_urgent(list(with_it.values())).category if raised.category == exam.category else raised.category
+            category = (
+                most_urgent(list(with_it.values())).category if raised.category == exam.category else raised.category
+            )
             would_raise.append(nodule.label)
             remarks.append(
                 f"Finding {nodule.label}, of {nodule.mean_diameter_mm} mm, is not graded, since its probability is "

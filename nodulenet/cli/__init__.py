@@ -27,6 +27,7 @@ from nodulenet.cli import (
 )
 
 _SCAN_BYTES = 450 << 20  # less than any chest takes
+_INTERRUPTED = 130  # the exit status that shells give after Ctrl-C
 _COMMANDS = {
     command.__name__.split(".")[-1]: command
     for command in (
@@ -84,15 +85,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.debug:
             traceback.print_exc()
         flags = getattr(error, "flags", "")
-        say(f"error: {error}" + f" (See {flags}.)" * bool(flags), stderr=True)
+        hint = f" (See {flags}.)" if flags else ""
+        say(f"error: {error}{hint}", stderr=True)
         return error.exit_status if isinstance(error, NoduleNetError) else 1
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
 
 
 def run(argv: Sequence[str] | None = None) -> None:
     """The process's entry point, which may tune the process as a library must not."""
-    keep_freed_memory(_SCAN_BYTES if (argv or sys.argv[1:])[:1] == ["predict"] else 0)
+    words = argv or sys.argv[1:]
+    keep_freed_memory(_SCAN_BYTES if words[:1] == ["predict"] else 0)
     status = main(argv)
     try:
         sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""Write the tables and index.html for everything in a results folder."""
+"""Bring everything in a results folder up to date, with its tables and index.html."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -13,14 +13,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     from nodulenet.base.terminal import say
-    from nodulenet.reporting.cohort import FAILED, collect
+    from nodulenet.reporting.outcome import Status
+    from nodulenet.results.folder import collect
 
     outcomes = collect(args.folder)
     unreadable = [outcome for outcome in outcomes if outcome.error]
     for outcome in unreadable:
         say(f"error: {outcome.error}", stderr=True)
-    nodules = sum(len(o.nodules) for o in outcomes)
-    failed = sum(o.status == FAILED for o in outcomes)
+    nodules = sum(len(outcome.nodules) for outcome in outcomes)
+    failed = sum(outcome.status == Status.FAILED for outcome in outcomes)
     say(f"Scans: {len(outcomes)}; failed: {failed}; nodules: {nodules}. {NOTICE}")
     say(f"Open {(args.folder / INDEX).resolve().as_uri()}")
     return int(bool(unreadable))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from nodulenet import NOTICE
 from nodulenet.cli import predict
-from nodulenet.core.output_kinds import FOLLOWUP_FILES
+from nodulenet.core.output_kinds import FOLLOWUP_PAGE
 
 if TYPE_CHECKING:
     from nodulenet.jobs.patients import Comparison
@@ -18,27 +18,30 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def show_comparison(comparison: "Comparison", output: Path) -> int:
+    """Returns the exit status."""
     from nodulenet.base.terminal import say
-    from nodulenet.cli.printing import show_followup
+    from nodulenet.cli.printing import show_followup, warn
 
     for followup in comparison.followups:
         show_followup(followup)
     for warning in comparison.warnings:
-        say(f"warning: {warning}", stderr=True)
+        warn(warning)
     for failure in comparison.failures:
         say(f"error: {failure}", stderr=True)
     if comparison.followups:
-        say(f"{NOTICE} Open {(output / FOLLOWUP_FILES[-1]).resolve().as_uri()}")
-    return int(bool(comparison.failures) or any(outcome.is_incomplete for outcome in comparison.outcomes))
+        say(f"{NOTICE} Open {(output / FOLLOWUP_PAGE).resolve().as_uri()}")
+    return int(bool(comparison.failures))
 
 
 def run(args: Namespace) -> int:
     detector, options = predict.detector_and_options(args)
 
-    from nodulenet.cli.printing import showing_progress
+    from nodulenet.cli.printing import showing_progress, warn_of_numbered_ids
     from nodulenet.jobs.patients import compare_batch
 
     with showing_progress() as progress:
         dates = args.dates.split(",") if args.dates else ()
         comparison = compare_batch(args.scans, args.output, detector, options, dates, progress)
+    if options.name is None:
+        warn_of_numbered_ids(comparison.outcomes)
     return show_comparison(comparison, args.output)

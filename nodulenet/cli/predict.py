@@ -36,15 +36,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--precision", default="auto", metavar="P", help="of screening: auto, float32, bfloat16 or float16")
     add("--series", metavar="UID", help="the DICOM series to read (default: the best axial chest CT)")
     add("--identify", action="store_true", help="name the patient in the tables, the JSON and report.html")
-    add("--guideline", choices=("lung-rads", "fleischner"), help="give each nodule and scan its category")
+    add("--guideline", choices=("lung-rads", "fleischner", "none"), help="give each nodule and scan its category")
+    add("--grading-threshold", type=float, metavar="P", help="the lowest probability that is graded (default: 0.2)")
+    add("--patients", type=Path, metavar="CSV", help="seriesuid or patient; age, sex, family_history, emphysema")
     add("--name", metavar="TEMPLATE", help="for the ids, such as {parent}_{name} or {PatientID}_{StudyDate}")
 
 
 def predict_and_show(scans: list[str], output: Path, detector: "Detector", options: "Options", debug: bool) -> int:
+    """Returns the exit status."""
     from nodulenet.base.terminal import say
-    from nodulenet.cli.printing import show_outcomes, showing_progress
+    from nodulenet.cli.printing import show_outcomes, showing_progress, warn, warn_of_numbered_ids
     from nodulenet.jobs.batch import predict_batch
-    from nodulenet.reporting.cohort import FAILED
+    from nodulenet.reporting.outcome import Status
 
     def on_failure(outcome: "Outcome") -> None:
         if debug:
@@ -53,28 +56,35 @@ def predict_and_show(scans: list[str], output: Path, detector: "Detector", optio
 
     is_first = os.environ.get("RANK", "0") == "0"
     with showing_progress(is_first) as progress:
-        outcomes = predict_batch(scans, output, detector, options, progress, on_failure)
+        outcomes = predict_batch(scans, output, detector, options, progress, on_failure, warn)
     if is_first:
-        show_outcomes(
-            outcomes, output, None if options.points is not None else detector.threshold_for(options.threshold)
-        )
+        threshold = detector.threshold_for(options.threshold) if options.points is None else None
+        show_outcomes(outcomes, output, threshold)
         if unused := [name for name in options.points or () if name not in {outcome.id for outcome in outcomes}]:
-            say(f"warning: these scans have points, and were not given: {listing(unused)}.", stderr=True)
-        if options.name is None and any(outcome.is_renamed for outcome in outcomes):
-            advice = "--name '{parent}_{name}' or --name '{PatientID}_{StudyDate}' gives ids that say whose they are."
-            say(f"warning: some inputs have the same name, and their ids got numbers. {advice}", stderr=True)
-    return int(any(outcome.status == FAILED or outcome.is_incomplete for outcome in outcomes))
+            warn(f"these scans have points, and were not given: {listing(unused)}.")
+        if options.name is None:
+            warn_of_numbered_ids(outcomes)
+    return int(any(outcome.status == Status.FAILED or outcome.is_incomplete for outcome in outcomes))
 
 
 def detector_and_options(args: Namespace) -> tuple["Detector", "Options"]:
+    """What the arguments of `add_arguments` ask for."""
     with long_lived():
         from nodulenet.inference.detector import Detector
+        from nodulenet.io.patients import read_patients
         from nodulenet.jobs.job import Options
 
     detector = Detector.load(args.model, args.device, precision=args.precision)
-    threshold = detector.threshold_for(args.threshold, args.false_positives)
     return detector, Options(
-        threshold, args.write, args.whole_volume, args.series, args.identify, args.name, args.guideline
+        threshold=detector.threshold_for(args.threshold, args.false_positives),
+        write=args.write,
+        whole_volume=args.whole_volume,
+        series=args.series,
+        identify=args.identify,
+        name=args.name,
+        guideline=args.guideline,
+        grading_threshold=args.grading_threshold,
+        patients=read_patients(args.patients) if args.patients else None,
     )
 
 

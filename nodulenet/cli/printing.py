@@ -11,6 +11,7 @@ from rich.text import Text
 
 from nodulenet import NOTICE
 from nodulenet.base.terminal import console, printable, progress_bar, say
+from nodulenet.base.words import counted, signed
 
 if TYPE_CHECKING:
     from nodulenet.followup.tracks import FollowUp, Track
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
+    """The first `text_columns` are aligned left. No cell is read as markup."""
     columns = [
         Column(name, justify="left" if i < text_columns else "right", overflow="fold") for i, name in enumerate(header)
     ]
@@ -29,6 +31,7 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_col
 
 @contextmanager
 def showing_progress(shown: bool = True) -> Iterator[Callable[[str, int, int], None]]:
+    """Yields a function of the stage, the scans done and their total."""
     with progress_bar(shown) as bar:
         task = bar.add_task("Looking for scans", total=None)
 
@@ -40,6 +43,18 @@ def showing_progress(shown: bool = True) -> Iterator[Callable[[str, int, int], N
         yield progress
 
 
+def warn(text: str) -> None:
+    """On standard error."""
+    say(f"warning: {text}", stderr=True)
+
+
+def warn_of_numbered_ids(outcomes: Iterable["Outcome"]) -> None:
+    """If any input's name was taken."""
+    if any(outcome.is_renamed for outcome in outcomes):
+        advice = "--name '{parent}_{name}' or --name '{PatientID}_{StudyDate}' gives ids that say whose they are."
+        warn(f"some inputs have the same name, and their ids got numbers. {advice}")
+
+
 def _show_assessment(exam: Mapping[str, Any] | None) -> None:
     if exam:
         say(f"  {exam['name']}: {exam['category']} ({exam['row']}). {NOTICE}")
@@ -49,19 +64,24 @@ def _show_assessment(exam: Mapping[str, Any] | None) -> None:
 
 def _track_row(track: "Track") -> list[object]:
     last = track.entries[-1]
-    growth = track.entries[-1].growth
     sizes = " > ".join(f"{entry.nodule.mean_diameter_mm:.1f}" if entry.nodule else "-" for entry in track.entries)
-    gain = growth and "{:+.0f} ({:+.0f} to {:+.0f})".format(
-        growth.volume_change_percent, *growth.volume_change_interval
-    )
-    doubling = growth and growth.doubling_days and round(growth.doubling_days)
+    gain = None
+    doubling = None
+    if growth := last.growth:
+        low, high = map(signed, growth.volume_change_interval)
+        gain = f"{signed(growth.volume_change_percent)} ({low} to {high})"
+        doubling = growth.doubling_days and round(growth.doubling_days)
     return [track.number, last.change, last.nodule and last.nodule.category, sizes, gain, doubling]
 
 
 def show_followup(followup: "FollowUp") -> None:
+    """A row for each track, what changed first."""
     say(" > ".join(f"{findings.scan_id} ({day})" for findings, day in zip(followup.findings, followup.dates)))
-    for warning in (*followup.warnings, *(f"{f.scan_id}: {text}" for f in followup.findings for text in f.warnings)):
+    for warning in followup.warnings:
         say(f"  {warning}")
+    for findings in followup.findings:
+        for warning in (*findings.warnings, *findings.since_review):
+            say(f"  {findings.scan_id}: {warning}")
     if followup.tracks:
         header = ("track", "change", "category", "mean diameter, mm", "volume, %", "doubling, days")
         show_table(header, map(_track_row, sorted(followup.tracks, key=lambda track: track.rank())), text_columns=3)
@@ -72,37 +92,41 @@ def show_followup(followup: "FollowUp") -> None:
 
 
 def _nodule_row(nodule: dict[str, Any]) -> list[object]:
-    centre = ", ".join(f"{value:.1f}" for value in nodule["center_mm"])
-    sizes = [f"{nodule['diameter_mm']:.1f}", nodule["volume_mm3"]]
     return [
         nodule["label"],
-        nodule["lung"],
+        nodule.get("lobe") or nodule["lung"],
         nodule["type"],
         f"{nodule['probability']:.3f}",
-        *sizes,
+        f"{nodule['diameter_mm']:.1f}",
+        nodule["volume_mm3"],
         nodule["slice_number"],
-        centre,
+        ", ".join(f"{value:.1f}" for value in nodule["center_mm"]),
     ]
 
 
-def show_outcomes(outcomes: list["Outcome"], output: Path, threshold: float | None) -> None:
-    processed = [outcome for outcome in outcomes if outcome.count is not None]
-    where = "the given points" if threshold is None else f"threshold {threshold:.3g}"
-    for outcome in processed:
-        count = len(outcome.nodules)
-        found = f"{count} nodule{'s' * (count > 1)}" if count else "no nodule found"
-        say(f"{outcome.id}: {found} at {where}" + " (from an earlier run)" * outcome.reused)
-        for message in outcome.messages:
-            say(f"  {message}")
-        if count:
-            header = ("#", "lung", "type", "prob.", "diam. mm", "mm3", "slice", "centre x, y, z (LPS mm)")
-            show_table(header, map(_nodule_row, outcome.nodules), text_columns=3)
-        for nodule in (nodule for nodule in outcome.nodules if nodule.get("category")):
+def _show_outcome(outcome: "Outcome", where: str) -> None:
+    found = counted(len(outcome.nodules), "nodule") if outcome.nodules else "no nodule found"
+    origin = " (from an earlier run)" if outcome.reused else ""
+    say(f"{outcome.id}: {found} at {where}{origin}")
+    for message in outcome.messages:
+        say(f"  {message}")
+    if outcome.nodules:
+        header = ("#", "site", "type", "prob.", "diam. mm", "mm3", "slice", "centre x, y, z (LPS mm)")
+        show_table(header, map(_nodule_row, outcome.nodules), text_columns=3)
+    for nodule in outcome.nodules:
+        if nodule.get("category"):
             say(f"  Nodule {nodule['label']}: {nodule['category']} ({nodule['category_row']})")
-        _show_assessment(outcome.assessment)
-        say("")
+    _show_assessment(outcome.assessment)
+    say("")
+
+
+def show_outcomes(outcomes: list["Outcome"], output: Path, threshold: float | None) -> None:
+    """Each scan's findings, and then every status. `threshold` is None where points were given."""
+    processed = [outcome for outcome in outcomes if outcome.count is not None]
+    for outcome in processed:
+        _show_outcome(outcome, "the given points" if threshold is None else f"threshold {threshold:.3g}")
     if len(outcomes) > 1:
-        rows = [(o.id, o.status, o.count) for o in outcomes]
+        rows = [(outcome.id, outcome.status, outcome.count) for outcome in outcomes]
         show_table(("scan", "status", "nodules"), rows, text_columns=2)
         say("")
     if processed:
@@ -110,6 +134,7 @@ def show_outcomes(outcomes: list["Outcome"], output: Path, threshold: float | No
 
 
 def show_evaluation(summary: dict[str, Any]) -> None:
+    """From the content of `evaluation.json`."""
     sizes = summary["by_size"]
     names = [f"{g['from_mm']}{'-' + str(g['below_mm']) if g['below_mm'] else '+'} mm\nn={g['nodules']}" for g in sizes]
     rows = []

@@ -58,7 +58,9 @@ class Findings:
         nodules = tuple(self.nodules)
         for label, count in Counter(nodule.label for nodule in nodules).items():
             if count > 1 or not 0 < label <= _LARGEST_LABEL:
-                raise UsageError(f"Each nodule needs a label of its own, from 1 to {_LARGEST_LABEL}; {count} have {label}.")
+                raise UsageError(
+                    f"Each nodule needs a label of its own, from 1 to {_LARGEST_LABEL}; {count} have {label}."
+                )
         first_with = {nodule.id: nodule for nodule in reversed(nodules)}  # An edited copy of a nodule is another one.
         object.__setattr__(self, "nodules", tuple(n if first_with[n.id] is n else replace(n, id="") for n in nodules))
 

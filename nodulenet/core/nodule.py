@@ -178,7 +178,8 @@ class Nodule:
 
     def as_measured(self) -> "Nodule":
         """Without all that was concluded of it: category, change, risk and review."""
-        return replace(self, **dict.fromkeys(_CONCLUSIONS), is_confirmed=False)
+        blank: dict[str, Any] = dict.fromkeys(_CONCLUSIONS)
+        return replace(self, **blank, is_confirmed=False)
 
     def overlaps(self, other: "Nodule") -> bool:
         """Whether the centres lie within the smaller one's radius, as those of two outlines of one nodule do."""

@@ -94,7 +94,9 @@ class Grid:
     def matches(self, other: "Grid") -> bool:
         """Whether both place every voxel within a tenth of a voxel of each other."""
         corners = np.vstack([np.zeros(3), np.diag(self.shape)])
-        return self.shape == other.shape and np.allclose(other.to_voxels(self.to_world(corners)), corners, 0, _SAME_PLACE_VOXELS)
+        return self.shape == other.shape and np.allclose(
+            other.to_voxels(self.to_world(corners)), corners, 0, _SAME_PLACE_VOXELS
+        )
 
     def crop(self, start: ArrayLike, shape: tuple[int, ...]) -> "Grid":
         """The grid of the part with `shape` that begins at the voxel `start`."""

@@ -30,5 +30,7 @@ def with_measured_core(scan: Scan, nodule: Nodule) -> Nodule:
     # Of several solid parts, the guidelines measure the largest.
     parts, _ = ndimage.label(nodule.mask & (hu >= densest_first[:count][-1]))
     core = (parts == np.bincount(parts.ravel())[1:].argmax() + 1).astype(float)
-    lengths = [measure_shape(core.transpose(axes), scan.grid.spacing[list(axes)]).long_axis_mm for axes in _SLICING_AXES]
+    lengths = [
+        measure_shape(core.transpose(axes), scan.grid.spacing[list(axes)]).long_axis_mm for axes in _SLICING_AXES
+    ]
     return replace(nodule, solid_long_axis_mm=round(max(lengths), 1))

@@ -43,7 +43,7 @@ def sort_into_persons(visits: Sequence[Visit], align: Align) -> list[Person]:
     persons: list[Person] = []
     for visit in sorted(visits, key=Visit.order):
         doubts = []
-        for person in sorted(reversed(persons), key=lambda person: -len(person.visits))[:_PERSONS_TRIED]:
+        for person in sorted(persons[::-1], key=lambda person: -len(person.visits))[:_PERSONS_TRIED]:
             try:
                 alignment = _accepted_alignment(person.visits[-1], visit, align)
             except RegistrationError as error:
@@ -163,7 +163,8 @@ def _concluded(index: int, person: Person, judged: Sequence[Judged], warnings: S
     """
     visit = person.visits[index]
     shown = {each.entry.nodule.id: each for each in judged if each.entry.nodule}
-    nodules = {id: replace(each.entry.nodule, change=each.entry.in_words) for id, each in shown.items()}  # type: ignore[type-var]
+    entries = [each.entry for each in judged]
+    nodules = {entry.nodule.id: replace(entry.nodule, change=entry.in_words) for entry in entries if entry.nodule}
     findings = graded(
         visit.findings.with_nodules(nodules.pop(nodule.id) for nodule in visit.findings),
         visit.guideline,
@@ -172,7 +173,7 @@ def _concluded(index: int, person: Person, judged: Sequence[Judged], warnings: S
         vouched={id for id, each in shown.items() if each.is_credible},
     )
     earlier = [other for other in person.visits if other.day < visit.day]
-    comparison = [_summary(earlier, [each.entry for each in judged])] if earlier else []
+    comparison = [_summary(earlier, entries)] if earlier else []
     if index:
         comparison += _pair_warnings(person.visits[index - 1], visit, person.alignments[index - 1])
     return replace(findings, comparison=(*comparison, *(warnings if earlier else ())))

@@ -12,23 +12,23 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from nodulenet.base.errors import ModelError, UsageError
-from nodulenet.base.files import StrPath
-from nodulenet.core.findings import Findings
-from nodulenet.core.nodule import Nodule
-from nodulenet.core.scan import Scan
 from nodulenet.assessment.brock import with_risks
 from nodulenet.assessment.emphysema import measure_emphysema
+from nodulenet.base.errors import ModelError, UsageError
+from nodulenet.base.files import StrPath
 from nodulenet.core.anatomy import Anatomy
+from nodulenet.core.findings import Findings
+from nodulenet.core.nodule import Nodule
 from nodulenet.core.risk_factors import RiskFactors
-from nodulenet.model.backbone import fold_norms
-from nodulenet.pipeline.lobes import LobeSegmenter
+from nodulenet.core.scan import Scan
 from nodulenet.inference.coverage import Coverage, anatomy_of
 from nodulenet.inference.measuring import border_warnings, measure_nodule
 from nodulenet.inference.model_file import StoredModel, load_model
 from nodulenet.inference.points import same_nodule_warnings, sort_out
 from nodulenet.io.scans import read_scan
+from nodulenet.model.backbone import fold_norms
 from nodulenet.pipeline.devices import choose_device, choose_precision
+from nodulenet.pipeline.lobes import LobeSegmenter
 from nodulenet.pipeline.pointing import outline_at
 from nodulenet.pipeline.stages import within_memory
 

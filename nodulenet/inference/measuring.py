@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from nodulenet.core.anatomy import Anatomy
 from nodulenet.core.nodule import Nodule, sphere_diameter
 from nodulenet.core.nodule_outputs import BUILT_IN, TYPE
 from nodulenet.core.scan import Scan
 from nodulenet.core.shape import measure_shape
-from nodulenet.core.anatomy import Anatomy
 from nodulenet.core.solid_core import with_measured_core
 from nodulenet.inference.model_file import ModelCard
 from nodulenet.ops import roi_align
@@ -53,9 +53,7 @@ def _said_of(row: Mapping[str, np.ndarray], card: ModelCard) -> dict[str, Any]:
     }
 
 
-def measure_nodule(
-    scan: Scan, anatomy: Anatomy, card: ModelCard, label: int, row: Mapping[str, np.ndarray]
-) -> Nodule:
+def measure_nodule(scan: Scan, anatomy: Anatomy, card: ModelCard, label: int, row: Mapping[str, np.ndarray]) -> Nodule:
     """The row's box is in the voxels of `scan.axial()`, and its mask holds probabilities over that box."""
     axial = scan.grid.axial()
     box = row["boxes"].astype(float)

@@ -68,8 +68,8 @@ def heart_sign(anatomy: Anatomy) -> float:
     has_both = left.any(2) & right.any(2)
     if has_both.sum() < _FEWEST_HEART_ROWS:
         return 0.0
-    reaches = [np.percentile(half.argmax(2)[has_both], _HEART_PERCENTILE) for half in (left, right)]
-    return _contrast(*reaches, floor=1)
+    to_left, to_right = (np.percentile(half.argmax(2)[has_both], _HEART_PERCENTILE) for half in (left, right))
+    return _contrast(to_left, to_right, floor=1)
 
 
 def orientation_warnings(hu: np.ndarray, anatomy: Anatomy) -> list[str]:

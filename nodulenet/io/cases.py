@@ -1,6 +1,5 @@
 """From the paths that a user gives to the cases that they hold."""
 
-import hashlib
 import os
 import re
 from collections import Counter, defaultdict
@@ -8,14 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nodulenet.base.errors import ScanError, listing, quoted
-from nodulenet.core.output_kinds import RESULT_FILES
-from nodulenet.core.result_folder import is_result
+from nodulenet.base.records import digest_of, digest_of_bytes
+from nodulenet.core.output_kinds import RESULT_FILES, is_result
 from nodulenet.io.dicom.files import DicomFile, Location, is_zip, read_headers, walk, zip_members
 from nodulenet.io.dicom.studies import Study, find_studies, short_digest
 from nodulenet.io.itk_files import data_file
 from nodulenet.io.volumes import SUFFIXES, volume_suffix
 
 _UNREAD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".7z", ".rar", ".hdr", ".mnc", ".mgz")
+_SAMPLES = 16
+_SAMPLE_BYTES = 4096
 _LUNA16_LUNGS = "seg-lungs-LUNA16"
 _LABEL_FOLDERS = {_LUNA16_LUNGS, "masks", "lungs", "labels", "labelsTr", "labelsTs"}
 
@@ -36,6 +37,7 @@ class Case:
     headers: tuple[DicomFile, ...] = field(default=(), repr=False, compare=False)
 
     def files(self) -> list[Path]:
+        """All that it is read from."""
         if self.locations:
             return sorted({location.path for location in self.locations})
         return [path for path in (self.path, data_file(self.path)) if path is not None and path.exists()]
@@ -45,17 +47,46 @@ class Case:
         return os.path.realpath(self.path), short_digest(self.patient), self.study
 
     def stamp(self) -> str | None:
-        """Changes when a file of the case is added, removed or written to. None if a file is out of reach."""
+        """Changes when a file of the case is added, removed or written to, but not when it is renamed.
+
+        None if a file is out of reach.
+        """
         try:
-            states = [(os.path.realpath(path), path.stat().st_size, path.stat().st_mtime_ns) for path in self.files()]
+            states = sorted((state.st_size, state.st_mtime_ns) for state in map(os.stat, self.files()))
         except OSError:
             return None
-        return hashlib.sha256(ascii((self.study, self.problem, self.damaged, states)).encode()).hexdigest()
+        members = [location.member for location in self.locations]
+        return digest_of(self.problem, self.damaged, self.warnings, states, members)
+
+    def fingerprint(self) -> str | None:
+        """Of its files' sizes and of samples of their bytes, so a copy has the same. None if it cannot be read."""
+        files = self.files()
+        if self.problem or not files:
+            return None
+        try:
+            sizes = [path.stat().st_size for path in files]
+            samples = [_sampled_digest(path) for path in dict.fromkeys([files[0], files[len(files) // 2], files[-1]])]
+        except OSError:
+            return None
+        return digest_of(sizes, samples, [location.member for location in self.locations])
+
+
+def _sampled_digest(path: Path) -> str:
+    last_start = max(path.stat().st_size - _SAMPLE_BYTES, 0)
+    samples = []
+    with open(path, "rb") as file:
+        for index in range(_SAMPLES + 1):
+            file.seek(last_start * index // _SAMPLES)
+            samples.append(file.read(_SAMPLE_BYTES))
+    return digest_of_bytes(b"".join(samples))
 
 
 def case_id(path: Path) -> str:
+    """A file's or a folder's name, without a scan's suffix."""
     name = Path(os.path.abspath(path)).name
-    suffix = None if path.is_dir() else volume_suffix(path) or (".zip" if is_zip(path) else None)
+    if path.is_dir():
+        return name
+    suffix = ".zip" if is_zip(path) else volume_suffix(path)
     return name[: -len(suffix)] if suffix else name
 
 
@@ -151,7 +182,10 @@ def _cases_in_zip(path: Path, series: str | None) -> list[Case]:
     packed = [str(member) for member in members if is_scan_file(Path(str(member)))]
     problem = f"only DICOM is read from a zip, and it holds {listing(packed)}. Unpack it."
     cases = _dicom_cases(path, members, series)
-    return cases + ([Case(case_id(path) + "_rest" * bool(cases), path, problem=problem)] if packed else [])
+    if packed:
+        name = f"{case_id(path)}_rest" if cases else case_id(path)
+        cases.append(Case(name, path, problem=problem))
+    return cases
 
 
 def _cases_in_file(path: Path, series: str | None) -> list[Case]:

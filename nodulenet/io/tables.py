@@ -214,13 +214,21 @@ def _rows(path: Path, text: str, columns: tuple[str, ...], aliases: Aliases, kno
 
 
 def read_table(
-    path: Path, columns: tuple[str, ...], aliases: Aliases = NO_ALIASES, known: Collection[str] = ()
+    path: Path,
+    columns: tuple[str, ...],
+    aliases: Aliases = NO_ALIASES,
+    known: Collection[str] = (),
+    one_of: tuple[str, ...] = (),
 ) -> list[Row]:
     """The rows of a table that has at least `columns`. Every cell stays text until it is asked for as a number.
 
-    `aliases` give the table's own name for a column, and `known` the ids of scans.
+    `aliases` give the table's own name for a column, and `known` the ids of scans. It needs `one_of` these too.
     """
-    return _rows(path, _decode(path), columns, aliases, known)
+    text = _decode(path)
+    if one_of:
+        names = _find_header(text, one_of, aliases).names
+        columns += (next((column for column in one_of if _sources(column, names, aliases)), one_of[0]),)
+    return _rows(path, text, columns, aliases, known)
 
 
 def read_ids(path: Path, where: tuple[str, str] | None = None, aliases: Aliases = NO_ALIASES) -> list[str]:

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,45 +13,57 @@ import torch
 from nodulenet.base.errors import DataError, listing
 from nodulenet.base.files import StrPath, locked
 from nodulenet.base.ranks import joined
-from nodulenet.core.output_kinds import PREDICTIONS
 from nodulenet.inference.detector import Detector
 from nodulenet.io.cases import Case, find_cases
 from nodulenet.io.tables import nearly_known
 from nodulenet.jobs.job import DEFAULT_OPTIONS, Job, Options
-from nodulenet.jobs.naming import named
-from nodulenet.reporting.cohort import NO_POINTS, Outcome, write_tables
+from nodulenet.jobs.naming import placed
+from nodulenet.reporting.outcome import Outcome
+from nodulenet.results.case_outputs import Derived
+from nodulenet.results.folder import ResultsFolder
+from nodulenet.results.workshop import Workshop
 
 __all__ = ["Options", "Outcome", "predict_batch"]
 
 Progress = Callable[[str, int, int], object]
 _HEADERS_KEPT = 16
-_RENAMED = "Another input has the same name, so this id got a number. Ids with the same number may be other patients'."
+_SCANS_AT_ONCE = 2
+_VOXEL_BYTES_KEPT = 2  # so that no more than the two latest scans stay in memory
 
 
-def _outcome(job: Job, show: Callable[[str], object], network: AbstractContextManager[object]) -> Outcome:
+def batch_folder(output: Path, detector: Detector) -> ResultsFolder:
+    """The results folder, for a command that goes through its scans once."""
+    return ResultsFolder(output, Workshop(detector, _VOXEL_BYTES_KEPT))
+
+
+def _attempt(job: Job, show: Callable[[str], object], network: AbstractContextManager[object] | None) -> Outcome | None:
+    """Returns an outcome only if there is no detection."""
     try:
-        show("reading")
-        scan = job.read()
-        with network:
-            findings = job.graded(job.detect(scan, show))
+        if job.reuse():
+            return None
+        scan, findings = job.search(show, network)
+        show("writing")
+        job.store(scan, findings)
+        if not job.folder.header().record.patient.links:  # A patient's scans are derived together, at the end.
+            with job.results.workshop.at_hand(scan, findings):
+                job.results.derive_case(job.case.id)
     except Exception as error:  # One scan's fault, of whatever kind, must not stop the rest.
         return job.fail(error)
-    show("writing")
-    return job.finish(scan, findings)
+    return None
 
 
-def _run(jobs: list[Job], is_on_gpu: bool, progress: Progress) -> Iterator[Outcome]:
+def _run(jobs: list[Job], is_on_gpu: bool, progress: Progress) -> Iterator[Outcome | None]:
     """Two scans at a time. They take turns on a GPU; on a CPU, each does best with half the cores to itself."""
     threads = torch.get_num_threads()
-    network = threading.Lock() if is_on_gpu else nullcontext()
+    network = threading.Lock() if is_on_gpu else None
 
-    def run(index: int) -> Outcome:
-        torch.set_num_threads(threads if index == len(jobs) - 1 else max(threads // 2, 1))
-        return _outcome(
-            jobs[index], lambda stage: progress(f"{jobs[index].case.id}: {stage}", index, len(jobs)), network
-        )
+    def run(index: int) -> Outcome | None:
+        job = jobs[index]
+        is_last = index == len(jobs) - 1
+        torch.set_num_threads(threads if is_last else max(threads // _SCANS_AT_ONCE, 1))
+        return _attempt(job, lambda stage: progress(f"{job.case.id}: {stage}", index, len(jobs)), network)
 
-    workers = ThreadPoolExecutor(2)
+    workers = ThreadPoolExecutor(_SCANS_AT_ONCE)
     try:
         yield from (workers.map if len(jobs) > 1 else map)(run, range(len(jobs)))
     finally:
@@ -59,33 +71,41 @@ def _run(jobs: list[Job], is_on_gpu: bool, progress: Progress) -> Iterator[Outco
         torch.set_num_threads(threads)
 
 
-def _find(paths: Sequence[StrPath], series: str | None) -> list[Case]:
+def find_all(paths: Sequence[StrPath], series: str | None) -> list[Case]:
+    """Every scan at these paths. Headers save a second reading; kept for all, they would fill memory."""
     found: list[Case] = []
-    for path in paths:  # Headers save a second reading; kept for all, they would fill memory.
+    for path in paths:
         for case in find_cases(Path(path), series):
             found.append(replace(case, headers=()) if len(found) >= _HEADERS_KEPT else case)
     return found
 
 
-def _check_points(options: Options, cases: list[Case]) -> None:
-    """A table may cover more scans than are given, but a slip in its ids must not pass for scans without points."""
+def _check_ids(what: str, listed: Sequence[str], ids: set[str]) -> None:
+    """A table may cover more scans than are given, but a slip in its ids must not pass for scans that it omits."""
+    slips = nearly_known(listed, ids)
+    if slips or ids.isdisjoint(listed):
+        names = listing(slips or list(listed)) or "no scan"
+        raise DataError(f"The {what} are for {names}, and the scans' ids are {listing(sorted(ids))}. Mend the ids.")
+
+
+def check_tables(options: Options, cases: Sequence[Case]) -> None:
+    """Raises `DataError` if the points or the patients' data are not those of these scans."""
     ids = {case.id for case in cases}
-    if options.points is not None and (ids.isdisjoint(options.points) or nearly_known(options.points, ids)):
-        names = listing(nearly_known(options.points, ids) or list(options.points))
-        raise DataError(
-            f"The points are for {names or 'no scan'}, and the scans' ids are {listing(sorted(ids))}. Mend the ids."
-        )
+    if options.points is not None:
+        _check_ids("points", list(options.points), ids)
+    if options.patients is not None:
+        _check_ids("patients' data", list(options.patients), ids | {case.patient for case in cases if case.patient})
 
 
-def _without_points(job: Job) -> Outcome | None:
-    """Nothing is looked for in such a scan, so it must not read as having no nodule."""
-    if job.points is None or len(job.points) or job.case.problem:
-        return None
-    return Outcome(job.case.id, str(job.case.path), NO_POINTS, ["The table has no point for it."], warnings=1)
-
-
-def _as_renamed(outcome: Outcome) -> Outcome:
-    return replace(outcome, messages=[*outcome.messages, _RENAMED], is_renamed=True)
+def derive_all(results: ResultsFolder, names: set[str], on_warning: Callable[[str], object]) -> dict[str, Derived]:
+    """Brings the folder up to date, and warns of what is wrong with other cases than those `names`."""
+    derivation = results.derive()
+    for name, problems in derivation.problems.items():
+        if name not in names:
+            on_warning(" ".join(problems))
+    if derivation.table_problems:
+        raise DataError(" ".join(derivation.table_problems))
+    return {each.name: each.derived for each in derivation.listed if each.name in names and each.derived}
 
 
 def predict_batch(
@@ -95,24 +115,33 @@ def predict_batch(
     options: Options = DEFAULT_OPTIONS,
     progress: Progress = lambda stage, done, total: None,
     on_failure: Callable[[Outcome], object] = lambda outcome: None,
+    on_warning: Callable[[str], object] = lambda warning: None,
 ) -> list[Outcome]:
-    """Writes every scan's files, `predictions.csv` and `status.csv`. Under torchrun, every rank calls this."""
+    """Adds every scan to a results folder, and brings that up to date. Under torchrun, every rank calls this.
+
+    `on_warning` hears of damage to the folder's other cases.
+    """
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     output = Path(output)
     options = options.checked(detector)
 
+    def reported(outcome: Outcome) -> Outcome:
+        if outcome.error:
+            on_failure(outcome)
+        return replace(outcome, error=None)  # A traceback would keep the scan alive.
+
     with joined(detector.device, trains=False) as ranks, ExitStack() as held:
         ranks.on_first(lambda: held.enter_context(locked(output)))
-        cases, numbered = ranks.on_first(lambda: named(_find(paths, options.series), output, options.name))
-        _check_points(options, cases)
-        jobs = [Job(case, output, detector, options) for case in cases[ranks.rank :: ranks.count]]
-        own = {job.case.id: settled for job in jobs if (settled := _without_points(job) or job.earlier())}
-        for outcome in _run([job for job in jobs if job.case.id not in own], detector.device.type != "cpu", progress):
-            if outcome.error:
-                on_failure(outcome)
-            own[outcome.id] = replace(outcome, error=None)  # A traceback would keep the scan alive.
-        by_id = {name: outcome for share in ranks.gather(own) for name, outcome in share.items()}
-        outcomes = [_as_renamed(by_id[case.id]) if case.id in numbered else by_id[case.id] for case in cases]
-        with_predictions = "csv" in options.write or (output / PREDICTIONS).exists()  # An old one would contradict.
-        ranks.on_first(lambda: write_tables(output, outcomes, with_predictions))
-    return outcomes
+        results = batch_folder(output, detector)
+        places = ranks.on_first(lambda: placed(find_all(paths, options.series), results, options.name))
+        check_tables(options, [case for case, _ in places])
+        jobs = [Job(case, source, results, detector, options) for case, source in places[ranks.rank :: ranks.count]]
+        own = {job.case.id: outcome for job in jobs if (outcome := job.without_points())}
+        for failure in _run([job for job in jobs if job.case.id not in own], detector.device.type != "cpu", progress):
+            if failure:
+                own[failure.id] = reported(failure)
+        ranks.gather(None)  # Every rank's facts are on the disk before the tables are derived.
+        derived = ranks.on_first(lambda: derive_all(results, {case.id for case, _ in places}, on_warning))
+        own |= {job.case.id: reported(job.outcome(derived[job.case.id])) for job in jobs if job.case.id not in own}
+        outcomes = {name: outcome for share in ranks.gather(own) for name, outcome in share.items()}
+    return [outcomes[case.id] for case, _ in places]

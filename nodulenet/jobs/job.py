@@ -1,163 +1,181 @@
-"""One scan's way from its files to its result folder."""
+"""One scan's way from its files to a detection in the results folder."""
 
-import json
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
 from nodulenet import __version__
-from nodulenet.assessment.guidelines import graded, guideline_named
-from nodulenet.base.errors import NoduleNetError, listing
-from nodulenet.base.files import write_json
+from nodulenet.assessment.guidelines import guideline_named
+from nodulenet.base.errors import DataError, NoduleNetError, listing
 from nodulenet.core.findings import Findings
-from nodulenet.core.nodule import Point
-from nodulenet.core.output_kinds import DEFAULT_OUTPUTS, MARKER, RESULT_FILES, checked_outputs
-from nodulenet.core.result_folder import MARKER_VERSION, read_marker
+from nodulenet.core.nodule import Point, as_point
+from nodulenet.core.output_kinds import DEFAULT_OUTPUTS, checked_outputs
+from nodulenet.core.risk_factors import RiskFactors
 from nodulenet.core.scan import Scan
+from nodulenet.followup.visit import personal_marks
 from nodulenet.inference.detector import Detector
 from nodulenet.io.cases import Case
 from nodulenet.io.scans import read_case
-from nodulenet.reporting.cohort import FAILED, Outcome, read_outcome
-from nodulenet.reporting.outputs import OutputError, write_results
+from nodulenet.reporting.outcome import Outcome, Status
+from nodulenet.results import adding
+from nodulenet.results.case import CaseFolder
+from nodulenet.results.case_outputs import Derived
+from nodulenet.results.folder import ResultsFolder
+from nodulenet.results.records import (
+    NO_GUIDELINE,
+    Attempt,
+    Detection,
+    Input,
+    SearchSettings,
+    Wishes,
+    checked_threshold,
+)
+
+_NO_POINTS = "The table has no point for it."
 
 
 @dataclass(frozen=True)
 class Options:
+    """What to look for, and what to write. A case keeps its guideline, grading threshold and risk factors."""
+
     threshold: float | None = None
     write: Collection[str] = DEFAULT_OUTPUTS
     whole_volume: bool = False
     series: str | None = None
     identify: bool = False
     name: str | None = None  # a template for the ids
-    guideline: str | None = None
+    guideline: str | None = None  # `none` takes an earlier one away
     points: Mapping[str, Sequence[Point]] | None = None  # by id: measure at these, and do not search
+    grading_threshold: float | None = None
+    patients: Mapping[str, RiskFactors] | None = None  # by a scan's id, or by its patient's
 
     def checked(self, detector: Detector) -> "Options":
-        if self.guideline is not None:
-            guideline_named(self.guideline)
+        """With the model's own threshold, if none is given. Raises `UsageError`."""
+        if self.guideline not in (None, NO_GUIDELINE):
+            guideline_named(str(self.guideline))
+        checked_threshold(self.grading_threshold)
         return replace(self, threshold=detector.threshold_for(self.threshold), write=checked_outputs(self.write))
+
+    def wishes_for(self, case: Case) -> Wishes:
+        """What they say of one case."""
+        known = self.patients or {}
+        factors = known.get(case.patient, RiskFactors()).overridden_by(known.get(case.id, RiskFactors()))
+        return Wishes(
+            write=tuple(self.write),
+            guideline=self.guideline,
+            grading_threshold=self.grading_threshold,
+            risk_factors=factors,
+        )
 
 
 DEFAULT_OPTIONS = Options()
 
 
-class Job:
-    """Its steps are `read`, `detect`, `graded` and `finish`, or `fail`. A marker says what made its files."""
+def _in_words(error: Exception, case: Case) -> str:
+    if isinstance(error, NoduleNetError):
+        return str(error)
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        return f"{case.path}: there is not enough memory for it. Free some, or use a larger computer."
+    return f"{case.path}: {type(error).__name__}: {error}"
 
-    def __init__(self, case: Case, output: Path, detector: Detector, options: Options) -> None:
+
+class Job:
+    """It only adds facts: with `reuse`, or with `search` and `store`, or with `fail`."""
+
+    def __init__(self, case: Case, source: Input, results: ResultsFolder, detector: Detector, options: Options) -> None:
         self.case = case
-        self.folder = output / case.id
+        self.source = source
+        self.results = results
+        self.folder = CaseFolder(results.root, case.id)
         self.detector = detector
         self.options = options
-        self.write = set(options.write) - {"csv"}  # A results folder has one table for all its scans.
-        choices = {name: getattr(options, name) for name in ("threshold", "whole_volume", "series", "identify")}
-        choices["precision"] = str(detector.precision)
-        self.points = None if options.points is None else options.points.get(case.id, ())
-        choices["points"] = self.points
-        self.stamp = case.stamp()
-        self.settings = json.dumps([__version__, detector.model.sha256, choices, self.stamp])
+        self.wishes = options.wishes_for(case)
+        self.points = None if options.points is None else tuple(map(as_point, options.points.get(case.id, ())))
+        self.settings = SearchSettings(
+            package_version=__version__,
+            model_sha256=detector.model.sha256,
+            precision=str(detector.precision),
+            threshold=options.threshold,
+            whole_volume=options.whole_volume,
+            series=options.series,
+            identify=options.identify,
+            points=self.points,
+            input_stamp=case.stamp(),
+        )
+        self.is_reused = False
+        self._files_before = self.folder.result_files()
 
-    def earlier(self) -> Outcome | None:
-        """An earlier run's outcome, if its files are what this job would write."""
-        marker = self._current_marker()
-        if not marker or not self.write <= set(marker["write"]):
+    def without_points(self) -> Outcome | None:
+        """Nothing is looked for in such a scan, so it must not read as having no nodule."""
+        if self.points != () or self.case.problem:
             return None
-        outcome = read_outcome(self.folder)
-        return None if outcome.status == FAILED else replace(outcome, reused=True)
+        self.results.attempts.note(
+            self.case.id, Attempt(status=Status.NO_POINTS, message=_NO_POINTS, input=self.source)
+        )
+        return Outcome(self.case.id, self.source.given, Status.NO_POINTS, [_NO_POINTS], warnings=1)
 
-    def stored_or_detected(self, scan: Scan) -> Findings:
-        """An earlier run's findings serve if they are what `detect` would give, whatever was written of them."""
-        with suppress(NoduleNetError):
-            if read_marker(self.folder).get("settings") == self.settings:
-                findings = Findings.load(self.folder)
-                plain = replace(findings, comparison=()).with_nodules(replace(each, change=None) for each in findings)
-                if findings.lung_mask or "lungs" not in self.write:
-                    return plain
-        return self.detect(scan)
+    def reuse(self) -> bool:
+        """Chooses an earlier run's detection, if there is one that a search would only repeat."""
+        if self.case.problem is None and adding.has_detection(self.folder, self.settings.key):
+            self._choose()
+            self.is_reused = True
+        return self.is_reused
 
-    def read(self) -> Scan:
-        return read_case(self.case)
+    def search(
+        self,
+        progress: Callable[[str], object] = lambda stage: None,
+        network: AbstractContextManager[object] | None = None,
+    ) -> tuple[Scan, Findings]:
+        """Reads the scan, and runs the model inside `network`. It stores nothing."""
+        progress("reading")
+        scan = read_case(self.case)
+        with network or nullcontext():
+            if self.points is None:
+                is_whole = self.options.whole_volume
+                findings = self.detector(scan, self.options.threshold, whole_volume=is_whole, progress=progress)
+            else:
+                findings = self.detector.measure(scan, self.points, progress=progress)
+        return scan, replace(findings, source=scan.describe(self.options.identify))
 
-    def detect(self, scan: Scan, progress: Callable[[str], object] = lambda stage: None) -> Findings:
-        if self.points is not None:
-            return self.detector.measure(scan, self.points, progress=progress)
-        return self.detector(scan, self.options.threshold, whole_volume=self.options.whole_volume, progress=progress)
+    def store(self, scan: Scan, findings: Findings) -> None:
+        """Makes what `search` gave the case's current detection."""
+        model_path = self.detector.model.path
+        detection = Detection(
+            settings=self.settings,
+            findings=findings.document(),
+            personal=personal_marks(scan),
+            model_path=os.fspath(model_path) if model_path else None,
+        )
+        adding.store_detection(self.folder, self.settings.key, detection, findings)
+        self._choose()
 
-    def graded(self, findings: Findings) -> Findings:
-        return graded(findings, self.options.guideline) if self.options.guideline else findings
+    def _choose(self) -> None:
+        adding.choose_detection(self.folder, self.settings.key, self.source, self.wishes)
+        self.results.attempts.forget(self.case.id)
 
-    def finish(self, scan: Scan, findings: Findings) -> Outcome:
-        try:
-            before = self._files()
-            outcome = self._store(scan, findings)
-        except Exception as error:
-            return self._failure(error)
-        if removed := [name for name in before if name not in self._files()]:
-            message = f"Removed an earlier result's {listing(removed)}, which no longer matched."
-            return replace(outcome, messages=[*outcome.messages, message])
-        return outcome
+    def _has_input_changed(self) -> bool:
+        with suppress(DataError):
+            searched = self.folder.facts(self.folder.header()).detection.settings
+            return searched is not None and self.settings.input_stamp not in (None, searched.input_stamp)
+        return False
 
     def fail(self, error: Exception) -> Outcome:
-        """Results go only if their input has changed: a mistyped path or a passing fault must not cost them."""
-        stored = read_marker(self.folder).get("settings")
-        if stored and self.case.problem is None and self.stamp not in (None, json.loads(stored)[-1]):
+        """A result goes only if its input has changed: a mistyped path or a passing fault must not cost it."""
+        if self.case.problem is None and self._has_input_changed():
             with suppress(OSError):
-                self._clear()
-        return self._failure(error)
+                adding.withdraw_detection(self.folder)
+        message = _in_words(error, self.case)
+        self.results.attempts.note(self.case.id, Attempt(status=Status.FAILED, message=message, input=self.source))
+        return Outcome(self.case.id, self.source.given, Status.FAILED, [message], error=error)
 
-    def _store(self, scan: Scan, findings: Findings) -> Outcome:
-        current = self._current_marker()
-        problem = None
-        compared = [*findings.comparison, *(f"{each.change} {each.category} {each.tracking_uid}" for each in findings)]
-        if not current:
-            self._clear()
-            self._mark()
-        # A comparison changes what every file says, also those that an earlier run wrote.
-        outdated = set(current.get("write", ())) - {"lungs"} if current.get("comparison") != compared else set()
-        try:
-            findings = write_results(self.folder, scan, findings, self.write | outdated, self.options.identify)
-        except OutputError as error:
-            findings = error.findings
-            problem = error
-        written = {*self.write, *current.get("write", ())} - set(problem.kinds if problem else ())
-        document = findings.document()
-        copy = {} if "json" in written else {"result": document}
-        self._mark(
-            settings=self.settings,
-            guideline=self.options.guideline,
-            comparison=compared,
-            write=sorted(written),
-            files=self._files(),
-            **copy,
-        )
-        return replace(Outcome.of_document(self.case.id, document), error=problem, is_incomplete=bool(problem))
-
-    def _files(self) -> list[str]:
-        return [name for name in RESULT_FILES if (self.folder / name).exists()]
-
-    def _current_marker(self) -> dict[str, Any]:
-        """The marker, if its files are all there and are what these settings would give."""
-        marker = read_marker(self.folder)
-        is_alike = marker.get("settings") == self.settings and marker.get("guideline") == self.options.guideline
-        return marker if is_alike and set(marker["files"]) <= set(self._files()) else {}
-
-    def _mark(self, **content: Any) -> None:
-        write_json(self.folder / MARKER, {"version": MARKER_VERSION, "input": self.case.identity(), **content})
-
-    def _clear(self) -> None:
-        """An older result must not pass for this one's."""
-        if read_marker(self.folder):
-            self._mark()
-            for path in [*(self.folder / name for name in RESULT_FILES), *self.folder.glob(".partial-*")]:
-                path.unlink(missing_ok=True)
-
-    def _failure(self, error: Exception) -> Outcome:
-        if isinstance(error, NoduleNetError):
-            message = str(error)
-        elif isinstance(error, MemoryError) or "can't allocate memory" in str(error):
-            message = f"{self.case.path}: there is not enough memory for it. Free some, or use a larger computer."
-        else:
-            message = f"{self.case.path}: {type(error).__name__}: {error}"
-        return Outcome(self.case.id, str(self.case.path), FAILED, [message], error=error)
+    def outcome(self, derived: Derived) -> Outcome:
+        """What came of a job that did not fail, once its case is derived."""
+        outcome = replace(derived.found.outcome, reused=self.is_reused)
+        if derived.problems:
+            outcome = replace(outcome, error=DataError(" ".join(derived.problems)), is_incomplete=True)
+        files = self.folder.result_files()
+        if removed := [name for name in self._files_before if name not in files]:
+            message = f"Removed an earlier result's {listing(removed)}, which no longer matched."
+            outcome = replace(outcome, messages=[*outcome.messages, message])
+        return outcome

@@ -9,13 +9,18 @@ from pathlib import Path
 from pydicom.datadict import tag_for_keyword
 
 from nodulenet.base.errors import ScanError, UsageError
-from nodulenet.core.output_kinds import FOLLOWUP_FILES, INDEX, PREDICTIONS, RESULT_FILES, REVIEWED, STATUS
-from nodulenet.core.result_folder import read_marker
+from nodulenet.core.output_kinds import FOLLOWUP_FILES, INDEX, PREDICTIONS, STATUS
 from nodulenet.io.cases import Case
 from nodulenet.io.dicom.files import read_headers
+from nodulenet.results.adding import move_case
+from nodulenet.results.case import REVIEWED, CaseFolder
+from nodulenet.results.folder import ResultsFolder
+from nodulenet.results.records import Input
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\\ud800-\udfff<>:"|?*]|^[. ]|[. ]$')
 _WINDOWS_DEVICE = re.compile(r"^(con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³]|conin\$|conout\$)(?= *(\.|$))", re.IGNORECASE)
+_LONGEST_NAME_BYTES = 200
+_MOST_BYTES_A_LETTER = 4
 _FIELD = re.compile(r"\{([^{}]*)\}")
 _PATH_FIELDS = {"name": -1, "parent": -2, "grandparent": -3}
 
@@ -60,38 +65,68 @@ def _with_template(case: Case, template: str | None) -> Case:
 
 
 def folder_name(text: str) -> str:
-    short = text.encode(errors="surrogatepass")[:200].decode(errors="ignore") if len(text) > 50 else text
+    """The text, changed as little as every file system allows."""
+    short = text
+    if len(text) > _LONGEST_NAME_BYTES // _MOST_BYTES_A_LETTER:
+        short = text.encode(errors="surrogatepass")[:_LONGEST_NAME_BYTES].decode(errors="ignore")
     return _WINDOWS_DEVICE.sub(r"\1_", _UNSAFE.sub("_", short)) or "scan"
 
 
-def _may_use(folder: Path, case: Case) -> bool:
-    """Whether a result folder is free, or is this input's: at the same path, or the same study moved."""
-    owner = read_marker(folder).get("input")
-    if owner is None:
-        return not any((folder / name).exists() for name in RESULT_FILES)
+def input_of(case: Case, root: Path) -> Input:
+    """What the results folder at `root` keeps of a case's whereabouts."""
     path, patient, study = case.identity()
-    if owner[0] == path:
+    is_on_same_drive = Path(path).drive == root.resolve().drive
+    relative = os.path.relpath(path, root.resolve()) if is_on_same_drive else None
+    fingerprint = case.fingerprint()
+    return Input(
+        given=str(case.path), path=path, relative=relative, patient=patient, study=study, fingerprint=fingerprint
+    )
+
+
+def _is_same_scan(known: Input, source: Input) -> bool:
+    """Wherever each of them lies."""
+    is_same_study = bool(source.study) and (known.patient, known.study) == (source.patient, source.study)
+    return is_same_study or (source.fingerprint is not None and known.fingerprint == source.fingerprint)
+
+
+def _may_use(known: Input | None, source: Input, is_readable: bool, root: Path) -> bool:
+    """Whether a case's folder is this input's: at the same path, or the same scan moved."""
+    if known is None:  # Its record is lost, and the name is all there is to go by.
+        return True
+    if source.path in known.real_paths(root):
         # One zip or folder may hold several studies of a patient.
-        is_same_study = owner[2].split()[:1] in ([], study.split()[:1])
-        return case.problem is not None or (owner[1] == patient and is_same_study)
-    return bool(study) and owner[1:] == [patient, study] and not os.path.exists(owner[0])
+        is_same_study = known.study.split()[:1] in ([], source.study.split()[:1])
+        is_same_patient = known.patient == source.patient
+        return not is_readable or (is_same_patient and is_same_study) or _is_same_scan(known, source)
+    return _is_same_scan(known, source) and known.is_gone(root)
 
 
-def named(cases: list[Case], output: Path, template: str | None = None) -> tuple[list[Case], set[str]]:
-    """Each distinct case with its id; and the ids that got a number, since their name was taken."""
+def placed(cases: list[Case], results: ResultsFolder, template: str | None = None) -> list[tuple[Case, Input]]:
+    """Each distinct case with its id, and its input. The result of an input that was renamed is renamed with it."""
     if template is not None:
         _check_template(template)
+    root = results.root
+    results.upgrade()
+    results.attempts.forget_gone()
+    owners = {name: entry.record.input if entry.record else None for name, entry in results.catalogue.entries().items()}
+    gone = {name: known for name, known in owners.items() if known and known.is_gone(root)}
+    folders = {name.casefold(): name for name in owners}  # Some file systems know no letter case.
     unique = {case.identity(): _with_template(case, template) for case in cases}
     taken = {PREDICTIONS, STATUS, INDEX, REVIEWED, *FOLLOWUP_FILES}
-    names = {}
-    numbered = set()
+    places = {}
     for identity, case in sorted(unique.items()):
+        source = input_of(case, root)
         stem = folder_name(case.id)
         for name in (stem if number == 1 else f"{stem}-{number}" for number in count(1)):
-            if name.casefold() not in taken and _may_use(output / name, case):
+            holder = folders.get(name.casefold())
+            is_usable = holder is None or _may_use(owners[holder], source, case.problem is None, root)
+            if is_usable and name.casefold() not in taken:
                 break
+        former = holder or next((old for old, known in gone.items() if _is_same_scan(known, source)), None)
+        if former is not None and former != name:
+            move_case(CaseFolder(root, former), name)
+            del folders[former.casefold()]
+        gone.pop(former or name, None)
         taken.add(name.casefold())
-        names[identity] = name
-        if name != stem:
-            numbered.add(name)
-    return [replace(case, id=names[identity]) for identity, case in unique.items()], numbered
+        places[identity] = replace(case, id=name), source.but(is_numbered=name != stem)
+    return [places[identity] for identity in unique]

@@ -2,110 +2,120 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import date
-from functools import lru_cache, partial
 from pathlib import Path
 
-from nodulenet.base.errors import NoduleNetError, ScanError, UsageError, listing
+from nodulenet.base.errors import NoduleNetError, UsageError, listing
 from nodulenet.base.files import StrPath, locked
-from nodulenet.core.findings import Findings
-from nodulenet.core.output_kinds import FOLLOWUP_FILES
-from nodulenet.core.scan import Scan
-from nodulenet.followup.tracking import Visit, date_of, follow
+from nodulenet.base.records import digest_of
+from nodulenet.followup.dates import parsed_date, required_dates
 from nodulenet.followup.tracks import FollowUp
 from nodulenet.inference.detector import Detector
-from nodulenet.io.cases import Case, find_cases
+from nodulenet.jobs.batch import batch_folder, check_tables, derive_all, find_all
 from nodulenet.jobs.job import DEFAULT_OPTIONS, Job, Options
-from nodulenet.jobs.naming import named
-from nodulenet.reporting.cohort import FAILED, Outcome, write_tables
-from nodulenet.reporting.followup_files import Pictured, write_followups
+from nodulenet.jobs.naming import placed
+from nodulenet.reporting.outcome import Outcome
+from nodulenet.results import adding
+from nodulenet.results.folder import ResultsFolder
+from nodulenet.results.records import patient_link
 
 
 @dataclass(frozen=True)
 class Comparison:
-    followups: list[FollowUp]  # one for each patient
-    outcomes: list[Outcome]  # one for each scan
-    failures: list[str]  # why a patient was not compared
-    warnings: list[str]  # on how the scans were grouped
+    """What came of `compare_batch`."""
+
+    followups: list[FollowUp] = field(default_factory=list)  # one for each patient, as the readers have left it
+    outcomes: list[Outcome] = field(default_factory=list)  # one for each scan
+    failures: list[str] = field(default_factory=list)  # why a patient was not compared
+    warnings: list[str] = field(default_factory=list)  # on how the scans were grouped, and on damage in the folder
 
 
-def _patients(cases: list[Case], is_cohort: bool) -> list[list[Case]]:
+def _patients(jobs: list[Job], is_cohort: bool) -> list[list[Job]]:
     """By patient id. Scans without one are one patient's; in a cohort's folder, one for each subfolder."""
     groups = defaultdict(list)
-    for case in cases:
-        groups[case.patient or (os.path.dirname(os.path.abspath(case.path)) if is_cohort else "")].append(case)
+    for job in jobs:
+        folder = os.path.dirname(os.path.abspath(job.case.path)) if is_cohort else ""
+        groups[job.case.patient or folder].append(job)
     if not is_cohort and "" in groups and len(groups) == 2:  # such as a patient's DICOM, and a converted earlier scan
-        return [cases]
-    if len(groups) == len(cases) and not any(case.patient for case in cases):  # a patient's folder, with one a year
-        return [cases]
+        return [jobs]
+    if len(groups) == len(jobs) and not any(job.case.patient for job in jobs):  # a patient's folder, with one a year
+        return [jobs]
     return list(groups.values())
 
 
-def _on_grouping(patient: list[Case], is_cohort: bool) -> list[str]:
-    if len(patient) == 1:
-        return [f"{patient[0].id} is its patient's only scan, so it was not compared."]
-    names = listing([case.id for case in patient])
-    return [f"{names} name no patient, and were taken for one patient's by their folder."] * (
-        is_cohort and not patient[0].patient
-    )
+def _link_by_id(jobs: Sequence[Job]) -> str | None:
+    return next((patient_link(job.source.patient) for job in jobs if job.source.has_patient), None)
 
 
-class PatientJobs:
-    """One patient's scans, from their files to their results. Two scans at most are in memory."""
+def _scan_count(jobs: Sequence[Job], linked: Mapping[str, set[str]]) -> int:
+    """Of a patient, with the scans that the folder has already."""
+    return len({job.case.id for job in jobs} | linked.get(_link_by_id(jobs) or "", set()))
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self.jobs = {job.case.id: job for job in jobs}
-        self.read: Callable[[str], Scan] = lru_cache(maxsize=2)(lambda name: self.jobs[name].read())
-        self.outcomes: dict[str, Outcome] = {}
-        self._undated: list[UsageError] = []
 
-    def _visit(self, job: Job, given: date | str | None) -> Visit | None:
-        name = job.case.id
-        try:
-            scan = self.read(name)
-            findings = job.stored_or_detected(scan)
-        except Exception as error:  # The patient's other scans can still be compared.
-            self.outcomes[name] = job.fail(error)
-            return None
-        self.outcomes[name] = job.earlier() or job.finish(scan, job.graded(findings))
-        try:
-            return Visit.of(scan, findings, date_of(scan, given), job.detector, partial(self.read, name))
-        except UsageError as error:
-            self._undated.append(error)
-            return None
+def _search(job: Job) -> Outcome | None:
+    """Returns an outcome only if there is no detection."""
+    try:
+        if not job.reuse():
+            scan, findings = job.search()
+            job.store(scan, findings)
+            job.results.workshop.keep(scan, findings)
+    except Exception as error:  # The patient's other scans can still be compared.
+        return replace(job.fail(error), error=None)
+    return None
 
-    def compared(self, dates: dict[str, date | str]) -> FollowUp | None:
-        """None if fewer than two scans could be read. Each scan's results are written, also if comparing fails."""
-        visits = [visit for name, job in self.jobs.items() if (visit := self._visit(job, dates.get(name)))]
-        if self._undated and len(self.jobs) > 1:
-            raise self._undated[0]
-        if len(visits) < 2:
-            return None
-        first = next(iter(self.jobs.values()))
-        followup = follow(visits, first.detector, first.options.guideline)
-        # Only categories and tracking UIDs depend on the other scans.
-        for findings in followup.findings if first.options.guideline or "dicom" in first.options.write else ():
-            self.outcomes[findings.scan_id] = self.jobs[findings.scan_id].finish(self.read(findings.scan_id), findings)
-        return followup
 
-    def compared_with(self, job: Job, scan: Scan, findings: Findings) -> FollowUp:
-        """These scans, and a later one that is in memory. Nothing of the later one is written."""
-        visits = [visit for earlier in self.jobs.values() if (visit := self._visit(earlier, None))]
-        if not visits:
-            raise ScanError("no earlier scan can be read")
-        return follow(
-            [*visits, Visit.of(scan, findings, date_of(scan), job.detector, lambda: scan)],
-            job.detector,
-            job.options.guideline,
+def _join(jobs: Sequence[Job], dates: Mapping[str, date], needs_dates: bool) -> None:
+    """Raises `UsageError`, and adds no fact, if the scans cannot be put in order."""
+    facts = {job.case.id: job.folder.facts(job.folder.header()) for job in jobs}
+    stored = {name: each.record.patient.day for name, each in facts.items() if each.record.patient.day}
+    if needs_dates:
+        required_dates({name: each.findings for name, each in facts.items()}, {**stored, **dates})
+    link = _link_by_id(jobs) or digest_of(sorted(each.findings.source.get("reference", "") for each in facts.values()))
+    for job in jobs:
+        adding.join_patient(job.folder, [link], dates.get(job.case.id))
+
+
+def _compare(jobs: Sequence[Job], dates: Mapping[str, date], needs_dates: bool, comparison: Comparison) -> None:
+    """One patient's scans, which all have a detection. It adds to `comparison`."""
+    results = jobs[0].results
+    names = {job.case.id for job in jobs}
+    before = [job.folder.header().record.patient for job in jobs]
+    _join(jobs, dates, needs_dates)
+    conclusions = results.conclusions(jobs[0].case.id)
+    followups = [each for each in conclusions.followups if names & {findings.scan_id for findings in each.findings}]
+    comparison.followups.extend(each for each in followups if not any(each is known for known in comparison.followups))
+    together = max((sum(findings.scan_id in names for findings in each.findings) for each in followups), default=0)
+    if together < min(len(jobs), 2):
+        set_aside = [text for each in conclusions.followups for text in each.warnings]
+        comparison.failures.extend(conclusions.failures or set_aside)
+        if _link_by_id(jobs) is None:  # Only this command said that they were one patient's, and it was wrong.
+            for job, membership in zip(jobs, before):
+                adding.join_patient(job.folder, membership.links, leaves_others=True)
+    for job in jobs:
+        results.derive_case(job.case.id)  # while its voxels may still be in memory
+
+
+def _check_counts(jobs: list[Job], patients: list[list[Job]], dates: int, linked: Mapping[str, set[str]]) -> None:
+    if len(jobs) == 1 and jobs[0].case.problem:
+        raise NoduleNetError(f"{jobs[0].case.path}: {jobs[0].case.problem}")
+    has_pair = any(_scan_count(patient, linked) > 1 for patient in patients)
+    if (len(jobs) < 2 and not has_pair) or dates not in (0, len(jobs)):
+        raise UsageError(
+            "Comparing needs two scans or more and, if dates are given, one for each. "
+            f"There are {dates} dates for these scans: {listing([job.case.id for job in jobs])}."
         )
+    if not has_pair:
+        raise NoduleNetError("The scans are all of different patients, so nothing was compared.")
 
 
-def _numbered_on(followup: FollowUp, earlier: Sequence[Pictured]) -> FollowUp:
-    """Tracks of all patients share one table."""
-    first = sum(len(other.followup.tracks) for other in earlier)
-    return replace(followup, tracks=tuple(replace(track, number=first + track.number) for track in followup.tracks))
+def _linked_cases(results: ResultsFolder) -> dict[str, set[str]]:
+    linked = defaultdict(set)
+    for name, entry in results.catalogue.entries().items():
+        for link in entry.record.patient.links if entry.record else ():
+            linked[link].add(name)
+    return linked
 
 
 def compare_batch(
@@ -116,42 +126,51 @@ def compare_batch(
     dates: Sequence[date | str] = (),
     progress: Callable[[str, int, int], object] = lambda stage, done, total: None,
 ) -> Comparison:
-    """Writes each scan's results, the tables and the follow-up's three files. `dates` are in the scans' order."""
+    """Adds the scans to a results folder, says whose they are, and brings the folder up to date.
+
+    `dates` are in the scans' order. Each scan's results are written, also if comparing fails.
+    """
     output = Path(output)
     options = options.checked(detector)
+    days = [parsed_date(given) for given in dates]
+    comparison = Comparison()
     with locked(output):
-        found = [replace(case, headers=()) for path in inputs for case in find_cases(Path(path), options.series)]
-        cases = named(found, output, options.name)[0]
-        if len(cases) == 1 and cases[0].problem:
-            raise NoduleNetError(f"{cases[0].path}: {cases[0].problem}")
-        if len(cases) < 2 or len(dates) not in (0, len(cases)):
-            raise UsageError(
-                f"Comparing needs two scans or more and, if dates are given, one for each. "
-                f"There are {len(dates)} dates for these scans: {listing([case.id for case in cases])}."
-            )
-        patients = _patients(cases, is_cohort=len(found) > len(inputs))
-        if all(len(patient) == 1 for patient in patients):
-            raise NoduleNetError("The scans are all of different patients, so nothing was compared.")
-        outcomes: dict[str, Outcome] = {}
-        pictured: list[Pictured] = []
-        failures = []
-        for done, patient in enumerate(patients):
-            progress(f"{patient[0].id}: comparing", done, len(patients))
-            jobs = PatientJobs([Job(case, output, detector, options) for case in patient])
-            try:
-                if followup := jobs.compared(dict(zip((case.id for case in cases), dates))):
-                    pictured.append(Pictured.of(_numbered_on(followup, pictured), jobs.read, pictured))
-            except Exception as error:  # One patient's fault, of whatever kind, must not stop the rest.
-                if isinstance(error, UsageError) and len(patients) == 1:
-                    raise
-                failures.append(str(error) if isinstance(error, NoduleNetError) else f"{patient[0].id}: {error!r}")
-            outcomes |= {name: replace(outcome, error=None) for name, outcome in jobs.outcomes.items()}
-        failures += [outcome.messages[0] for outcome in outcomes.values() if outcome.status == FAILED]
-        write_tables(output, list(outcomes.values()), "csv" in options.write)
-        if pictured:
-            write_followups(output, pictured, failures, options.identify)
-        else:  # An earlier comparison must not pass for this one.
-            for name in FOLLOWUP_FILES:
-                (output / name).unlink(missing_ok=True)
-    warnings = [warning for patient in patients for warning in _on_grouping(patient, len(found) > len(inputs))]
-    return Comparison([each.followup for each in pictured], list(outcomes.values()), failures, warnings)
+        results = batch_folder(output, detector)
+        found = find_all(inputs, options.series)
+        is_cohort = len(found) > len(inputs)
+        jobs = [Job(case, source, results, detector, options) for case, source in placed(found, results, options.name)]
+        check_tables(options, [job.case for job in jobs])
+        patients = _patients(jobs, is_cohort)
+        linked = _linked_cases(results)
+        _check_counts(jobs, patients, len(days), linked)
+        given = dict(zip((job.case.id for job in jobs), days))
+        failed: dict[str, Outcome] = {}
+        try:
+            for done, patient in enumerate(patients):
+                first = patient[0].case.id
+                progress(f"{first}: comparing", done, len(patients))
+                failed |= {outcome.id: outcome for outcome in map(_search, patient) if outcome}
+                searched = [job for job in patient if job.case.id not in failed]
+                if _scan_count(patient, linked) == 1:
+                    comparison.warnings.append(f"{first} is its patient's only scan, so it was not compared.")
+                elif is_cohort and not patient[0].case.patient:
+                    names = listing([job.case.id for job in patient])
+                    comparison.warnings.append(
+                        f"{names} name no patient, and were taken for one patient's by their folder."
+                    )
+                if len(searched) < 2 and _link_by_id(searched) is None:
+                    continue
+                try:
+                    _compare(searched, given, _scan_count(searched, linked) > 1, comparison)
+                except Exception as error:  # One patient's fault, of whatever kind, must not stop the rest.
+                    if isinstance(error, UsageError) and len(patients) == 1:
+                        raise
+                    comparison.failures.append(
+                        str(error) if isinstance(error, NoduleNetError) else f"{first}: {error!r}"
+                    )
+        finally:
+            derived = derive_all(results, {job.case.id for job in jobs}, comparison.warnings.append)
+    comparison.failures.extend(outcome.messages[0] for outcome in failed.values())
+    comparison.outcomes.extend(failed.get(job.case.id) or job.outcome(derived[job.case.id]) for job in jobs)
+    comparison.failures.extend(str(outcome.error) for outcome in comparison.outcomes if outcome.error)
+    return comparison

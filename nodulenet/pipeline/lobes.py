@@ -28,5 +28,9 @@ class LobeSegmenter(nn.Module):
         sides = [-(-(stop - start) // block) * block for start, stop in zip(low, high)]
         # Negative amounts cut, so this takes the box out and, negated, puts it back.
         padding = [part for axis in (2, 1, 0) for part in (-low[axis], low[axis] + sides[axis] - size[axis])]
-        box = F.pad(F.pad(image, [*padding[:4], 0, 0], value=self.network.not_lung), [0, 0, 0, 0, *padding[4:]], value=self.network.unscanned)
+        box = F.pad(
+            F.pad(image, [*padding[:4], 0, 0], value=self.network.not_lung),
+            [0, 0, 0, 0, *padding[4:]],
+            value=self.network.unscanned,
+        )
         return F.pad(torch.softmax(self.network(box[None])[0].contiguous(), 0), [-part for part in padding])

@@ -145,7 +145,9 @@ def _chart(card: Card) -> dict[str, Any]:
     highest = max(entry["volume_interval"][1] for entry in card.entries if entry["volume_interval"]) or 1
 
     def across(time: int) -> float:
-        return round(_CHART["first"] + (time - times[0]) / (times[-1] - times[0]) * (_CHART["last"] - _CHART["first"]), 1)
+        return round(
+            _CHART["first"] + (time - times[0]) / (times[-1] - times[0]) * (_CHART["last"] - _CHART["first"]), 1
+        )
 
     def down(volume: float) -> float:
         return round(_CHART["bottom"] - volume / highest * (_CHART["bottom"] - _CHART["top"]), 1)

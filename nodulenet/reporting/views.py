@@ -15,6 +15,7 @@ from nodulenet.base.records import digest_of
 from nodulenet.core.nodule import Nodule
 from nodulenet.core.scan import AIR_HU, Grid, Scan
 
+
 class Window(NamedTuple):
     """In HU."""
 

@@ -14,6 +14,8 @@ from nodulenet.results.records import CaseRecord, Detection, Input, Membership, 
 def _change_record(case: CaseFolder, change: Callable[[CaseRecord | None], CaseRecord | None]) -> None:
     """Writes nothing if nothing changes. `change` gets the record; if that is damaged, the last that was seen."""
     with case.locked():
+        stored: CaseRecord | None
+        before: CaseRecord | None
         try:
             stored = before = case.settle().record
         except NewerFormatError:
@@ -66,7 +68,9 @@ def withdraw_detection(case: CaseFolder) -> None:
     _change_record(case, lambda record: record and record.but(current=None))
 
 
-def join_patient(case: CaseFolder, links: Collection[str], day: date | None = None, leaves_others: bool = False) -> None:
+def join_patient(
+    case: CaseFolder, links: Collection[str], day: date | None = None, leaves_others: bool = False
+) -> None:
     """Says whose scan a case is and, if its own date is not to count, of which day."""
 
     def change(record: CaseRecord | None) -> CaseRecord | None:

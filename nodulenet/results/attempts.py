@@ -13,6 +13,7 @@ class Attempts:
     """By the scans' names."""
 
     def __init__(self, root: Path) -> None:
+        self.root = root
         self.folder = root / STATE / "attempts"
 
     def all(self) -> dict[str, Attempt]:
@@ -33,6 +34,12 @@ class Attempts:
         with suppress(OSError):
             if not path.exists() or path.read_text(encoding="utf-8", errors="replace") != attempt.text():
                 attempt.write(path)
+
+    def forget_gone(self) -> None:
+        """A mistyped path, or a file that was then removed, is listed only until more scans are added."""
+        for name, attempt in self.all().items():
+            if attempt.input.is_gone(self.root):
+                self.forget(name)
 
     def forget(self, name: str) -> None:
         """If there is one."""

@@ -89,7 +89,9 @@ class Cache:
         """Of the scan on `grid`."""
         if (arrays := self._load(f"anatomy-{key}")) is None:
             return None
-        shares = {name: arrays[name].astype(np.float32) / SHARE_STEPS for name in ("lungs", "heights") if name in arrays}
+        shares = {
+            name: arrays[name].astype(np.float32) / SHARE_STEPS for name in ("lungs", "heights") if name in arrays
+        }
         return Anatomy(grid, float(arrays["cell_mm"][0]), shares["lungs"], shares.get("heights"))
 
     def save_sketch(self, key: str, sketch: Sketch) -> None:
@@ -126,7 +128,7 @@ class Cache:
         for place in places:
             serving = [probe for probe in stored if probe.serves(place)]
             nearest = min(serving, key=lambda probe: math.dist(probe.center_mm, place.center_mm), default=None)
-            found.append(nearest and Probe(nearest.sight, nearest.nodule, nearest.is_half_believed))
+            found.append(Probe(nearest.sight, nearest.nodule, nearest.is_half_believed) if nearest else None)
         return found
 
     def add_probes(self, key: str, places: Sequence[Place], probes: Sequence[Probe]) -> None:

@@ -1,7 +1,6 @@
 """One case's folder: its paths, its locks and its facts."""
 
 import json
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from filelock import FileLock
 from nodulenet.base.errors import DataError, NewerFormatError
 from nodulenet.base.records import digest_of_bytes
 from nodulenet.core.findings import Findings
-from nodulenet.core.output_kinds import CASE_RECORD, file_of
+from nodulenet.core.output_kinds import CASE_RECORD, RESULT_FILES, file_of
 from nodulenet.reporting.result import MADE_FROM
 from nodulenet.results import legacy
 from nodulenet.results.cache import Cache
@@ -71,8 +70,8 @@ class Facts:
         events = self.log.events if isinstance(self.log, DecisionLog) else ()
         moved = [event.value for event in reversed(events) if isinstance(event, Move)][:1]
         known = self.record.input
-        beside = [os.path.normpath(self.case.root / known.relative)] if known.relative else []
-        return [Path(place) for place in dict.fromkeys([*moved, *beside, known.path, known.given]) if place]
+        places = dict.fromkeys([*moved, *known.real_paths(self.case.root), known.given])
+        return [Path(place) for place in places if place]
 
     def reading(self, findings: Findings) -> Reading:
         """The decisions, on `findings`, which are this detection's. Raises `DataError` if they cannot be read."""
@@ -105,6 +104,10 @@ class CaseFolder:
         """Keeps others from changing its record and its outputs. Decisions have a lock of their own, and never wait."""
         with held(self.state / "lock"):
             yield
+
+    def result_files(self) -> list[str]:
+        """The names of the outputs that it has now."""
+        return [name for name in RESULT_FILES if (self.path / name).exists()]
 
     def header(self, may_be_saved: bool = True) -> Header:
         """It only reads. Findings that an earlier release or a program `may_be_saved` here become its detection.

@@ -62,7 +62,7 @@ class StoredOutcome(Part):
     @cached_property
     def outcome(self) -> Outcome:
         """The outcome itself."""
-        return Outcome(**self.values | {"status": Status(self.values["status"])})
+        return replace(Outcome(**self.values), status=Status(self.values["status"]))
 
 
 class SheetFile(Record):
@@ -88,7 +88,7 @@ class Derived(Record):
     own: dict[str, Output] = {}  # noqa: RUF012
     reviewed: dict[str, Output] = {}  # noqa: RUF012
     found: StoredOutcome
-    read: StoredOutcome | None = None  # if decisions stand
+    decided: StoredOutcome | None = None  # if decisions stand
     row: dict[str, Any]  # of the index and the worklist, in the readers' view
     followup_failures: list[str] = []  # noqa: RUF012
     problems: list[str] = []  # noqa: RUF012
@@ -317,7 +317,7 @@ class PatientWriter:
             own=own_outputs,
             reviewed=reviewed_outputs,
             found=StoredOutcome.of(found_outcome),
-            read=StoredOutcome.of(read_outcome) if conclusion.has_decisions else None,
+            decided=StoredOutcome.of(read_outcome) if conclusion.has_decisions else None,
             row=_row(conclusion, read_outcome, _patient_name(self.conclusions) if is_the_patients else None),
             followup_failures=list(self.conclusions.failures) if name == self.first else [],
             problems=problems + ([str(conclusion.reading)] if isinstance(conclusion.reading, DataError) else []),
@@ -325,13 +325,15 @@ class PatientWriter:
         )
 
 
-def derived_of_lost(case: CaseFolder, record: CaseRecord | None, cause: str, made_from: str, before: Derived | None) -> Derived:
+def derived_of_lost(
+    case: CaseFolder, record: CaseRecord | None, cause: str, made_from: str, before: Derived | None
+) -> Derived:
     """For a case with no result. Its files go only if its input has changed: damage must not cost what is left."""
     is_withdrawn = record is not None and record.current is None and bool(record.detections)
     if is_withdrawn:
         Outputs(case.path, {}).finish(_CASE_FILES)
         shutil.rmtree(case.reviewed, ignore_errors=True)
-    known = record or (before and before.record)
+    known = record or (before.record if before else None)
     outcome = Outcome(case.name, known.input.given if known else "", Status.FAILED, [cause])
     return Derived(
         made_from=made_from,

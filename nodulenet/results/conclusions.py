@@ -25,7 +25,9 @@ from nodulenet.results.reading import Reading, Verdict
 from nodulenet.results.workshop import Workshop
 
 _NO_EARLIER_SCANS = digest_of([])
-_EARLIER_CHANGED = "The comparison has changed since the sign-off: an earlier scan has come, or its findings have changed."
+_EARLIER_CHANGED = (
+    "The comparison has changed since the sign-off: an earlier scan has come, or its findings have changed."
+)
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,9 @@ def _alone(facts: Facts, findings: Findings, is_the_patients: bool) -> Findings:
         review=findings.review or saved.review,
     )
     first_free = 1 + max((nodule.label for nodule in findings), default=0)
-    faint = [Nodule.from_record(each | {"label": label}) for label, each in enumerate(exam.get("faint", ()), first_free)]
+    faint = [
+        Nodule.from_record(each | {"label": label}) for label, each in enumerate(exam.get("faint", ()), first_free)
+    ]
     histories = histories_after_editing([*findings, *faint], exam.get("histories", {}))
     return graded(findings, guideline, histories, faint, [each.id for each in (*saved, *faint) if each.category])
 
@@ -149,7 +153,9 @@ def _has_changed_since_sign_off(reading: Reading, visit: Visit, person: Person) 
 def _prior_of(index: int, followup: FollowUp) -> Prior:
     pairs = (track.entries[index - 1 : index + 1] for track in followup.tracks)
     matches = {now.nodule.id: then.nodule.id for then, now in pairs if then.nodule and now.nodule}
-    return Prior(followup.findings[index - 1].scan_id, followup.dates[index - 1], followup.landmarks[index - 1], matches)
+    return Prior(
+        followup.findings[index - 1].scan_id, followup.dates[index - 1], followup.landmarks[index - 1], matches
+    )
 
 
 class _Patient:
@@ -183,7 +189,9 @@ class _Patient:
     def _found_visit(self, name: str) -> Visit:
         facts = self.facts[name]
         probe = partial(self.workshop.probes, facts)
-        return Visit(self.measured[name], self.days[name], probe, facts.record.wishes.guideline, facts.detection.personal)
+        return Visit(
+            self.measured[name], self.days[name], probe, facts.record.wishes.guideline, facts.detection.personal
+        )
 
     def _read_visit(self, found: Visit) -> Visit:
         reading = self.readings[found.findings.scan_id]
@@ -231,7 +239,9 @@ class _Patient:
                 earlier=_earlier_digest(visit, read_person),
                 day=visit.day,
                 prior=_prior_of(index, read) if index else None,
-                changes={change: changes.count(change) for change in Change if change in changes and change != Change.ABSENT},
+                changes={
+                    change: changes.count(change) for change in Change if change in changes and change != Change.ABSENT
+                },
             )
         return cases, read_person, read
 

@@ -10,7 +10,9 @@ from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Point
 from nodulenet.results.records import StoredGrid, StoredNodule
 
-FindingAction = Literal["accept", "reject", "comment", "type", "add", "grow", "shrink", "paint", "erase", "cut", "outline"]
+FindingAction = Literal[
+    "accept", "reject", "comment", "type", "add", "grow", "shrink", "paint", "erase", "cut", "outline"
+]
 
 
 class SeenScan(Part):

@@ -73,7 +73,9 @@ def findings_in(document: dict[str, Any], folder: Path) -> Findings:
     mask_file = folder / file_of("mask")
     with naming_damage(folder):
         if document["schema_version"] > SCHEMA_VERSION:
-            raise NewerFormatError(f"{folder}: it has the newer format {document['schema_version']}. Upgrade nodulenet.")
+            raise NewerFormatError(
+                f"{folder}: it has the newer format {document['schema_version']}. Upgrade nodulenet."
+            )
         if "size" not in document["input"]:
             document = document | {"input": document["input"] | geometry_of(_grid_of_mask(mask_file))}
         lacks_masks = any("mask" not in record for record in document["nodules"])

@@ -58,7 +58,9 @@ class ResultsFolder:
         if not root.is_dir():
             raise UsageError(f"{root}: there is no such folder. Give the one that results were written to.")
         # `reviewed/` reads like a results folder, but all of it is derived from the one above.
-        is_derived = root.name == REVIEWED and any(map(is_result, root.parent.iterdir())) and not (root / STATE).exists()
+        is_derived = (
+            root.name == REVIEWED and any(map(is_result, root.parent.iterdir())) and not (root / STATE).exists()
+        )
         self.root = root.parent if is_derived else root
         self.workshop = workshop or Workshop()
         self.catalogue = Catalogue(self.root)
@@ -126,7 +128,9 @@ class ResultsFolder:
         case = entry.case
         header = entry.header if isinstance(entry.header, Header) else None
         if case.name in lost:
-            derived = derived_of_lost(case, header and header.record, lost[case.name], writer.made_from, entry.derived)
+            derived = derived_of_lost(
+                case, header.record if header else None, lost[case.name], writer.made_from, entry.derived
+            )
         elif header and header.adopted:  # Its `nodules.json` is the only copy of a fact, and must not be written over.
             return writer.unwritten(case.name)
         else:
@@ -135,7 +139,9 @@ class ResultsFolder:
             try:
                 derived.write(derived_file(case))
             except OSError as error:
-                return derived.but(problems=[*derived.problems, f"{case.path} cannot be written to ({error.strerror})."])
+                return derived.but(
+                    problems=[*derived.problems, f"{case.path} cannot be written to ({error.strerror})."]
+                )
         return derived
 
     def derive_case(self, name: str, tries_again: bool = False) -> Derived:
@@ -216,4 +222,4 @@ def collect(folder: StrPath) -> list[Outcome]:
         raise DataError(" ".join(derivation.table_problems))
     if results.root == Path(folder):
         return outcomes_of(derivation.listed)
-    return [each.derived.read.outcome for each in derivation.listed if each.derived and each.derived.read]
+    return [each.derived.decided.outcome for each in derivation.listed if each.derived and each.derived.decided]

@@ -78,7 +78,9 @@ class Listed:
         if self._warning is None:
             return self.derived.found
         outcome = self.derived.found.outcome
-        return StoredOutcome.of(replace(outcome, messages=[self._warning, *outcome.messages], warnings=outcome.warnings + 1))
+        return StoredOutcome.of(
+            replace(outcome, messages=[self._warning, *outcome.messages], warnings=outcome.warnings + 1)
+        )
 
     @cached_property
     def row(self) -> dict[str, Any]:
@@ -183,7 +185,12 @@ class FolderWriter:
         outputs = Outputs(self.root, before.outputs if before else {})
         records = (each.derived.record for each in listed if each.derived and each.derived.record)
         is_wished = any("csv" in record.wishes.write for record in records)
-        self._write_tables(outputs, "", [each.found for each in listed], with_predictions or is_wished or (self.root / PREDICTIONS).exists())
+        self._write_tables(
+            outputs,
+            "",
+            [each.found for each in listed],
+            with_predictions or is_wished or (self.root / PREDICTIONS).exists(),
+        )
         index_digest = digest_of(__version__, [each.index_digest for each in listed])
         outputs.text(INDEX, index_digest, lambda: index_text([each.index_row for each in listed]))
         self._write_followup(outputs, listed)
@@ -197,11 +204,15 @@ class FolderWriter:
         return outputs.problems
 
     def _write_reviewed(self, outputs: Outputs, listed: Sequence[Listed]) -> None:
-        read = {each.name: (each, each.derived.read) for each in listed if each.derived and each.derived.read}
+        read = {each.name: (each, each.derived.decided) for each in listed if each.derived and each.derived.decided}
         if read:
             self._write_tables(outputs, f"{REVIEWED}/", [outcome for _, outcome in read.values()], True)
             made_from = digest_of(__version__, [each.index_digest for each, _ in read.values()])
-            outputs.text(f"{REVIEWED}/{INDEX}", made_from, lambda: index_text([each.linked_row("./") for each, _ in read.values()]))
+            outputs.text(
+                f"{REVIEWED}/{INDEX}",
+                made_from,
+                lambda: index_text([each.linked_row("./") for each, _ in read.values()]),
+            )
         names = {each.name for each in listed}
         for path in (self.root / REVIEWED).glob("[!.]*/"):
             if path.is_dir() and path.name not in names and not (self.root / path.name).exists():

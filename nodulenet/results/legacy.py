@@ -57,7 +57,9 @@ def adopted(
 ) -> tuple[CaseRecord, Detection]:
     """The case's record with `findings` as its current detection. Whatever files it has are kept up."""
     if record is None:
-        present = [name for name, kind in KINDS.items() if name != "csv" and any((folder / f).exists() for f in kind.files)]
+        present = [
+            name for name, kind in KINDS.items() if name != "csv" and any((folder / f).exists() for f in kind.files)
+        ]
         wishes = Wishes(write=tuple(sorted(present)), has_own_followup=(folder / FOLLOWUP_JSON).exists())
         if (folder.parent / PREDICTIONS).exists():
             wishes = wishes.updated(Wishes(write=("csv",)))

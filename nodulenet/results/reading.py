@@ -157,7 +157,9 @@ class Reading:
         if not self.is_found_again:
             return ()
         found = [f"finding {nodule.label} ({nodule.mean_diameter_mm} mm)" for nodule in self.unseen]
-        return (f"The scan was searched again, and the decisions stand. New since the review: {joined(found) or 'nothing'}.",)
+        return (
+            f"The scan was searched again, and the decisions stand. New since the review: {joined(found) or 'nothing'}.",
+        )
 
     def with_verdict(self, *verdicts: str) -> list[Nodule]:
         """The nodules that have one of these."""

@@ -1,6 +1,8 @@
 """The facts of one case, as they are stored. Decisions have a module of their own."""
 
+import os
 from datetime import date
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator
@@ -58,6 +60,15 @@ class Input(Part):
     def has_patient(self) -> bool:
         """Whether the scan states a patient's id."""
         return self.patient not in ("", short_digest(""))
+
+    def real_paths(self, root: Path) -> list[str]:
+        """Where it is if it has moved with the results folder at `root`, and where if it has stayed."""
+        beside = os.path.normpath(root.resolve() / self.relative) if self.relative else ""
+        return [path for path in (beside, self.path) if path]
+
+    def is_gone(self, root: Path) -> bool:
+        """Whether it is at neither."""
+        return not any(map(os.path.exists, self.real_paths(root) or [self.given]))
 
 
 def patient_link(patient: str) -> str:

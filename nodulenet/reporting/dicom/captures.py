@@ -121,7 +121,9 @@ def pdf_of(result: DicomResult) -> Dataset:
     lines = report_text(result.findings).removesuffix(f"\n{NOTICE}\n").splitlines()
     first = text_page("Lung nodule report", [REPLACES, "", *lines] if result.predecessor else lines)
     content = io.BytesIO()
-    first.save(content, "PDF", save_all=True, append_images=_nodule_pages(result), resolution=_PDF_DOTS_AN_INCH, quality=92)
+    first.save(
+        content, "PDF", save_all=True, append_images=_nodule_pages(result), resolution=_PDF_DOTS_AN_INCH, quality=92
+    )
     dataset = result.new_object(EncapsulatedPDFStorage, "DOC", SeriesNumber.PDF, "Nodule report as PDF")
     dataset.update(
         item(

@@ -96,7 +96,9 @@ def identity_of(header: Dataset) -> dict[str, str]:
     # Not stripped: bytes of an undeclared character set may pass for white space.
     texts = {keyword: text_of(header, keyword) for keyword in (*_IDENTITY, *_IF_PRESENT)}
     texts |= {keyword: str(header.get(keyword)) for keyword in ("PatientName", "PatientID") if texts[keyword]}
-    required = {keyword: texts[keyword] if re.fullmatch(form, texts[keyword]) else "" for keyword, form in _IDENTITY.items()}
+    required = {
+        keyword: texts[keyword] if re.fullmatch(form, texts[keyword]) else "" for keyword, form in _IDENTITY.items()
+    }
     return required | {keyword: texts[keyword] for keyword in _IF_PRESENT if texts[keyword]}
 
 

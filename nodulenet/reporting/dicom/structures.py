@@ -30,7 +30,9 @@ def _contours(result: DicomResult, nodule: Nodule) -> list[Dataset]:
 def _frame(result: DicomResult) -> Dataset:
     series = item(SeriesInstanceUID=result.series_uid, ContourImageSequence=list(map(reference_to, result.sources)))
     study = item(
-        ReferencedSOPClassUID=_STUDY_CLASS, ReferencedSOPInstanceUID=result.study_uid, RTReferencedSeriesSequence=[series]
+        ReferencedSOPClassUID=_STUDY_CLASS,
+        ReferencedSOPInstanceUID=result.study_uid,
+        RTReferencedSeriesSequence=[series],
     )
     return item(FrameOfReferenceUID=result.frame_uid, RTReferencedStudySequence=[study])
 
