@@ -1,6 +1,5 @@
 """Review a results folder in a browser."""
 
-import getpass
 import os
 import threading
 from argparse import ArgumentParser, Namespace
@@ -11,6 +10,7 @@ from nodulenet.base.errors import UsageError
 
 
 def add_address_arguments(parser: ArgumentParser) -> None:
+    """Those that `serve` has too."""
     add = parser.add_argument
     add("--host", help="the address to listen on (default: 127.0.0.1); any other needs a token")
     add("--port", type=int, metavar="N", help="default: 8080; 0 takes any that is free")
@@ -25,11 +25,14 @@ def add_address_arguments(parser: ArgumentParser) -> None:
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a results folder")
     add_address_arguments(parser)
-    parser.add_argument("--reviewer", metavar="NAME", help="whose decisions these are (default: your login)")
+    parser.add_argument(
+        "--reviewer", default="", metavar="NAME", help="whose decisions these are (default: the page asks)"
+    )
     parser.set_defaults(host="127.0.0.1", port=8080)
 
 
 def check_extra(*packages: str) -> None:
+    """Raises `UsageError` unless these, and what any server needs, are installed."""
     if missing := [name for name in ("fastapi", "uvicorn", *packages) if find_spec(name) is None]:
         raise UsageError(f"This needs {' and '.join(missing)}: pip install 'nodulenet[serve]'")
 
@@ -43,10 +46,10 @@ def run(args: Namespace) -> None:
     from nodulenet.web.server import Address, Server, stop_on_signals
 
     address = Address(args.host, args.port, args.token)
-    desk = Desk(args.folder, args.reviewer or getpass.getuser(), args.model)
+    desk = Desk(args.folder, args.reviewer, args.model)
     server = Server(review_app(desk), address)
     stopping = threading.Event()
     stop_on_signals(stopping)
-    say(f"Open {server.url}{'?token=YOUR_TOKEN' * bool(args.token)} to review. Ctrl-C stops.")
+    say(f"Open {server.url} to review. Ctrl-C stops.")
     server.run(stopping)
     desk.close()

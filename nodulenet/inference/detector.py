@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -155,11 +155,18 @@ class Detector:
         return with_risks(findings)
 
     def measure(
-        self, scan: Any, points: ArrayLike, *, reach_mm: float = 1.0, progress: Progress = lambda stage: None
+        self,
+        scan: Any,
+        points: ArrayLike,
+        *,
+        reach_mm: float = 1.0,
+        progress: Progress = lambda stage: None,
+        diameter_mm: float | None = None,
     ) -> Findings:
         """Outlines the nodule at each LPS point, or within `reach_mm` of it, whatever its probability.
 
         A nodule's label is its point's number, from 1. Points with none are in the findings' `unmeasured`.
+        With `diameter_mm`, each is outlined as something of at most about that size, centred on its point.
         """
         scan = read_scan(scan)
         given = np.asarray(points, float)
@@ -169,7 +176,8 @@ class Detector:
         axial = scan.grid.axial()
         inside = np.flatnonzero(axial.contains(given))
         places = torch.from_numpy(axial.to_voxels(given[inside]) * axial.spacing).float().to(self.device)
-        found = self._run(scan, lambda hu, spacing: outline_at(self.pipeline, hu, spacing, places, reach_mm), progress)
+        stages = partial(outline_at, self.pipeline, points=places, reach_mm=reach_mm, diameter_mm=diameter_mm)
+        found = self._run(scan, stages, progress)
         anatomy = self._anatomy(scan, found)
         rows = zip((inside + 1).tolist(), _rows_of(found))
         outlined = [measure_nodule(scan, anatomy, self.model.card, *numbered) for numbered in rows]

@@ -15,6 +15,7 @@ _POINTS_PER_BATCH = 8
 # Where screening has no box near a point, this stands in.
 _GUESS_LOGIT = -12.0
 _GUESS_VOXELS = 6.0
+_FILLED_SHARE = 0.85  # of a bound that a reader drags around a nodule
 # How the scales compete for a point, in logits for each step from fine to coarse.
 _BELIEVED_BONUS = 100.0  # more than any logit
 _DOUBTED_PENALTY = 2.0
@@ -44,8 +45,13 @@ def _best_near(screener: Screener, hu: Tensor, spacing: Tensor, points: Tensor, 
     return as_candidates(best_logits, torch.where(is_near.any(1, keepdim=True), best_boxes, guesses))
 
 
-def outline_at(pipeline: Pipeline, hu: Tensor, spacing: Tensor, points: Tensor, reach_mm: float) -> dict[str, Tensor]:
-    """What `Pipeline.detect` gives, with a row for each of `points[K, 3]`, in millimetres from the volume's corner."""
+def outline_at(
+    pipeline: Pipeline, hu: Tensor, spacing: Tensor, points: Tensor, reach_mm: float, diameter_mm: float | None = None
+) -> dict[str, Tensor]:
+    """What `Pipeline.detect` gives, with a row for each of `points[K, 3]`, in millimetres from the volume's corner.
+
+    With `diameter_mm`, the outline is sought within that size around each point, and not in the model's own box.
+    """
     screeners = [module for module in pipeline.modules() if isinstance(module, Screener)]
     candidates = spacing.new_zeros(len(points), len(screeners), CANDIDATE_COLUMNS)
     for first in range(0, len(points), _POINTS_PER_BATCH):
@@ -62,6 +68,9 @@ def outline_at(pipeline: Pipeline, hu: Tensor, spacing: Tensor, points: Tensor, 
     chosen = (each_point, merits.argmax(1))
 
     lungs = pipeline.lungs(hu, spacing)
-    found = pipeline.outline(hu, spacing, candidate_boxes(candidates[chosen]), lungs)
+    boxes = candidate_boxes(candidates[chosen])
+    if diameter_mm is not None:
+        boxes = box_around(points, torch.full_like(points, _FILLED_SHARE * diameter_mm))
+    found = pipeline.outline(hu, spacing, boxes, lungs)
     scores = torch.where(is_believed[chosen], logits.amax(1), logits[chosen]).sigmoid()
     return found | {"scores": scores, "lungs": lungs}

@@ -105,6 +105,11 @@ class CaseFolder:
         with held(self.state / "lock"):
             yield
 
+    @property
+    def has_log(self) -> bool:
+        """Whether a reader has ever acted on it."""
+        return (self.path / DECISIONS).exists()
+
     def result_files(self) -> list[str]:
         """The names of the outputs that it has now."""
         return [name for name in RESULT_FILES if (self.path / name).exists()]

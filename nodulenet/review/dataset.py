@@ -1,7 +1,6 @@
 """From reviews to a training set, with a config that fine-tunes on it."""
 
 import hashlib
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,19 +10,19 @@ from nodulenet.base.errors import DataError, NoduleNetError, UsageError, listing
 from nodulenet.base.files import StrPath, make_output_folder, write_text
 from nodulenet.core.config import CONFIG_VERSION
 from nodulenet.core.nodule import Nodule
-from nodulenet.core.output_kinds import FOLLOWUP_FILES
 from nodulenet.core.scan import Scan
 from nodulenet.io.marks import POSITION_COLUMNS
 from nodulenet.reporting.csv_table import write_table
 from nodulenet.reporting.nifti import write_nifti
-from nodulenet.review.decisions import ACCEPTED, ADDED, REJECTED, UNDECIDED, Review
-from nodulenet.review.store import Store
+from nodulenet.results.folder import ResultsFolder
+from nodulenet.results.reading import Reading, Verdict
 
 _VALIDATION_SHARE = 0.25
+_NODULES = (Verdict.ACCEPTED, Verdict.ADDED)
 _TABLES = {
-    "annotations.csv": (ACCEPTED, ADDED),
-    "annotations_rejected.csv": (REJECTED,),
-    "annotations_excluded.csv": (UNDECIDED,),
+    "annotations.csv": _NODULES,
+    "annotations_rejected.csv": (Verdict.REJECTED,),
+    "annotations_excluded.csv": (Verdict.UNDECIDED,),
 }
 _FINE_TUNING = {
     "steps": 400,
@@ -38,6 +37,8 @@ _FINE_TUNING = {
 
 @dataclass(frozen=True)
 class Summary:
+    """What `make_dataset` wrote."""
+
     config: Path
     splits: dict[str, str]  # by scan
     warnings: list[str]
@@ -47,21 +48,13 @@ def _digest(text: str) -> str:
     return hashlib.sha256(ascii(text).encode()).hexdigest()[:12]
 
 
-def _compared_with(root: Path) -> dict[str, str]:
-    """For each scan that `compare` has put with others, the first of them."""
-    path = root / FOLLOWUP_FILES[0]
-    patients = json.loads(path.read_bytes())["patients"] if path.exists() else []
-    return {scan["seriesuid"]: patient["scans"][0]["seriesuid"] for patient in patients for scan in patient["scans"]}
-
-
-def _write_volumes(folder: Path, scan: Scan, review: Review) -> None:
+def _write_volumes(folder: Path, scan: Scan, reading: Reading) -> None:
     """NIfTI holds no header of the patient's."""
     write_nifti(folder / "images" / f"{scan.id}.nii.gz", scan.hu, scan.grid)
-    outlined = [nodule for nodule in review.with_verdict(ACCEPTED, ADDED) if nodule.mask.size]
+    outlined = [nodule for nodule in reading.with_verdict(*_NODULES) if nodule.mask.size]
     if outlined:
-        write_nifti(
-            folder / "masks" / f"{scan.id}.nii.gz", review.findings.with_nodules(outlined).instance_mask(), scan.grid
-        )
+        labels = reading.findings.with_nodules(outlined).instance_mask()
+        write_nifti(folder / "masks" / f"{scan.id}.nii.gz", labels, scan.grid)
 
 
 def _splits(patients: dict[str, str]) -> dict[str, str]:
@@ -76,32 +69,36 @@ def _row(name: str, nodule: Nodule) -> tuple[object, ...]:
 
 def make_dataset(results: StrPath, output: StrPath, model: StrPath | None = None) -> Summary:
     """Accepted and added findings are nodules, rejected ones hard negatives, and undecided ones ignored."""
-    store = Store(Path(results))
+    store = ResultsFolder(Path(results))
     folder = Path(output)
     if folder.is_dir() and any(folder.iterdir()):
         raise UsageError(
             f"{folder}: it is not empty, and an old data set must not mix with a new one. Give another.", "-o"
         )
     make_output_folder(folder)
-    reviews: dict[str, Review] = {}
+    reviews: dict[str, Reading] = {}
     patients = {}
     nameless = []
     warnings = []
-    compared = _compared_with(store.root)
-    for name in store.reviewed_names():
-        try:
-            review = Review.load(store.folder(name))
-            if review.progress == "not begun":
+    store.upgrade()
+    for patient in store.catalogue.patients():
+        for name in (entry.case.name for entry in patient.entries if entry.case.has_log):
+            try:
+                conclusion = store.conclusion(name)
+                if not conclusion.readable.decisions:
+                    continue
+                scan = store.workshop.scan(conclusion.facts)
+            except (NoduleNetError, LookupError) as error:
+                warnings.append(f"{name} is left out: {error}")
                 continue
-            scan = store.scan(name, review)
-        except (NoduleNetError, LookupError) as error:
-            warnings.append(f"{name} is left out: {error}")
-            continue
-        _write_volumes(folder, scan, review)
-        patient_id = scan.dicom.text("PatientID") if scan.dicom else None
-        nameless += [name] * (not patient_id and name not in compared)
-        reviews[name] = review
-        patients[name] = "p" + _digest(patient_id or compared.get(name) or scan.reference)
+            _write_volumes(folder, scan, conclusion.readable)
+            reviews[name] = conclusion.readable
+            stated = [
+                entry.record.input for entry in patient.entries if entry.record and entry.record.input.has_patient
+            ]
+            if not stated and len(patient.entries) == 1:
+                nameless.append(name)
+            patients[name] = "p" + _digest(stated[0].patient if stated else patient.names[0])
     if not reviews:
         raise DataError(" ".join([f"{store.root}: it holds no reviewed scan that can be read.", *warnings]))
     if nameless:
@@ -115,8 +112,7 @@ def make_dataset(results: StrPath, output: StrPath, model: StrPath | None = None
 
     splits = _splits(patients)
     cases = [
-        (name, patients[name], splits[name], "no" if review.progress == "fully read" else "yes")
-        for name, review in reviews.items()
+        (name, patients[name], splits[name], "no" if review.sign_off else "yes") for name, review in reviews.items()
     ]
     write_table(folder / "cases.csv", ("seriesuid", "patient", "split", "partly_labelled"), cases)
     for table, verdicts in _TABLES.items():

@@ -1,45 +1,172 @@
-"""What a reader can change of a nodule."""
+"""What a reader can change of a nodule. Points are LPS millimetres, and an `axis` is one of the axial order."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from scipy import ndimage
 
 from nodulenet.base.errors import UsageError
-from nodulenet.core.nodule import Nodule
-from nodulenet.core.scan import Scan
+from nodulenet.core.nodule import Nodule, Point
+from nodulenet.core.scan import Grid, Scan
+from nodulenet.core.shape import Shape
+from nodulenet.core.solid_core import with_measured_core
 
-_STEP = 1.2  # in volume
-_KEPT = ("id", "probability", "type", "lung", "calcified", "spiculated", "outputs", "tracking_uid")
+SURFACE_STEP_MM = 0.25
+_SMALLEST_MM = 1.0
+_FINEST_MM = 0.3  # of the lattice on which a surface is found
+_FINE_CELLS = 48  # across a large nodule
+_SMOOTHING_VOXELS = 0.5
+_KEPT = ("id", "probability", "type", "lung", "lobe", "lobe_probability", "calcified", "spiculated", "outputs")
+_CORE = ("solid_diameter_mm", "solid_long_axis_mm")
 
 
-def with_type(nodule: Nodule, kind: str | None) -> Nodule:
-    """A nodule that becomes part-solid has no measured solid component."""
-    if kind == nodule.type:
+@dataclass(frozen=True)
+class _Canvas:
+    """A box of the scan's voxels, with a nodule's mask in it."""
+
+    grid: Grid
+    start: np.ndarray  # in the scan
+    mask: np.ndarray
+
+    @classmethod
+    def around(cls, scan: Scan, nodule: Nodule, points: Sequence[Point] = (), margin_mm: float = 0) -> "_Canvas":
+        if not nodule.mask.size:
+            raise UsageError("This finding was stored without an outline. Outline it again.")
+        end = np.add(nodule.mask_start, nodule.mask.shape)
+        voxels = np.vstack([nodule.mask_start, end, scan.grid.to_voxels(np.reshape(points, (-1, 3)))])
+        margin = margin_mm / scan.grid.spacing + 1
+        low = np.floor(voxels.min(0) - margin).clip(0, scan.grid.shape).astype(int)
+        high = np.ceil(voxels.max(0) + margin).clip(0, scan.grid.shape).astype(int)
+        mask = np.pad(nodule.mask, list(zip(nodule.mask_start - low, high - end)))
+        return cls(scan.grid.crop(low, mask.shape), low, mask)
+
+    def places(self, chosen: np.ndarray) -> np.ndarray:
+        """The centres of the `chosen` voxels, `[N, 3]`."""
+        return self.grid.to_world(np.argwhere(chosen) + 0.5)
+
+
+def with_type(nodule: Nodule, kind: str | None, former: Sequence[Nodule], scan: Scan | None) -> Nodule:
+    """A type that the same outline had before comes back with its solid core. `former` is oldest first."""
+    for then in (nodule, *reversed(former)):
+        if then.type == kind and then.mask_start == nodule.mask_start and np.array_equal(then.mask, nodule.mask):
+            return replace(nodule, type=kind, **{name: getattr(then, name) for name in _CORE})
+    solid_mm = {"solid": nodule.diameter_mm, "non-solid": 0.0}.get(kind or "")
+    changed = replace(nodule, type=kind, solid_diameter_mm=solid_mm, solid_long_axis_mm=None)
+    return with_measured_core(scan, changed) if scan else changed
+
+
+def _core_after(scan: Scan, before: Nodule, after: Nodule) -> float | None:
+    """The core stays as the model measured it, but for the dense voxels that come or go."""
+    if before.type == "solid":
+        return after.diameter_mm
+    if before.type != "part-solid" or not before.solid_diameter_mm:
+        return before.solid_diameter_mm
+    dense = [
+        with_measured_core(scan, replace(each, solid_diameter_mm=None)).solid_diameter_mm for each in (before, after)
+    ]
+    cubed = before.solid_diameter_mm**3 + (dense[1] or 0) ** 3 - (dense[0] or 0) ** 3
+    return round(min(float(np.cbrt(max(cubed, 0))), after.diameter_mm), 2)
+
+
+def redrawn(scan: Scan, nodule: Nodule, mask: np.ndarray, start: Sequence[int], shape: Shape | None = None) -> Nodule:
+    """The same finding, measured from another mask, which starts at the scan's voxel `start`."""
+    if not mask.any():
+        raise UsageError("That would leave nothing of the finding. Reject it instead.")
+    kept = {name: getattr(nodule, name) for name in _KEPT}
+    changed = Nodule.from_mask(scan, mask, start, label=nodule.label, shape=shape, is_redrawn=True, **kept)
+    widening_mm = changed.diameter_mm - nodule.diameter_mm
+    pleura_mm = None if nodule.pleura_mm is None else round(max(nodule.pleura_mm - widening_mm / 2, 0), 1)
+    changed = replace(changed, solid_diameter_mm=_core_after(scan, nodule, changed), pleura_mm=pleura_mm)
+    return with_measured_core(scan, changed)
+
+
+def _changed(scan: Scan, nodule: Nodule, canvas: _Canvas, mask: np.ndarray) -> Nodule:
+    """An edit that touches no voxel must not change a size either."""
+    return nodule if np.array_equal(mask, canvas.mask) else redrawn(scan, nodule, mask, canvas.start.tolist())
+
+
+def _distances_to(places: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+    """From `places[N, 3]` to a line's segment."""
+    along = last - first
+    shares = ((places - first) @ along / max(along @ along, np.finfo(float).eps)).clip(0, 1)
+    return np.linalg.norm(places - first - shares[:, None] * along, axis=1)
+
+
+def _under_brush(canvas: _Canvas, points: np.ndarray, radius_mm: float) -> np.ndarray:
+    voxels = canvas.grid.to_voxels(points)
+    reach = radius_mm / canvas.grid.spacing + 1
+    covered = np.zeros_like(canvas.mask)
+    for first, last in pairwise([0, *range(len(points))]):
+        ends = voxels[[first, last]]
+        low = (ends.min(0) - reach).clip(0).astype(int)
+        high = (ends.max(0) + reach).clip(0).astype(int)
+        region = covered[tuple(map(slice, low, high))]
+        places = canvas.grid.to_world(np.indices(region.shape).reshape(3, -1).T + low + 0.5)
+        region |= (_distances_to(places, points[first], points[last]) <= radius_mm).reshape(region.shape)
+    is_inside = ((voxels >= 0) & (voxels < covered.shape)).all(1)
+    covered[tuple(voxels[is_inside].astype(int).T)] = True  # However small the brush, it marks what it touches.
+    return covered
+
+
+def stroked(
+    scan: Scan, nodule: Nodule, points: Sequence[Point], diameter_mm: float, axis: int | None, paints: bool
+) -> Nodule:
+    """After a stroke of a brush or an eraser: a disc in the plane across `axis`, or with no axis a ball."""
+    canvas = _Canvas.around(scan, nodule, points if paints else (), diameter_mm / 2 if paints else 0)
+    covered = _under_brush(canvas, np.array(points), diameter_mm / 2)
+    if axis is not None:
+        planes = np.moveaxis(canvas.grid.to_axial(covered), axis, 0)
+        own_plane = np.floor(canvas.grid.axial().to_voxels(points[0])[axis])
+        planes[np.arange(len(planes)) != own_plane] = False
+    return _changed(scan, nodule, canvas, canvas.mask | covered if paints else canvas.mask & ~covered)
+
+
+def cut(scan: Scan, nodule: Nodule, line: Sequence[Point], axis: int, kept: Point | None) -> Nodule:
+    """Without all that lies beyond a line, in every plane across `axis`. The side of `kept`, or of its centre, stays."""
+    canvas = _Canvas.around(scan, nodule)
+    first, last = np.array([line[0], line[-1]])
+    normal = np.cross(last - first, scan.grid.axial().axes[axis])
+    side = (np.array(kept or nodule.center_mm) - first) @ normal
+    if not side:
+        raise UsageError("Draw a line, beside the part that is to stay.")
+    mask = canvas.mask.copy()
+    mask[canvas.mask] = (canvas.places(canvas.mask) - first) @ normal * side > 0
+    return _changed(scan, nodule, canvas, mask)
+
+
+def within_ball(scan: Scan, nodule: Nodule, centre: Point, diameter_mm: float) -> Nodule:
+    """Without all that lies outside a ball."""
+    canvas = _Canvas.around(scan, nodule)
+    mask = canvas.mask.copy()
+    mask[canvas.mask] = np.linalg.norm(canvas.places(canvas.mask) - centre, axis=1) <= diameter_mm / 2
+    return _changed(scan, nodule, canvas, mask)
+
+
+def _depths_mm(canvas: _Canvas, diameter_mm: float) -> np.ndarray:
+    """How far inside the outline each voxel lies. The surface is found between the voxels, which thick slices need."""
+    fine_mm = max(_FINEST_MM, diameter_mm / _FINE_CELLS)
+    smooth = ndimage.gaussian_filter(canvas.mask.astype(np.float32), _SMOOTHING_VOXELS)
+    fine = ndimage.zoom(smooth, canvas.grid.spacing / fine_mm, order=1, mode="nearest", grid_mode=True)
+    is_inside = fine >= np.quantile(fine, 1 - canvas.mask.mean())
+    depths = (ndimage.distance_transform_edt(is_inside) - ndimage.distance_transform_edt(~is_inside)) * fine_mm
+    return ndimage.zoom(depths, np.divide(canvas.mask.shape, depths.shape), order=1, mode="nearest", grid_mode=True)
+
+
+def with_moved_surface(scan: Scan, nodule: Nodule, outwards_mm: float) -> Nodule:
+    """Its whole surface moved evenly, so that each diameter changes by twice as much."""
+    if not outwards_mm:
         return nodule
-    return replace(nodule, type=kind, solid_diameter_mm={"solid": nodule.diameter_mm, "non-solid": 0.0}.get(kind or ""))
-
-
-def resized(scan: Scan, nodule: Nodule, grows: bool) -> Nodule:
-    """With a fifth more or less volume: the densest voxels near its edge come first, and go last."""
-    if not nodule.mask.size:
-        raise UsageError("This finding was stored without an outline. Reject it, and click it to outline it anew.")
-    margin = np.ceil((2 + 0.1 * nodule.diameter_mm) / scan.grid.spacing).astype(int)
-    low = np.maximum(nodule.mask_start - margin, 0)
-    hu = scan.hu[tuple(map(slice, low, np.add(nodule.mask_start, nodule.mask.shape) + margin))]
-    inside = np.zeros(hu.shape, bool)
-    inside[tuple(map(slice, nodule.mask_start - low, nodule.mask_start - low + nodule.mask.shape))] = nodule.mask
-    within, beyond = (ndimage.distance_transform_edt(part, scan.grid.spacing) for part in (inside, ~inside))
-    merit = 1e3 * inside + within - beyond + hu.clip(-1000, 100) / 700
-    count = int(inside.sum())
-    wanted = max(count + 1, round(count * _STEP)) if grows else max(1, min(count - 1, round(count / _STEP)))
-    mask = np.zeros(hu.shape, bool)
-    mask.flat[np.argsort(-merit, None, "stable")[:wanted]] = True
-
-    changed = Nodule.from_mask(scan, mask, low, label=nodule.label, **{name: getattr(nodule, name) for name in _KEPT})
-    widening = changed.diameter_mm - nodule.diameter_mm
-    solid_mm = nodule.solid_diameter_mm and (
-        changed.diameter_mm if nodule.type == "solid" else min(nodule.solid_diameter_mm, changed.diameter_mm)
-    )
-    pleura_mm = None if nodule.pleura_mm is None else round(max(nodule.pleura_mm - widening / 2, 0), 1)
-    return replace(changed, solid_diameter_mm=solid_mm, pleura_mm=pleura_mm)
+    gain_mm = 2 * outwards_mm
+    if min(nodule.diameter_mm, nodule.short_axis_mm) + gain_mm < _SMALLEST_MM:
+        raise UsageError("It cannot be made any smaller.")
+    canvas = _Canvas.around(scan, nodule, margin_mm=max(outwards_mm, 0) + float(scan.grid.spacing.max()))
+    volume_mm3 = np.pi / 6 * (nodule.diameter_mm + gain_mm) ** 3
+    count = max(round(volume_mm3 / scan.grid.voxel_volume), 1)
+    # Growing takes no voxel away, and shrinking adds none.
+    deepest_first = np.lexsort((-_depths_mm(canvas, nodule.diameter_mm).ravel(), ~canvas.mask.ravel()))
+    mask = np.zeros_like(canvas.mask)
+    mask.flat[deepest_first[:count]] = True
+    shape = Shape(volume_mm3, nodule.long_axis_mm + gain_mm, nodule.short_axis_mm + gain_mm)
+    return redrawn(scan, nodule, mask, canvas.start.tolist(), shape)

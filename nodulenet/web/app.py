@@ -6,15 +6,19 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Query, Request
-from fastapi.responses import FileResponse, JSONResponse, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, Response
 
 from nodulenet import NOTICE, __version__
 from nodulenet.base.errors import NoduleNetError, UsageError
-from nodulenet.core.output_kinds import FOLLOWUP_FILES, RESULT_FILES, REVIEWED
-from nodulenet.review.store import MovedError
-from nodulenet.web.desk import Decision, Desk
-from nodulenet.web.viewing import described, plane_of, prior_of
-from nodulenet.web.worklist import Worklist
+from nodulenet.base.files import plain
+from nodulenet.base.records import digest_of_bytes
+from nodulenet.results.workshop import MovedError
+from nodulenet.review.acts import UNNAMED, ImplausibleError
+from nodulenet.review.recalling import ClashError, Reader
+from nodulenet.review.requests import Decision
+from nodulenet.web.desk import Desk
+from nodulenet.web.viewing import described, outlined, plane_of, slice_numbers, worklist_row
 
 _PACKAGE = Path(__file__).parents[1]
 _STATIC = {
@@ -25,32 +29,39 @@ _STATIC = {
 }
 # A stored page may hold anything, so it runs with no access to the app.
 _SANDBOX = {"content-security-policy": "sandbox allow-scripts; frame-ancestors 'none'"}
+_STATUSES = {LookupError: 404, ClashError: 409, MovedError: 410, UsageError: 400, NoduleNetError: 422, OSError: 507}
 Rows = list[dict[str, Any]]
 
 
-def _as_json(content: object) -> Response:
+def _as_json(content: object, status: int = 200) -> Response:
     """In ASCII, since a path or a header may hold text that is not Unicode."""
-    return Response(json.dumps(content), media_type="application/json")
+    return Response(json.dumps(content, default=plain), status, media_type="application/json")
+
+
+def _unless_known(request: Request, response: Response) -> Response:
+    """Pages ask again and again, and are sent only what has changed."""
+    response.headers["etag"] = f'"{digest_of_bytes(bytes(response.body))}"'
+    is_known = request.headers.get("if-none-match") == response.headers["etag"]
+    return Response(status_code=304) if is_known else response
 
 
 def _answer_errors(app: FastAPI) -> None:
     def answer(status: int) -> Callable[[Request, Exception], Response]:
-        return lambda request, error: JSONResponse({"detail": str(error).encode(errors="replace").decode()}, status)
+        return lambda request, error: _as_json({"detail": str(error)}, status)
 
-    for kind, status in (
-        (LookupError, 404),
-        (MovedError, 410),
-        (UsageError, 400),
-        (NoduleNetError, 422),
-        (OSError, 507),
-    ):
+    def answer_invalid(request: Request, error: Any) -> Response:
+        """FastAPI's own answer repeats the input, which may be no valid text or number."""
+        return _as_json(
+            {"detail": [{key: each[key] for key in ("type", "loc", "msg")} for each in error.errors()]}, 422
+        )
+
+    for kind, status in _STATUSES.items():
         app.add_exception_handler(kind, answer(status))
+    app.add_exception_handler(RequestValidationError, answer_invalid)
 
 
-def result_file(folder: Path, name: str) -> FileResponse:
-    path = folder / name
-    if name not in (*RESULT_FILES, *FOLLOWUP_FILES) or not path.is_file() or path.is_symlink():
-        raise LookupError("There is no such file.")
+def result_file(path: Path) -> FileResponse:
+    """An output, which is kept apart from the app."""
     return FileResponse(path, headers=_SANDBOX)
 
 
@@ -58,8 +69,11 @@ def review_app(desk: Desk, with_states: Callable[[Rows], Rows] = lambda rows: ro
     """`with_states` lets the service add what it knows to the worklist."""
     # FastAPI's own documentation pages load scripts from the internet.
     app = FastAPI(title="nodulenet", version=__version__, description=NOTICE, docs_url=None, redoc_url=None)
-    worklist = Worklist(desk.store.root)
     _answer_errors(app)
+
+    def about(name: str, session: str, who: str = "") -> Response:
+        reader = Reader(who or desk.reviewer or UNNAMED, session)
+        return _as_json(described(desk.conclusion(name), reader) | {"reviewer": desk.reviewer})
 
     @app.get("/", include_in_schema=False)
     def worklist_page() -> FileResponse:
@@ -74,15 +88,19 @@ def review_app(desk: Desk, with_states: Callable[[Rows], Rows] = lambda rows: ro
         return FileResponse(_STATIC[name], media_type="text/css" if name.endswith(".css") else "text/javascript")
 
     @app.get("/api/scans")
-    def list_scans() -> Response:
+    def list_scans(request: Request) -> Response:
         """A row for each scan in the results folder."""
-        return _as_json(with_states(worklist.rows()))
+        return _unless_known(request, _as_json(with_states(list(map(worklist_row, desk.results.listed())))))
 
     @app.get("/api/scans/{name}")
-    def get_scan(name: str) -> Response:
+    def get_scan(request: Request, name: str, session: str = "") -> Response:
         """A scan's geometry, and its findings as the decisions leave them."""
-        about = described(name, desk.review(name))
-        return _as_json(about | {"reviewer": desk.reviewer, "prior": prior_of(desk.store.root, name)})
+        return _unless_known(request, about(name, session))
+
+    @app.get("/api/scans/{name}/slices")
+    def get_slice_numbers(name: str) -> list[int]:
+        """For each axial plane, the number that reports give it."""
+        return slice_numbers(desk.scan(name))
 
     @app.get("/api/scans/{name}/plane")
     def get_plane(
@@ -90,22 +108,42 @@ def review_app(desk: Desk, with_states: Callable[[Rows], Rows] = lambda rows: ro
         axis: Annotated[int, Query(ge=0, le=2)],
         index: Annotated[int, Query(ge=0)],
         slab_mm: Annotated[float, Query(ge=0, le=50)] = 0,
+        depths: bool = False,
     ) -> Response:
-        """A plane's HU as little-endian 16-bit integers; with `slab_mm`, the maximum through a slab."""
-        return Response(plane_of(desk.scan(name), axis, index, slab_mm), media_type="application/octet-stream")
+        """A plane's HU as little-endian 16-bit integers; with `slab_mm`, the maximum through a slab.
+
+        With `depths`, the index of each maximum's plane follows.
+        """
+        return Response(plane_of(desk.scan(name), axis, index, slab_mm, depths), media_type="application/octet-stream")
 
     @app.post("/api/scans/{name}/decisions")
     def add_decision(name: str, decision: Decision) -> Response:
-        """Stores a decision. The answer comes once it is on the disk."""
-        desk.decide(name, decision)
-        return _as_json(described(name, desk.review(name)))
+        """Stores a decision. The answer comes once it is on the disk.
+
+        409 refuses one that rests on an old state, or else has the `outline` that needs `is_sure`.
+        """
+        try:
+            desk.decide(name, decision)
+        except ImplausibleError as error:
+            outline = outlined(error.nodule, desk.conclusion(name).found.grid)
+            return _as_json({"detail": str(error), "outline": outline}, _STATUSES[ClashError])
+        return about(name, decision.session, decision.who)
+
+    @app.post("/api/scans/{name}/decisions/several")
+    def add_decisions(name: str, decisions: list[Decision]) -> Response:
+        """Stores each in turn, as a page that is being closed needs. The answer says why any was refused."""
+        refusals: list[str | None] = []
+        for decision in decisions:
+            try:
+                desk.decide(name, decision)
+                refusals.append(None)
+            except NoduleNetError as error:
+                refusals.append(str(error))
+        return _as_json(refusals)
 
     @app.get("/api/scans/{name}/files/{file}")
     def get_file(name: str, file: str, reviewed: bool = False) -> FileResponse:
         """One of a scan's result files, such as `nodules.json`."""
-        folder = desk.store.folder(name)
-        if reviewed and desk.store.is_stale(name):
-            desk.store.refresh([name])
-        return result_file(folder.parent / REVIEWED / name if reviewed else folder, file)
+        return result_file(desk.results.file(name, file, reviewed))
 
     return app

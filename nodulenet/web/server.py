@@ -13,10 +13,13 @@ from nodulenet.base.errors import NoduleNetError, UsageError
 from nodulenet.web.guard import Guard, is_loopback
 
 _SHORTEST_TOKEN = 16
+_LOOK_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
 class Address:
+    """Where a server listens, and who may ask."""
+
     host: str = "127.0.0.1"
     port: int = 0  # 0 takes any that is free
     token: str | None = None
@@ -54,17 +57,20 @@ class Server:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._server = uvicorn.Server(config)
         host = f"[{address.host}]" if family == socket.AF_INET6 else address.host
-        self.url = f"http{'s' * bool(address.tls_cert)}://{host}:{self._socket.getsockname()[1]}/"
+        scheme = "https" if address.tls_cert else "http"
+        self.url = f"{scheme}://{host}:{self._socket.getsockname()[1]}/"
 
     def run(self, stopping: threading.Event) -> None:
+        """Until `stopping` is set."""
         thread = threading.Thread(target=self._server.run, args=([self._socket],))
         thread.start()
-        while thread.is_alive() and not stopping.wait(0.2):
+        while thread.is_alive() and not stopping.wait(_LOOK_SECONDS):
             pass
         self._server.should_exit = True
         thread.join()
 
 
 def stop_on_signals(stopping: threading.Event) -> None:
+    """Ctrl-C and SIGTERM then set it."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())

@@ -1,15 +1,45 @@
+// Asking the server. An answer that is no success is thrown, with its status and its content.
+const NOT_MODIFIED = 304;
+
 export async function request(address, options) {
   const response = await fetch(address, options);
-  if (response.ok) return response;
-  const { detail } = await response.json().catch(() => ({}));
-  throw Object.assign(new Error(typeof detail === "string" ? detail : response.statusText), { status: response.status });
+  if (response.ok || response.status === NOT_MODIFIED) return response;
+  const content = await response.json().catch(() => ({}));
+  const reason = Array.isArray(content.detail) ? content.detail.map((each) => each.msg).join(" ") : content.detail;
+  throw Object.assign(new Error(reason ?? response.statusText), { status: response.status, content });
 }
 
 export const getJson = async (address) => (await request(address)).json();
 
-export async function postJson(address, content) {
+export async function postJson(address, content, options = {}) {
   const headers = { "Content-Type": "application/json" };
-  return (await request(address, { method: "POST", headers, body: JSON.stringify(content) })).json();
+  return (await request(address, { method: "POST", headers, body: JSON.stringify(content), ...options })).json();
 }
 
 export const scanAddress = (name) => `/api/scans/${encodeURIComponent(name)}`;
+
+// Asks again and again while the page is seen. `onChange` may return false, to be told of the same content again.
+export function watch(address, pauseMs, onChange, onError) {
+  let known = "";
+  async function look() {
+    try {
+      const askedAt = performance.now();
+      const response = await request(address, { headers: { "If-None-Match": known } });
+      const isNew = response.status !== NOT_MODIFIED;
+      if (isNew && onChange(await response.json(), askedAt) !== false) known = response.headers.get("ETag");
+    } catch (error) {
+      known = "";
+      onError(error);
+    }
+  }
+  async function loop() {
+    if (!document.hidden || !known) await look();
+    setTimeout(loop, pauseMs);
+  }
+  loop();
+}
+
+// Shows the sign-out button, if there is anything to sign out of.
+export async function offerSignOut() {
+  document.getElementById("sign-out").hidden = !(await getJson("/api/access")).has_token;
+}

@@ -1,140 +1,208 @@
-import { showFindings } from "./findings.js";
-import { Grid, carried, minus } from "./geometry.js";
-import { Plane } from "./plane.js";
-import { getJson, postJson, scanAddress } from "./requests.js";
+// The reading of one scan: which finding is chosen, what each key does, and what is said of saving.
+import { DRAWING_TOOLS } from "./drawing.js";
+import { ask, button, byId, element, readerName, revealSelected, showExam, showFindings } from "./findings.js";
+import { Outbox } from "./outbox.js";
+import { getJson, offerSignOut, scanAddress, watch } from "./requests.js";
+import { nextUnread } from "./unread.js";
+import { Views, itemAt, unpacked } from "./views.js";
 
-const byId = (id) => document.getElementById(id);
-const name = new URLSearchParams(location.search).get("scan");
 const WINDOWS = { lung: [-600, 1500], mediastinal: [40, 400] };
 const TYPES = ["solid", "part-solid", "non-solid"];
-let about, current, earlier, landmarks;
-let planes = [];
-let saving = Promise.resolve();
-
-const viewer = {
-  window: { level: -600, width: 1500 },
-  slab: 0,
-  tool: "window",
-  showsOutlines: true,
-  isAdding: false,
-  selected: null,
-  active: null,
-
-  onFocus(study, voxel) {
-    study.focus = study.grid.clamped(voxel);
-    const other = study === current ? earlier : current;
-    if (other) {
-      const point = carried(study.grid.toWorld(study.focus), landmarks, study === current ? 1 : 0);
-      other.focus = other.grid.clamped(other.grid.toVoxel(point));
-    }
-    byId("focus").value = inWords(current.grid.toWorld(current.focus));
-    planes.forEach((plane) => plane.update());
-  },
-
-  onWindow(level, width) {
-    this.window = { level, width: Math.max(width, 10) };
-    byId("window").value = `level ${Math.round(level)}, width ${Math.round(this.window.width)}`;
-    planes.forEach((plane) => plane.draw());
-  },
-
-  onPointer(plane, voxel) {
-    byId("pointer").value = `${plane.huAt(voxel) ?? "–"} HU at ${inWords(plane.study.grid.toWorld(voxel))}`;
-  },
-
-  onClick(plane, voxel) {
-    this.onFocus(plane.study, voxel);
-    if (plane.study !== current) return;
-    const point = current.grid.toWorld(voxel);
-    const hit = current.items.find((item) => Math.hypot(...minus(item.center_mm, point)) < item.diameter_mm / 2 + 1);
-    if (this.isAdding) add(point);
-    else if (hit) select(hit, false);
-  },
-
-  onError(error, study) {
-    if (error.status !== 410) return tell(error.message, true);
-    if (study !== current) return tell(`The earlier scan cannot be shown. ${error.message}`, true);
-    byId("moved").hidden = false;
-    byId("why").textContent = error.message;
-  },
+const HINTS = {
+  add: "Click the nodule.",
+  match: "Click the same nodule in the earlier scan.",
+  ...Object.fromEntries(Object.entries(DRAWING_TOOLS).map(([mode, { hint }]) => [mode, hint])),
 };
+const SLAB_MM = 10;
+const ZOOM_STEP = 1.25;
+const REFRESH_MS = 1000;
+const CLASH = 409;
+const MOVED = 410;
 
-const inWords = (point) => `${point.map((value) => value.toFixed(1)).join(", ")} mm LPS`;
-const selectedItem = () => current.items.find((item) => item.id === viewer.selected);
+const name = new URLSearchParams(location.search).get("scan");
+const outbox = new Outbox(`${scanAddress(name)}/decisions`, { name: readerName, onSaved, onRefused, onChange: showSaving });
+let about; // the scan as the server last described it
+let views;
+let answeredAt = 0; // when the last decision was answered
+let draft = null; // a comment that is being typed, with the finding and the state that it began on
+
+const selectedItem = () => about.items.find((item) => item.id === views.current.selected);
+const queued = (action, id) => outbox.entries.map((entry) => entry.decision).findLast((each) => each.action === action && each.id === id);
+const typeOf = (item) => queued("type", item.id)?.text ?? item.type;
+const isSigned = () => queued("fully read")?.is_read ?? (about.progress === "fully read" && !about.is_outdated);
 
 function tell(text, isError = false) {
   Object.assign(byId("status"), { textContent: text, className: isError ? "error" : "" });
 }
 
-function unpacked(items) {
-  for (const { mask } of items) mask.bytes = Uint8Array.from(atob(mask.bits), (letter) => letter.charCodeAt(0));
-  return items;
+function showSaving() {
+  const { entries, failure } = outbox;
+  byId("unsaved").hidden = !failure;
+  byId("unsaved-text").textContent = failure ? `Not saved: ${entries.map((entry) => entry.inWords).join("; ")}. ${failure}` : "";
+  if (failure) tell("Not saved. Trying again…", true);
+  else if (entries.length) tell("Saving…");
+  showControls();
 }
 
-function studyOf(described, role) {
-  const grid = new Grid(described.grid);
-  return { id: described.id, role, grid, items: unpacked(described.items), focus: grid.shape.map((side) => side / 2) };
+function showControls() {
+  const item = selectedItem();
+  byId("read").checked = isSigned();
+  byId("undo").disabled = !about.can_undo && !outbox.entries.length;
+  byId("redo").disabled = !about.can_redo && !outbox.entries.length;
+  byId("selected").disabled = byId("drawing").disabled = !item;
+  byId("matching").hidden = !about.prior;
+  byId("unmatch").disabled = !about.prior?.matches[item?.id];
+  byId("type").value = (item && typeOf(item)) ?? "";
+  if (!draft) byId("comment").value = queued("comment", item?.id)?.text ?? item?.comment ?? "";
 }
 
 function show() {
-  const item = selectedItem();
-  showFindings(about, viewer.selected, select);
-  byId("read").checked = about.progress === "fully read";
-  byId("undo").disabled = !about.last;
-  byId("selected").disabled = !item;
-  byId("type").value = item?.type ?? "";
-  if (document.activeElement !== byId("comment")) byId("comment").value = item?.comment ?? "";
-  planes.forEach((plane) => plane.draw());
+  showFindings(about.items, views.current.selected);
+  showControls();
+  if (views.earlier) views.earlier.selected = about.prior?.matches[views.current.selected];
+  views.draw();
 }
 
 function select(item, goesThere = true) {
-  byId("comment").blur(); // which saves what was typed for the finding before
-  viewer.selected = item?.id;
-  if (item && goesThere) {
-    viewer.onFocus(current, current.grid.toVoxel(item.center_mm));
-    planes.forEach((plane) => plane.revealFocus());
-  }
+  saveDraft();
+  views.current.selected = item?.id;
+  if (item && goesThere) views.goTo(item.center_mm);
   show();
+  revealSelected();
 }
 
 function selectNext(step) {
-  const index = current.items.indexOf(selectedItem()) + step;
-  select(current.items[Math.min(Math.max(index, 0), current.items.length - 1)]);
+  const index = about.items.indexOf(selectedItem()) + step;
+  select(about.items[Math.min(Math.max(index, 0), about.items.length - 1)]);
 }
 
-// Decisions go one after the other. Each is shown only once the server has it on disk.
-function decide(content, then = () => {}) {
-  tell("Saving…");
-  const turn = (saving = saving.then(async () => {
-    try {
-      const decision = typeof content === "function" ? content() : content;
-      about = await postJson(`${scanAddress(name)}/decisions`, { who: byId("who").value, reference: about.reference, ...decision });
-      current.items = unpacked(about.items);
-      if (turn === saving && !byId("status").className) tell("Saved");
-      then();
-    } catch (error) {
-      tell(`Not saved. ${error.message}`, true);
-    }
-    show();
-  }));
+async function showEarlier({ prior }) {
+  views.landmarks = prior?.landmarks ?? [];
+  views.showEarlier(prior && (await getJson(scanAddress(prior.id))));
+  show();
 }
 
-const decideOnSelected = (action, text = "") => viewer.selected && decide({ action, id: viewer.selected, text });
+function take(fresh) {
+  if (fresh.reference !== about.reference) return location.reload();
+  if (fresh.basis !== about.basis || fresh.prior?.id !== views.earlier?.id) showEarlier(fresh).catch((error) => tell(error.message, true));
+  about = fresh;
+  views.landmarks = about.prior?.landmarks ?? [];
+  views.current.items = about.items.map(unpacked);
+  showExam(about);
+  show();
+}
+
+// `seen` and `basis` say what the reader had before them, so that the server can refuse what rests on an old state.
+function decide(decision, inWords, then) {
+  const { reference, events: seen, basis } = about;
+  outbox.add({ decision: { reference, seen, basis, ...decision }, inWords, then });
+}
+
+function decideOn(item, decision) {
+  if (!item) return;
+  const text = decision.action === "match" ? "" : decision.text;
+  decide({ id: item.id, ...decision }, [`${decision.action} on finding ${item.label}`, text].filter(Boolean).join(": "));
+}
+
+function onSaved(fresh, entry) {
+  const before = new Set(about.items.map((item) => item.id));
+  answeredAt = performance.now();
+  take(fresh);
+  tell("Saved");
+  entry.then?.(about.items.find((item) => !before.has(item.id)));
+}
+
+// A refusal stays on the screen until the reader has dealt with it.
+function onRefused(entry, error) {
+  tell("Not saved.", true);
+  if (error.content.outline) return propose(entry, error);
+  const notice = element("p", "warning failure", `Not saved: ${entry.inWords}. ${error.message} `);
+  const saveAnyway = () => {
+    notice.remove();
+    decide({ ...entry.decision, seen: about.events }, entry.inWords, entry.then);
+  };
+  if (error.status === CLASH && entry.decision.id) notice.append(button("Save mine over it", saveAnyway), " ");
+  notice.append(button("Dismiss", () => notice.remove()));
+  byId("refusals").append(notice);
+}
+
+async function propose(entry, { message, content }) {
+  views.current.proposed = unpacked({ ...content.outline, verdict: "proposed" });
+  views.draw();
+  const isSure = await ask(`${message} Add it?`, "Add it", false);
+  views.current.proposed = null;
+  views.draw();
+  if (isSure) decide({ ...entry.decision, is_sure: true }, entry.inWords, entry.then);
+  else tell("Nothing was added.");
+}
+
+function saveDraft() {
+  if (!draft) return;
+  const { item, seen } = draft;
+  const text = byId("comment").value;
+  draft = null;
+  decideOn(item, { action: "comment", text, seen });
+}
 
 function judge(action) {
-  decideOnSelected(action);
+  decideOn(selectedItem(), { action });
   selectNext(1);
 }
 
-function setAdding(isAdding) {
-  viewer.isAdding = isAdding;
-  byId("add").setAttribute("aria-pressed", isAdding);
-  tell(isAdding ? "Click the nodule." : "");
+function cycleType() {
+  const item = selectedItem();
+  if (item) decideOn(item, { action: "type", text: TYPES[(TYPES.indexOf(typeOf(item)) + 1) % TYPES.length] });
 }
 
-function add(point) {
-  const before = new Set(current.items.map((item) => item.id));
-  setAdding(false);
-  decide({ action: "add", point }, () => select(current.items.find((item) => !before.has(item.id))));
+async function toggleSignOff() {
+  const isRead = !isSigned();
+  await outbox.emptied();
+  const { undecided, events: seen, basis } = about;
+  const question = undecided === 1 ? "1 finding is undecided." : `${undecided} findings are undecided.`;
+  if (!isRead || !undecided || (await ask(`${question} Sign off all the same?`, "Sign off"))) {
+    decide({ action: "fully read", is_read: isRead, seen, basis }, isRead ? "the sign-off" : "taking the sign-off back");
+  }
+  showControls();
+}
+
+function setMode(mode) {
+  const isUsable = mode === "add" || (selectedItem() && (mode !== "match" || about.prior));
+  views.mode = isUsable && mode !== views.mode ? mode : null;
+  for (const id of Object.keys(HINTS)) byId(id).setAttribute("aria-pressed", id === views.mode);
+  byId("hint").textContent = HINTS[views.mode] ?? "";
+  if (DRAWING_TOOLS[views.mode] && views.slab) byId("slab").click(); // A MIP does not show the plane that is drawn in.
+  views.draw();
+}
+
+function onPoint(study, point) {
+  const hit = itemAt(study, point);
+  if (study === views.current && views.mode === "add") {
+    setMode(null);
+    decide({ action: "add", point }, "adding a nodule", (added) => added && select(added));
+  } else if (study === views.current && hit) {
+    select(hit, false);
+  } else if (study === views.earlier && views.mode === "match") {
+    if (!hit) return tell("No finding of the earlier scan is there. Add it in that scan first.", true);
+    setMode(null);
+    decideOn(selectedItem(), { action: "match", text: hit.id });
+  }
+}
+
+function onError(error, study) {
+  if (error.status !== MOVED) return tell(error.message, true);
+  if (study !== views.current) return tell(`The earlier scan cannot be shown. ${error.message}`, true);
+  byId("moved").hidden = false;
+  byId("why").textContent = error.message;
+}
+
+// Only once every decision is saved.
+async function leaveFor(findAddress) {
+  saveDraft();
+  await outbox.emptied();
+  if (byId("refusals").children.length) return tell("Some decisions were not saved. Deal with them first.", true);
+  const address = await findAddress();
+  if (address) location.assign(address);
+  else tell("No other scan of the worklist is unread.");
 }
 
 const ACTIONS = {
@@ -142,77 +210,128 @@ const ACTIONS = {
   previous: () => selectNext(-1),
   accept: () => judge("accept"),
   reject: () => judge("reject"),
-  grow: () => decideOnSelected("grow"),
-  shrink: () => decideOnSelected("shrink"),
-  undo: () => decide(() => ({ action: "undo", target: about.last?.number })),
-  add: () => setAdding(!viewer.isAdding),
-  lung: () => viewer.onWindow(...WINDOWS.lung),
-  mediastinal: () => viewer.onWindow(...WINDOWS.mediastinal),
+  grow: () => decideOn(selectedItem(), { action: "grow" }),
+  shrink: () => decideOn(selectedItem(), { action: "shrink" }),
+  unmatch: () => decideOn(selectedItem(), { action: "match", text: "" }),
+  undo: () => (about.can_undo || outbox.entries.length) && decide({ action: "undo" }, "undoing"),
+  redo: () => (about.can_redo || outbox.entries.length) && decide({ action: "redo" }, "redoing"),
+  lung: () => views.onWindow(...WINDOWS.lung),
+  mediastinal: () => views.onWindow(...WINDOWS.mediastinal),
+  unread: () => leaveFor(async () => nextUnread(await getJson("/api/scans"), name)?.link),
+  retry: () => outbox.send(),
+  point: () => decide({ action: "move", text: byId("path").value }, "the scan's path", () => location.reload()),
+  ...Object.fromEntries(Object.keys(HINTS).map((mode) => [mode, () => setMode(mode)])),
 };
+// A key that is held down, or a double click, must not run through findings that nobody has seen.
+const ONCE = [ACTIONS.accept, ACTIONS.reject, ACTIONS.unread, toggleSignOff];
 const KEYS = {
-  j: ACTIONS.next, k: ACTIONS.previous, a: ACTIONS.accept, r: ACTIONS.reject, u: ACTIONS.undo, n: ACTIONS.add,
-  "]": ACTIONS.grow, "[": ACTIONS.shrink, l: ACTIONS.lung, m: ACTIONS.mediastinal,
-  t: () => decideOnSelected("type", TYPES[(TYPES.indexOf(selectedItem()?.type) + 1) % TYPES.length]),
+  j: ACTIONS.next,
+  k: ACTIONS.previous,
+  a: ACTIONS.accept,
+  r: ACTIONS.reject,
+  u: ACTIONS.undo,
+  y: ACTIONS.redo,
+  n: ACTIONS.add,
+  b: ACTIONS.paint,
+  e: ACTIONS.erase,
+  x: ACTIONS.cut,
+  d: ACTIONS.outline,
+  p: ACTIONS.match,
+  w: ACTIONS.unread,
+  "]": ACTIONS.grow,
+  "[": ACTIONS.shrink,
+  l: ACTIONS.lung,
+  m: ACTIONS.mediastinal,
+  t: cycleType,
+  f: toggleSignOff,
   c: () => byId("comment").focus(),
-  f: () => byId("read").click(),
   o: () => byId("outlines").click(),
   s: () => byId("slab").click(),
-  "+": () => viewer.active.zoomBy(1.25),
-  "-": () => viewer.active.zoomBy(0.8),
-  ArrowUp: () => viewer.active.step(1),
-  ArrowDown: () => viewer.active.step(-1),
-  Escape: () => setAdding(false),
+  "+": () => views.active.zoomBy(ZOOM_STEP),
+  "-": () => views.active.zoomBy(1 / ZOOM_STEP),
+  arrowup: () => views.active.step(1),
+  arrowright: () => views.active.step(1),
+  arrowdown: () => views.active.step(-1),
+  arrowleft: () => views.active.step(-1),
+  escape: () => (byId("question").open ? byId("question").close() : setMode(null)),
 };
+const KEYS_WITH_CONTROL = { z: ACTIONS.undo, y: ACTIONS.redo };
 
-function listen() {
-  for (const [id, action] of Object.entries(ACTIONS)) byId(id).addEventListener("click", action);
-  const onChange = (id, handler) => byId(id).addEventListener("change", (event) => handler(event.target));
-  onChange("type", ({ value }) => decideOnSelected("type", value));
-  onChange("comment", ({ value }) => decideOnSelected("comment", value));
-  onChange("read", ({ checked }) => decide({ action: "fully read", is_read: checked }));
-  onChange("tool", ({ value }) => (viewer.tool = value));
-  onChange("who", ({ value }) => localStorage.setItem("reviewer", value));
-  onChange("outlines", ({ checked }) => ((viewer.showsOutlines = checked), show()));
-  onChange("slab", ({ checked }) => ((viewer.slab = checked ? 10 : 0), viewer.onFocus(current, current.focus)));
-  byId("point").addEventListener("click", () => decide({ action: "move", text: byId("path").value }, () => location.reload()));
-  document.addEventListener("keydown", (event) => {
-    if (event.target.matches("input[type=text], select")) return ["Enter", "Escape"].includes(event.key) && event.target.blur();
-    if (event.ctrlKey || event.metaKey || event.altKey || !KEYS[event.key]) return;
-    event.preventDefault();
-    KEYS[event.key]();
-  });
-  // Another tab may have decided something meanwhile.
-  window.addEventListener("focus", () => {
-    saving = saving.then(() => getJson(scanAddress(name))).then((fresh) => {
-      if (fresh.reference !== about.reference) return location.reload();
-      [about, current.items] = [fresh, unpacked(fresh.items)];
-      show();
-    }, () => {});
-  });
+function onKey(event) {
+  const key = event.key.toLowerCase();
+  if (document.querySelector(":modal")) return;
+  if (event.target.matches("input[type=text], input[type=number]")) return ["enter", "escape"].includes(key) && event.target.blur();
+  // Some keyboards type brackets with AltGr, which counts as Control and Alt together.
+  const hasControl = (event.ctrlKey && !event.altKey) || event.metaKey;
+  let action = hasControl ? KEYS_WITH_CONTROL[key] : KEYS[key];
+  if (action === ACTIONS.undo && hasControl && event.shiftKey) action = ACTIONS.redo;
+  if (!action || (event.altKey && !"[]".includes(key))) return;
+  event.preventDefault();
+  if (event.target.matches("select")) event.target.blur();
+  if (!event.repeat || !ONCE.includes(action)) action();
 }
 
-function addPlanes(study) {
-  const made = [0, 1, 2].map((axis) => new Plane(study, axis, viewer));
-  byId("planes").append(...made.map((plane) => plane.canvas));
-  planes = [...planes, ...made];
+function listen() {
+  const on = (id, kind, handler) => byId(id).addEventListener(kind, handler);
+  for (const [id, action] of Object.entries(ACTIONS)) on(id, "click", (event) => (event.detail < 2 || !ONCE.includes(action)) && action());
+  on("findings", "click", ({ target }) => {
+    const id = target.closest("button")?.dataset.id;
+    if (id) select(about.items.find((item) => item.id === id));
+  });
+  on("worklist", "click", (event) => {
+    event.preventDefault();
+    leaveFor(() => "/");
+  });
+  on("read", "click", (event) => event.detail < 2 && toggleSignOff());
+  on("type", "change", ({ target }) => {
+    target.blur();
+    decideOn(selectedItem(), { action: "type", text: target.value });
+  });
+  on("comment", "input", () => (draft ??= { item: selectedItem(), seen: about.events }));
+  on("comment", "blur", saveDraft);
+  on("dragging", "change", ({ target }) => (views.dragging = target.value));
+  on("size", "input", ({ target }) => target.checkValidity() && (views.brushMm = target.valueAsNumber));
+  on("ball", "change", ({ target }) => (views.isBall = target.checked));
+  on("who", "change", ({ target }) => localStorage.setItem("reviewer", target.value));
+  on("outlines", "change", ({ target }) => {
+    views.showsOutlines = target.checked;
+    views.draw();
+  });
+  on("slab", "change", ({ target }) => {
+    views.slab = target.checked ? SLAB_MM : 0;
+    if (views.slab && DRAWING_TOOLS[views.mode]) setMode(null);
+    views.onFocus(views.current, views.current.focus);
+  });
+  document.addEventListener("keydown", onKey);
+  addEventListener("beforeunload", saveDraft, { capture: true });
+  addEventListener("beforeunload", (event) => byId("refusals").children.length && event.preventDefault());
+}
+
+// What others decide is shown as it happens; but an answer that was asked for before one's own was saved is old.
+function onRefreshed(fresh, askedAt) {
+  byId("offline").hidden = true;
+  if (outbox.entries.length || askedAt < answeredAt) return false;
+  take(fresh);
+  return true;
+}
+
+function onRefreshFailed(error) {
+  Object.assign(byId("offline"), { hidden: false, textContent: `This page may be out of date. ${error.message}` });
 }
 
 async function start() {
-  about = await getJson(scanAddress(name));
+  const address = `${scanAddress(name)}?session=${outbox.session}`;
+  about = await getJson(address);
   document.title = byId("name").textContent = [about.id, about.date].filter(Boolean).join(", ");
   byId("who").value = localStorage.getItem("reviewer") || about.reviewer;
-  const { prior } = about;
-  addPlanes((current = studyOf(about, "current")));
-  viewer.active = planes[0];
+  views = new Views(about, { onPoint, onError, onDrawn: (decision) => decision && decideOn(selectedItem(), decision) });
   listen();
   ACTIONS.lung();
-  const first = current.items.find((item) => item.verdict === "undecided") ?? current.items[0];
-  first ? select(first) : (viewer.onFocus(current, current.focus), show());
-  if (!prior) return;
-  landmarks = prior.landmarks;
-  addPlanes((earlier = { ...studyOf(await getJson(scanAddress(prior.id)), "earlier"), date: prior.date }));
-  byId("planes").className = "paired";
-  viewer.onFocus(current, current.focus);
+  take(about);
+  views.onFocus(views.current, views.current.focus);
+  select(about.items.find((item) => item.verdict === "undecided") ?? about.items[0]);
+  watch(address, REFRESH_MS, onRefreshed, onRefreshFailed);
+  await offerSignOut();
 }
 
 start().catch((error) => tell(error.message, true));
