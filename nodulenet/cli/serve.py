@@ -1,6 +1,5 @@
 """Run a node that takes scans from a PACS, and sends the results back."""
 
-import getpass
 import threading
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -19,6 +18,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--ae-title", metavar="AET", help="default: NODULENET")
     add("--allow", action="append", metavar="AET[@ADDRESS]", help="a caller to let in; needed beyond loopback")
     add("--send-to", action="append", metavar="AET@HOST:PORT", help="or a DICOMweb address; may be repeated")
+    objects = "of seg,sr,pictures,presentation,pdf,rtstruct (default: the first three)"
+    add("--objects", type=lambda text: text.split(","), metavar="LIST", help=f"what is sent, {objects}")
+    add("--priors-from", metavar="AET@HOST:PORT", help="or a DICOMweb address: where to fetch earlier chest CTs")
     add("--settle", type=float, metavar="SECONDS", help="the quiet after which a study is taken up (default: 10)")
     add(
         "--hold-for-review",
@@ -26,9 +28,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=None,
         help="send a result only once it is marked as fully read",
     )
-    add("--keep-days", type=float, metavar="N", help="how long images are kept, also as priors (default: 400)")
+    add("--release-held", action="store_true", help="send what an earlier run has held, read or not")
+    add("--keep-days", type=float, metavar="N", help="how long images are kept (default: 400)")
     add("--guideline", choices=("lung-rads", "fleischner"))
     add("--threshold", type=float, metavar="P", help="the lowest probability to report (default: the model's)")
+    add("--grading-threshold", type=float, metavar="P", help="the lowest probability that is graded (default: 0.2)")
     add("--device", metavar="D", help="auto, cpu, cuda or cuda:N")
     add("--identify", action="store_true", default=None, help="name the patient in the worklist and the pages")
     add("--tls-cert", type=Path, metavar="PEM", help="use TLS on both ports")
@@ -36,24 +40,21 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    check_extra("pynetdicom", "prometheus_client", "highdicom")
+    check_extra("pynetdicom", "prometheus_client", "highdicom", "httpx", "python_multipart")
 
     from nodulenet.service.node import Node
     from nodulenet.service.routes import node_app
     from nodulenet.service.settings import NodeSettings, node_settings
-    from nodulenet.web.desk import Desk
     from nodulenet.web.server import Address, Server, stop_on_signals
 
-    settings = node_settings(
-        args.config, {key: value for key, value in vars(args).items() if key in NodeSettings.model_fields}
-    )
+    given = {key: value for key, value in vars(args).items() if key in NodeSettings.model_fields}
+    settings = node_settings(args.config, given)
     address = Address(settings.host, settings.port, settings.token, settings.tls_cert, settings.tls_key)
     stopping = threading.Event()
     stop_on_signals(stopping)
-    with Node.running(settings, stopping) as node:
-        desk = Desk(settings.output, getpass.getuser(), settings.model, node.on_decision)
-        server = Server(node_app(node, desk), address)
-        node.monitor.log("listening", url=server.url, dicom_port=node.dicom_port, ae_title=settings.ae_title)
+    with Node.running(settings, stopping, args.release_held) as node:
+        assert node.listener is not None
+        server = Server(node_app(node), address)
+        node.monitor.log("listening", url=server.url, dicom_port=node.listener.port, ae_title=settings.ae_title)
         server.run(stopping)
-        desk.close()
     node.monitor.log("stopped")

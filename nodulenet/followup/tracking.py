@@ -144,7 +144,8 @@ def _entries_in(index: int, person: Person, chains: Sequence[Chain]) -> list[Ent
 def _with_tracking_uid(entries: Sequence[Entry], visits: Sequence[Visit]) -> list[Entry]:
     """A nodule keeps the tracking UID of the first scan that reported it."""
     first, visit = next((e.nodule, visit) for e, visit in zip(entries, visits) if e.nodule and e.is_detected)
-    uid = uid_from(visit.findings.source.get("series_uid"), first.id)
+    source = visit.findings.source
+    uid = uid_from(source.get("series_uid") or source.get("reference"), first.id)
     return [replace(entry, nodule=entry.nodule and replace(entry.nodule, tracking_uid=uid)) for entry in entries]
 
 

@@ -15,7 +15,7 @@ from nodulenet.core.output_kinds import CASE_RECORD, RESULT_FILES, file_of
 from nodulenet.reporting.result import MADE_FROM
 from nodulenet.results import legacy
 from nodulenet.results.cache import Cache
-from nodulenet.results.decision_log import DecisionLog, Event, Move, standing
+from nodulenet.results.decision_log import DecisionLog, Event, Move, SignOff, standing
 from nodulenet.results.documents import findings_in, naming_damage
 from nodulenet.results.reading import Reading
 from nodulenet.results.records import CaseRecord, Detection
@@ -109,6 +109,14 @@ class CaseFolder:
     def has_log(self) -> bool:
         """Whether a reader has ever acted on it."""
         return (self.path / DECISIONS).exists()
+
+    def is_being_read(self) -> bool:
+        """Whether decisions stand, and the last word on signing off is not yes."""
+        with suppress(DataError):
+            decisions = standing(self._parsed_log(_bytes_of(self.path / DECISIONS)).events)
+            signs = [event.value for event in decisions if isinstance(event, SignOff)]
+            return bool(decisions) and signs[-1:] != [True]
+        return False
 
     def result_files(self) -> list[str]:
         """The names of the outputs that it has now."""

@@ -4,14 +4,14 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nodulenet import __version__
 from nodulenet.base.errors import DataError
-from nodulenet.base.records import digest_of, digest_of_bytes
+from nodulenet.base.records import digest_of_bytes
 from nodulenet.core.output_kinds import is_result
 from nodulenet.results.case import REVIEWED, CaseFolder, Header
 from nodulenet.results.case_outputs import Derived, derived_file
@@ -61,10 +61,10 @@ class Patient:
         facts = "/".join(f"{entry.case.name}/{entry.digest}" for entry in self.entries)
         return digest_of_bytes(os.fsencode(f"{__version__}/{facts}"))
 
-    def basis_of(self, name: str, dates: Mapping[str, str]) -> str:
-        """A digest of the facts that one case's conclusions rest on: its own, and those of scans up to its date."""
-        earlier = (entry for entry in self.entries if dates.get(entry.case.name, "") <= dates.get(name, ""))
-        return digest_of([(entry.case.name, entry.digest) for entry in earlier])
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of each case's facts."""
+        return {entry.case.name: entry.digest for entry in self.entries}
 
     @property
     def is_fresh(self) -> bool:

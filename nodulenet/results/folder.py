@@ -181,16 +181,19 @@ class ResultsFolder:
             listed = self.listed()
             return Derivation(listed, self._writer.write(listed, with_predictions) if listed else [])
 
+    def files(self, name: str, is_reviewed: bool = False) -> dict[str, Path]:
+        """A case's outputs by name, as they were last derived."""
+        case = CaseFolder(self.root, name)
+        paths = ((case.reviewed if is_reviewed else case.path) / file for file in (*RESULT_FILES, *FOLLOWUP_FILES))
+        return {path.name: path for path in paths if path.is_file() and not path.is_symlink()}
+
     def file(self, name: str, file: str, is_reviewed: bool = False) -> Path:
         """One of a case's outputs, up to date. Raises `LookupError` if there is no such file."""
-        case = self.catalogue.case(name)
-        if file in (*RESULT_FILES, *FOLLOWUP_FILES):
-            derived = self.derive_case(name)
-            outputs = derived.reviewed if is_reviewed else derived.own
-            path = (case.reviewed if is_reviewed else case.path) / file
-            if any(file in output.files for output in outputs.values()) and not path.is_symlink():
-                return path
-        raise LookupError("There is no such file.")
+        self.derive_case(name)
+        files = self.files(name, is_reviewed)
+        if file not in files:
+            raise LookupError("There is no such file.")
+        return files[file]
 
 
 def conclusion_at(folder: Path) -> Conclusion:

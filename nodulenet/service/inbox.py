@@ -6,36 +6,89 @@ import os
 import shutil
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pydicom
 
-from nodulenet.base.errors import DataError, NoduleNetError
+from nodulenet.base.errors import DataError, NoduleNetError, ScanError
 from nodulenet.base.files import replacing, sync_folder
 from nodulenet.io.dicom.files import ignore_dicom_warnings, text_of
+from nodulenet.io.dicom.packing import check_deflated
 from nodulenet.service.monitoring import Monitor
-from nodulenet.service.queue import PROCESSING, WAITING, Queue
+from nodulenet.service.queue import Image, Queue
 from nodulenet.service.settings import NodeSettings
+from nodulenet.service.studies import State, Transfer
 
-_NEEDED_TAGS = ["SpecificCharacterSet", "SOPInstanceUID", "Manufacturer", "Modality", "PatientID", "StudyInstanceUID"]
+_NAME_LETTERS = 20
+_LOCKS = 64
+_ALIKE_IN_A_SERIES = ("PatientID", "Modality", "StudyDate", "SeriesDescription", "Rows")
+_NEEDED = (
+    *("SpecificCharacterSet", "SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID"),
+    *("Manufacturer", "InstanceNumber", *_ALIKE_IN_A_SERIES),
+)
+Header = dict[str, str]
 
 
 class FullError(NoduleNetError):
     """The disk or the queue has no room."""
 
 
-def digest_of(*parts: object) -> str:
+def name_from(*parts: object) -> str:
     """UIDs and names never become paths; this does."""
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:20]
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:_NAME_LETTERS]
+
+
+def study_id(study_uid: str, patient_id: str) -> str:
+    """The name of a study's job and of its result."""
+    return "study-" + name_from(study_uid, patient_id)
 
 
 def images_folder(settings: NodeSettings, study: str) -> Path:
+    """Where a study's files are."""
     return settings.state_folder / "images" / study
 
 
+@dataclass
+class Shipment:
+    """What has come over one connection."""
+
+    sender: str  # It tells apart the studies that have no UID.
+    counts: Counter[str] = field(default_factory=Counter)  # of images, by study
+    study_uids: set[str] = field(default_factory=set)
+    lone: tuple[str, str] | None = None  # the last image's likeness and study, if no image had its study UID before
+
+
+def _header_of(content: bytes) -> Header:
+    ignore_dicom_warnings()
+    try:
+        check_deflated(io.BytesIO(content))
+        dataset = pydicom.dcmread(io.BytesIO(content), stop_before_pixels=True, specific_tags=list(_NEEDED))
+        header = {keyword: text_of(dataset, keyword) for keyword in _NEEDED}
+        header["SOPInstanceUID"] = header["SOPInstanceUID"] or text_of(dataset.file_meta, "MediaStorageSOPInstanceUID")
+    except ScanError:
+        raise
+    except Exception as error:  # pydicom raises whatever the broken bytes lead to.
+        raise DataError("It cannot be parsed.") from error
+    return header
+
+
+def _route_keys(header: Header) -> list[str]:
+    """A series stays together if its patient's id changes, or if its study's UID does; but not if both do."""
+    series = header["SeriesInstanceUID"]
+    in_study = name_from("study", series, header["StudyInstanceUID"])
+    of_patient = name_from("patient", series, header["PatientID"], header["StudyDate"])
+    if not series:
+        return []
+    return [in_study, of_patient] if header["StudyInstanceUID"] else [of_patient]
+
+
 class Inbox:
+    """Safe among threads."""
+
     def __init__(self, settings: NodeSettings, queue: Queue, monitor: Monitor) -> None:
         self.settings = settings
         self.queue = queue
@@ -45,28 +98,31 @@ class Inbox:
         for folder in (self.uploads, images_folder(settings, "")):
             folder.mkdir(parents=True, exist_ok=True)
         # An image must not arrive between a study's leaving the queue and its folder's deletion.
-        self._locks = [threading.Lock() for _ in range(64)]
+        self._locks = [threading.RLock() for _ in range(_LOCKS)]
 
-    def _lock_of(self, study: str) -> threading.Lock:
-        return self._locks[hash(study) % len(self._locks)]
+    def _lock_of(self, study: str) -> threading.RLock:
+        return self._locks[hash(study) % _LOCKS]
 
     def check_room(self, size: int, study: str | None = None) -> None:
         """A study that has begun to arrive may go on, however long the queue is."""
         if shutil.disk_usage(self.uploads).free - size < self.settings.min_free_mb * 1e6:
             raise FullError("The disk is full.")
+        if study and self.queue.study(study):
+            return
         counts = self.queue.counts()
-        if counts.get(WAITING, 0) + counts.get(PROCESSING, 0) >= self.settings.max_queued and not (
-            study and self.queue.study(study)
-        ):
+        if counts.get(State.WAITING, 0) + counts.get(State.PROCESSING, 0) >= self.settings.max_queued:
             raise FullError("The queue is full. Try again later.")
 
     @contextmanager
-    def _adding(self, study: str, name: str, digest: str, settle: float) -> Iterator[Path | None]:
+    def _adding(
+        self, study: str, image: Image, settle: float, transfer: Transfer, keys: Sequence[str] = ()
+    ) -> Iterator[Path | None]:
         """Yields where the file goes, or None if it is there already."""
         folder = images_folder(self.settings, study)
         try:
             with self._lock_of(study):
-                if self.queue.has_image(study, name, digest):
+                known = self.queue.image(study, image.name)
+                if known and known.digest == image.digest:
                     self.queue.postpone(study, settle)
                     yield None
                     return
@@ -74,42 +130,68 @@ class Inbox:
                     folder.mkdir()
                     sync_folder(folder.parent)
                     self.monitor.log("receiving", study)
-                yield folder / name
-                self.queue.add_image(study, name, digest, settle)
+                yield folder / image.name
+                self.queue.add_image(study, image, settle, transfer, keys)
         except (OSError, sqlite3.OperationalError) as error:
             raise FullError(f"It cannot be stored ({getattr(error, 'strerror', None) or error}).") from error
         self.monitor.images.inc()
 
-    def add_instance(self, content: bytes, instance_uid: str, sender: str) -> None:
-        """`sender` tells apart the studies that have no UID."""
-        ignore_dicom_warnings()
-        try:
-            header = pydicom.dcmread(io.BytesIO(content), stop_before_pixels=True, specific_tags=_NEEDED_TAGS)
-            maker, modality, patient, study_uid = (text_of(header, keyword) for keyword in _NEEDED_TAGS[2:])
-        except Exception as error:  # pydicom raises whatever the broken bytes lead to.
-            raise DataError("It cannot be parsed.") from error
-        if maker == "nodulenet":  # Our own result, routed back to us.
-            return
-        study = "study-" + digest_of(study_uid or sender, patient)
-        if modality != "CT" and (known := self.queue.study(study)) and not known["has_images"]:
-            return  # A late report or presentation state must not replace the result of images that are gone.
+    def _study_of(self, header: Header, shipment: Shipment) -> str:
+        """Also where an anonymiser has given every file UIDs of its own."""
+        uid = header["StudyInstanceUID"]
+        own = study_id(uid or shipment.sender, header["PatientID"])
+        likeness = name_from(*(header[keyword] for keyword in _ALIKE_IN_A_SERIES))
+        is_lone = uid not in shipment.study_uids
+        study = next(filter(None, map(self.queue.routed, _route_keys(header))), None)
+        if study is None and is_lone and shipment.lone and shipment.lone[0] == likeness and not self.queue.study(own):
+            study = shipment.lone[1]
+        shipment.study_uids.add(uid)
+        shipment.lone = (likeness, study or own) if is_lone else None
+        return study or own
+
+    def _image_of(self, study: str, header: Header, content: bytes) -> Image:
+        """An image replaces the one of its UID, unless that has another place: then two images share a UID."""
+        place = name_from(header["SeriesInstanceUID"], header["InstanceNumber"])
+        name = name_from(header["SOPInstanceUID"]) + ".dcm"
+        known = self.queue.image(study, name)
+        if known and known.place not in ("", place):
+            name = name_from(header["SOPInstanceUID"], place) + ".dcm"
+        return Image(name, hashlib.sha256(content).hexdigest(), place)
+
+    def add_instance(self, content: bytes, shipment: Shipment) -> Header:
+        """Stores a Part 10 file, and returns some of its header by keyword."""
+        header = _header_of(content)
+        if header["Manufacturer"] == "nodulenet":  # Our own result, routed back to us.
+            return header
+        study = self._study_of(header, shipment)
+        if header["Modality"] not in ("CT", "") and self.queue.study(study):
+            return header  # A late report or presentation state is no reason to search again.
         self.check_room(len(content), study)
-        name = digest_of(text_of(header, "SOPInstanceUID") or instance_uid) + ".dcm"
-        with self._adding(study, name, hashlib.sha256(content).hexdigest(), self.settings.settle) as path:
-            if path:
-                with replacing(path, durable=True) as partial:
-                    partial.write_bytes(content)
+        with self._lock_of(study):
+            image = self._image_of(study, header, content)
+            with self._adding(study, image, self.settings.settle, Transfer.UNFINISHED, _route_keys(header)) as path:
+                if path:
+                    with replacing(path, durable=True) as partial:
+                        partial.write_bytes(content)
+        shipment.counts[study] += 1
+        return header
+
+    def end(self, shipment: Shipment) -> None:
+        """Its sender has said that it is complete. One that is never ended has broken off."""
+        for study, count in shipment.counts.items():
+            self.queue.end_transfer(study, Transfer.ENDED if count > 1 else Transfer.BY_THE_IMAGE, self.settings.settle)
 
     def add_upload(self, file: Path, digest: str, suffix: str) -> str:
         """Takes a whole scan out of `uploads`, and returns its study's id. The same file again is the same study."""
-        study = "upload-" + digest_of(digest, suffix)
-        with self._adding(study, "scan" + suffix, digest, 0) as path:
+        study = "upload-" + name_from(digest, suffix)
+        with self._adding(study, Image("scan" + suffix, digest), 0, Transfer.ENDED) as path:
             if path:
                 os.replace(file, path)
                 sync_folder(path.parent)
         return study
 
     def delete(self, study: str) -> bool:
+        """A study's images. False if work has come up for it."""
         with self._lock_of(study):
             if is_idle := self.queue.forget_images(study):
                 shutil.rmtree(images_folder(self.settings, study), ignore_errors=True)

@@ -7,12 +7,17 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from nodulenet.service import queue
+from nodulenet.service.outbox import Delivered, Outbox
+from nodulenet.service.queue import Queue
+from nodulenet.service.studies import State
 
 
 class Monitor:
-    def __init__(self, studies: queue.Queue) -> None:
-        self._queue = studies
+    """Safe among threads."""
+
+    def __init__(self, queue: Queue, outbox: Outbox) -> None:
+        self._queue = queue
+        self._outbox = outbox
         self._registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "nodulenet", "registry": self._registry}
         self.images = Counter("images_received", "Images that were stored", **own)
@@ -38,10 +43,11 @@ class Monitor:
             self._steps.labels("not logged").inc()
 
     def metrics(self) -> bytes:
+        """In Prometheus's text format."""
         counts = self._queue.counts()
-        undelivered = [row["state"] for row in self._queue.deliveries()]
-        for state in (queue.WAITING, queue.PROCESSING, queue.HELD, queue.DONE, queue.SKIPPED, queue.FAILED):
+        undelivered = [delivery.state for delivery in self._outbox.undelivered()]
+        for state in State:
             self._studies.labels(state).set(counts.get(state, 0))
-        for state in (queue.PENDING, queue.REFUSED):
+        for state in (Delivered.PENDING, Delivered.REFUSED):
             self._deliveries.labels(state).set(undelivered.count(state))
         return generate_latest(self._registry)

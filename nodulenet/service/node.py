@@ -4,65 +4,94 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from pathlib import PurePosixPath
 
-from nodulenet.base.errors import NoduleNetError
+from nodulenet.base.errors import DataError
 from nodulenet.base.files import locked
-from nodulenet.review.decisions import Review, read_events
+from nodulenet.results.reading import Progress
+from nodulenet.service.database import Database
 from nodulenet.service.inbox import Inbox
 from nodulenet.service.listener import Listener
 from nodulenet.service.monitoring import Monitor
-from nodulenet.service.queue import FAILED, HELD, SENT, Queue, Verdict
-from nodulenet.service.sending import send, without_password
+from nodulenet.service.outbox import Delivered, Outbox
+from nodulenet.service.peers import PeerError, shown, without_password
+from nodulenet.service.priors import fetch_priors
+from nodulenet.service.queue import DAY_SECONDS, Queue
+from nodulenet.service.sending import peer_at, send
 from nodulenet.service.settings import NodeSettings
+from nodulenet.service.studies import State, Study, Verdict
+from nodulenet.service.upgrade import adopt_old_studies
+from nodulenet.service.watching import Watcher
 from nodulenet.service.worker import Worker, WorkerError
+from nodulenet.web.desk import Desk
 
 _MOST_STARTS = 20  # for a study that seems to take the whole node down with it
 _IDLE_SECONDS = 0.1
 _CHORE_SECONDS = 1.0
+_AFTER_FAULT_SECONDS = 5
+_STOP_SECONDS = 3
+_PRIORS_AGAIN_SECONDS = 300
+_HELD_ADVICE = "They stay held until each is signed off. To send them unread, start once with --release-held."
 
 
 class Node:
-    def __init__(self, settings: NodeSettings, stopping: threading.Event) -> None:
+    """Each step returns whether it found work. `running` repeats them."""
+
+    def __init__(self, settings: NodeSettings, stopping: threading.Event, releases_held: bool = False) -> None:
         self.settings = settings
         self.stopping = stopping
-        self.queue = Queue(settings.state_folder / "queue.sqlite")
-        self.monitor = Monitor(self.queue)
+        self._database = Database(settings.state_folder / "queue.sqlite")
+        self.queue = Queue(self._database, asks_for_priors=settings.priors_from is not None)
+        self.outbox = Outbox(self._database)
+        self.monitor = Monitor(self.queue, self.outbox)
         self.inbox = Inbox(settings, self.queue, self.monitor)
-        self.worker = Worker(settings, self.queue, stopping)
+        self.worker = Worker(settings, stopping)
+        adopt_old_studies(self._database, settings)
+        self.desk = Desk(settings.output, model=settings.model)
+        self.watcher = Watcher(self.desk.results, self.queue, settings.settle)
         self.destinations = {without_password(destination): destination for destination in settings.send_to}
-        self.queue.redirect(list(self.destinations))
-        self.dicom_port = 0
+        self.outbox.redirect(list(self.destinations))
+        self.queue.release_taken()
+        self.queue.resume(settings.settle)
+        if releases_held:
+            self.queue.release_held()
+        elif not settings.hold_for_review and (held := self.queue.counts().get(State.HELD)):
+            self.monitor.log("still held", count=held, advice=_HELD_ADVICE)
+        self.listener: Listener | None = None
         self._threads: list[threading.Thread] = []
 
     @classmethod
     @contextmanager
-    def running(cls, settings: NodeSettings, stopping: threading.Event) -> Iterator["Node"]:
+    def running(
+        cls, settings: NodeSettings, stopping: threading.Event, releases_held: bool = False
+    ) -> Iterator["Node"]:
         """Inside, it takes scans."""
         with locked(settings.state_folder), ExitStack() as undo:
-            node = cls(settings, stopping)
-            undo.callback(node._stop)
+            node = cls(settings, stopping, releases_held)
+            undo.callback(node.stop)
             node.worker.start()
-            listener = Listener(settings, node.inbox)
-            undo.callback(listener.stop)
-            node.dicom_port = listener.port
-            node._repeat(node._process_one, _IDLE_SECONDS)
-            node._repeat(node._do_chores, _CHORE_SECONDS)
+            node.listener = Listener(settings, node.inbox)
+            undo.callback(node.listener.stop)
+            node.queue.resume(settings.settle)  # Only now can a sender go on.
+            node._repeat(node.process_one, _IDLE_SECONDS)
+            node._repeat(node.do_chores, _CHORE_SECONDS)
+            if settings.priors_from:
+                node._repeat(node.fetch_priors, _IDLE_SECONDS)
             for destination in node.destinations:  # One that is down holds up no other.
-                node._repeat(partial(node._deliver_one, destination), _IDLE_SECONDS)
+                node._repeat(partial(node.deliver_one, destination), _IDLE_SECONDS)
             yield node
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
+        """What is cut short is taken up again at the next start."""
         self.stopping.set()
         for thread in self._threads:
-            thread.join(3)  # What is cut short is taken up again at the next start.
+            thread.join(_STOP_SECONDS)
         self.worker.stop()
+        self.desk.close()
 
     def _repeat(self, step: Callable[[], bool], pause: float) -> None:
-        """`step` returns whether it found work."""
-
         def loop() -> None:
             while not self.stopping.is_set():
                 try:
@@ -70,79 +99,114 @@ class Node:
                         self.stopping.wait(pause)
                 except Exception as error:  # Such as a full disk: the node goes on once that has passed.
                     self.monitor.log("fault", error=type(error).__name__)
-                    self.stopping.wait(5)
+                    self.stopping.wait(_AFTER_FAULT_SECONDS)
 
         self._threads.append(threading.Thread(target=loop, daemon=True))
         self._threads[-1].start()
 
-    def _verdict_on(self, study: dict[str, Any]) -> Verdict:
-        if study["tries"] < self.settings.max_tries and study["starts"] < _MOST_STARTS:
+    def _verdict_on(self, study: Study) -> Verdict:
+        if study.tries < self.settings.max_tries and study.starts < _MOST_STARTS:
             return self.worker.run(study)
-        failure = f"It was given up after {max(study['tries'], study['starts'])} tries. {study['message']}".strip()
+        failure = f"It was given up after {max(study.tries, study.starts)} tries. {study.message}".strip()
         try:
             return self.worker.run(study, failure)
         except WorkerError:
             if self.stopping.is_set():
                 raise
-            return Verdict(FAILED, failure)
+            return Verdict(State.FAILED, failure)
 
-    def _process_one(self) -> bool:
+    def process_one(self) -> bool:
+        """Takes up the next study that has settled."""
         self.queue.release_taken()
         if not self.worker.is_alive:
             self.worker.start()
+        self.queue.note_settled()
         study = self.queue.take()
         if study is None:
             return False
-        self.monitor.log("processing", study["id"], attempt=study["tries"] + 1)
+        self.monitor.log("processing", study.id, attempt=study.tries + 1)
         started = time.monotonic()
         try:
             verdict = self._verdict_on(study)
         except WorkerError as error:
-            self.queue.put_back(study, str(error), counts=not self.stopping.is_set(), pause=study["tries"])
-            self.monitor.log("interrupted", study["id"], reason="stopping" if self.stopping.is_set() else str(error))
+            self.queue.put_back(study, str(error), counts=not self.stopping.is_set(), pause=study.tries)
+            self.monitor.log("interrupted", study.id, reason="stopping" if self.stopping.is_set() else str(error))
+            return True
+        if verdict.state == State.WAITING:
+            pause = study.arrived + self.settings.broken_transfer_seconds - time.time()
+            self.queue.put_back(study, verdict.message, counts=False, pause=pause)
+            self.monitor.log("incomplete", study.id)
             return True
         is_current = self.queue.finish(study, verdict, list(self.destinations))
-        if is_current and not study["patient"]:  # A PACS often sends the priors after the study that they are for.
-            for later in self.queue.later_studies(verdict.patient, verdict.date):
-                self.queue.reopen(later["id"], self.settings.settle)
         seconds = round(time.monotonic() - started, 2)
         self.monitor.seconds.observe(seconds)
         # A failure's message may quote the scan, so it is in the worklist and not in the log.
-        reason = {} if verdict.state == FAILED else {"message": verdict.message}
-        self.monitor.log(verdict.state if is_current else "overtaken", study["id"], seconds=seconds, **reason)
+        reason = {} if verdict.state == State.FAILED else {"message": verdict.message}
+        self.monitor.log(verdict.state if is_current else "overtaken", study.id, seconds=seconds, **reason)
+        self._remove_old_revisions(study.id)
+        self.watcher.look_again(study.id)
+        self.desk.derive_soon(_CHORE_SECONDS)
         return True
 
-    def _deliver_one(self, destination: str) -> bool:
-        deliveries = self.queue.due_deliveries(destination)
-        if not deliveries:
-            return False
-        files = [self.settings.state_folder / delivery["file"] for delivery in deliveries]
-        for index, (state, reason) in enumerate(send(files, self.destinations[destination], self.settings)):
-            self.queue.record_delivery(deliveries[index], state, reason)
-            self.monitor.log(
-                state, deliveries[0]["study"], object=files[index].stem, destination=destination, reason=reason
-            )
-        return True
-
-    def _review_progress(self, study: str) -> str:
-        try:
-            folder = self.settings.output / study
-            return Review.load(folder).progress if read_events(folder) else "not begun"
-        except NoduleNetError:
-            return "begun"
-
-    def on_decision(self, id: str) -> None:
-        """A correction to a result that was held and has gone out must follow it."""
+    def _remove_old_revisions(self, id: str) -> None:
         study = self.queue.study(id)
-        if self.settings.hold_for_review and study and study["state"] != HELD:
-            self.queue.reopen(id, self.settings.settle)
+        revisions = filter(None, [study.current, study.offered]) if study else ()
+        kept = {PurePosixPath(file).parent.name for revision in revisions for file in revision.files}
+        for folder in (self.settings.state_folder / "outbox" / id).glob("*"):
+            if folder.name not in kept:
+                shutil.rmtree(folder, ignore_errors=True)
 
-    def _do_chores(self) -> bool:
-        for study in self.queue.studies(HELD):
-            if not self.settings.hold_for_review or self._review_progress(study["id"]) == "fully read":
-                self.queue.retry(study["id"])
-        for id in self.queue.expired(self.settings.keep_days * 86400):
-            is_deleted = self._review_progress(id) != "begun" and self.inbox.delete(id)
-            if is_deleted and all(delivery["state"] == SENT for delivery in self.queue.deliveries(id)):
+    def deliver_one(self, destination: str) -> bool:
+        """Sends what one study owes a destination, for as long as that is true."""
+        deliveries = self.outbox.due(destination)
+        study = self.queue.study(deliveries[0].study) if deliveries else None
+        if study is None or not study.current or deliveries[0].file not in study.current.files:
+            return False
+        if not self.watcher.holds(study):
+            return True
+        files = [self.settings.state_folder / delivery.file for delivery in deliveries]
+        receipts = send(
+            files,
+            self.destinations[destination],
+            self.settings,
+            may_send=lambda: self.watcher.holds(study) and self.outbox.offer(study),
+        )
+        for (state, reason), delivery, file in zip(receipts, deliveries, files):
+            self.outbox.record(delivery, state, reason)
+            self.monitor.log(state, study.id, object=file.stem, destination=shown(destination), reason=reason)
+        return True
+
+    def fetch_priors(self) -> bool:
+        """Those of one study. If the archive does not answer, the study goes ahead, and it is asked again for a day."""
+        study = self.queue.wanting_priors()
+        if study is None or self.settings.priors_from is None:
+            return False
+        again_at = time.time() + _PRIORS_AGAIN_SECONDS if time.time() < study.arrived + DAY_SECONDS else None
+        try:
+            count = fetch_priors(study.id, peer_at(self.settings.priors_from, self.settings), self.inbox)
+            self.monitor.log("priors fetched", study.id, count=count)
+            again_at = None
+        except PeerError as error:
+            self.monitor.log("priors not fetched", study.id, reason=str(error))
+        finally:
+            self.queue.note_priors(study.id, again_at)
+        return True
+
+    def _is_ready_to_expire(self, id: str) -> bool:
+        """Keeps what a later comparison needs of a study. The images of one that is being read stay."""
+        with suppress(LookupError, DataError):
+            conclusion = self.desk.results.conclusion(id)
+            if conclusion.readable.progress == Progress.BEGUN:
+                return False
+            self.desk.results.derive_case(id)
+            self.desk.results.workshop.sketch(conclusion.facts)
+        return True
+
+    def do_chores(self) -> bool:
+        """Takes up again what the facts have overtaken, and deletes old images."""
+        self.watcher.look()
+        for id in self.queue.expired(self.settings.keep_days * DAY_SECONDS):
+            is_deleted = self._is_ready_to_expire(id) and self.inbox.delete(id)
+            if is_deleted and all(delivery.state == Delivered.SENT for delivery in self.outbox.of_study(id)):
                 shutil.rmtree(self.settings.state_folder / "outbox" / id, ignore_errors=True)
         return False

@@ -1,184 +1,231 @@
-"""What the worker does with one study: from its images to the objects that go back."""
+"""What the worker does with one study: from its images to facts, and from all facts to the objects that go back."""
 
-import os
-import shutil
-from collections.abc import Callable
+import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
 
-from nodulenet.base.errors import NoduleNetError, ScanError, quoted
-from nodulenet.base.files import replacing
+from nodulenet.base.errors import DataError, NoduleNetError, ScanError
 from nodulenet.core.findings import Findings
-from nodulenet.core.output_kinds import FOLLOWUP_FILES, KINDS
+from nodulenet.core.output_kinds import DEFAULT_OUTPUTS
 from nodulenet.core.scan import Scan
 from nodulenet.inference.detector import Detector
 from nodulenet.io.cases import Case, find_cases
 from nodulenet.io.dicom.files import DicomFile, read_headers
 from nodulenet.io.dicom.series import is_ct_slice
 from nodulenet.jobs.job import Job, Options
-from nodulenet.jobs.patients import PatientJobs
+from nodulenet.jobs.naming import input_of
 from nodulenet.pipeline.region import NARROWEST_CHEST_MM
-from nodulenet.reporting.captures import captures_of
-from nodulenet.reporting.cohort import FAILED as FAILED_JOB
-from nodulenet.reporting.dicom_failure import failure_objects
-from nodulenet.reporting.dicom_objects import DicomObjects
-from nodulenet.reporting.followup_files import Pictured, write_followups
-from nodulenet.review.decisions import Review
-from nodulenet.service.inbox import digest_of, images_folder
-from nodulenet.service.queue import DONE, FAILED, HELD, SKIPPED, Verdict
+from nodulenet.reporting.dicom.failure import failure_content, failure_objects
+from nodulenet.reporting.dicom.series import DicomResult, Predecessor, digest_of_findings
+from nodulenet.results.adding import join_patient
+from nodulenet.results.conclusions import Conclusion
+from nodulenet.results.folder import ResultsFolder
+from nodulenet.results.records import NO_GUIDELINE
+from nodulenet.service.inbox import images_folder, name_from
+from nodulenet.service.revisions import Objects, objects_of, revision_for
+from nodulenet.service.series_rules import chosen_by
 from nodulenet.service.settings import NodeSettings
+from nodulenet.service.studies import State, Study, Transfer, Verdict
 
-_MOST_PRIORS = 2
 _CELL_MM = 4.0
 _AERATED_HU = -400
 _LEAST_LUNG_MM3 = 10e3
-_REPLACES = "This result replaces an earlier one for this study."
-EarlierStudies = Callable[[str, str], list[dict[str, Any]]]
+_BROKEN_OFF = "Its transfer broke off, and part of the scan seems to be missing."
+_FEWER_SLICES = "Part of it came again after its images were deleted. The result from the whole scan stands."
+_IMAGES_GONE = "Its result has changed, and cannot be sent: the images are deleted. Send the study again."
 
 
-@dataclass(frozen=True)
-class Task:
-    study: str
-    content: str  # of what was last given out for it
-    failure: str = ""  # If set, the study is not tried again, and only this is reported.
+class _NothingToSearch(ScanError):
+    """A study that is no chest CT. That is no failure."""
+
+
+def _patient_of(scan: Scan) -> str:
+    """Ids alone are reused, between hospitals and by mistake."""
+    keywords = ("PatientID", "IssuerOfPatientID", "PatientBirthDate")
+    return name_from(*map(scan.dicom.text, keywords)) if scan.dicom and scan.dicom.text("PatientID") else ""
+
+
+def _lacks_lungs(scan: Scan, findings: Findings) -> bool:
+    """As a head or a pelvis does. A crop is too narrow to tell, and is searched."""
+    axial = scan.axial()
+    if findings.anatomy is None or (axial.grid.spacing * axial.grid.shape)[1:].min() < NARROWEST_CHEST_MM:
+        return False
+    cells = np.argwhere(findings.anatomy.lung_cells(_CELL_MM))
+    voxels = np.minimum((cells + 0.5) * _CELL_MM / axial.grid.spacing, np.subtract(axial.grid.shape, 1))
+    aerated = np.count_nonzero(axial.hu[tuple(voxels.astype(int).T)] < _AERATED_HU)
+    return bool(aerated * _CELL_MM**3 < _LEAST_LUNG_MM3)
+
+
+def _has_whole_lungs(scan: Scan, findings: Findings) -> bool:
+    """Both end within the scan, and no slice is missing between."""
+    if findings.anatomy is None or (scan.dicom and scan.dicom.resampled):
+        return False
+    return bool(findings.anatomy.is_lung.any() and not findings.anatomy.is_lung[[0, -1]].any())
+
+
+def _one_case(cases: list[Case]) -> Case:
+    """Where some series came again under a corrected patient id, those count."""
+    series = [{file.text("SeriesInstanceUID") for file in case.headers} for case in cases]
+    is_one_study = len({case.study for case in cases}) == 1
+    if len(cases) == 1 or (is_one_study and all(series) and len(set().union(*series)) == sum(map(len, series))):
+        return max(cases, key=lambda case: max((path.stat().st_mtime_ns for path in case.files()), default=0))
+    return replace(cases[0], problem=f"it holds {len(cases)} scans, and a job is one. Send each on its own.")
 
 
 class StudyRun:
-    def __init__(self, task: Task, settings: NodeSettings, detector: Detector, earlier_studies: EarlierStudies) -> None:
-        self.task = task
+    """One taking up of one study."""
+
+    def __init__(self, study: Study, settings: NodeSettings, detector: Detector, results: ResultsFolder) -> None:
+        self.study = study
         self.settings = settings
         self.detector = detector
-        self.earlier_studies = earlier_studies
-        options = Options(settings.threshold, identify=settings.identify, guideline=settings.guideline)
-        self.options = options.checked(detector)
-        self._replacing = [_REPLACES] if task.content else []
-
-    def _case(self, study: str) -> Case:
-        cases = find_cases(images_folder(self.settings, study))
-        problem = f"it holds {len(cases)} scans, and a job is one. Send each on its own." if len(cases) > 1 else None
-        return replace(cases[0], id=study, problem=problem or cases[0].problem)
+        self.results = results
 
     @cached_property
-    def case(self) -> Case:
-        return self._case(self.task.study)
+    def _case(self) -> Case:
+        return replace(_one_case(find_cases(images_folder(self.settings, self.study.id))), id=self.study.id)
 
     @cached_property
-    def files(self) -> list[DicomFile]:
-        return list(self.case.headers) or read_headers(list(self.case.locations))[0]
+    def _files(self) -> list[DicomFile]:
+        return list(self._case.headers) or read_headers(list(self._case.locations)).files
 
-    def verdict(self) -> Verdict:
-        if self.task.failure:
-            return self._failed(self.task.failure)
-        if self.files and not self.case.damaged and not any(map(is_ct_slice, self.files)):
-            return Verdict(SKIPPED, "It holds no CT slices.")
-        if sum(file.frame_count for file in self.files) == 1:
-            return Verdict(SKIPPED, "It holds a single slice.")
+    @cached_property
+    def _job(self) -> Job:
+        case = self._case
+        if chosen := chosen_by(self.settings.series, self._files):
+            case = replace(case, locations=tuple(file.location for file in chosen), headers=tuple(chosen))
+        options = Options(
+            threshold=self.settings.threshold,
+            write=(*DEFAULT_OUTPUTS, "text", "dicom") if self._files else (*DEFAULT_OUTPUTS, "text"),
+            identify=self.settings.identify,
+            guideline=self.settings.guideline or NO_GUIDELINE,
+            grading_threshold=self.settings.grading_threshold,
+        )
+        job = Job(case, input_of(case, self.results.root), self.results, self.detector, options.checked(self.detector))
+        job.wishes = job.wishes.but(has_own_followup=True)
+        return job
+
+    def verdict(self, failure: str = "") -> Verdict:
+        """With a `failure`, the study is not tried again, and only that is reported."""
+        if failure:
+            return self._failed(NoduleNetError(failure))
         try:
-            return self._processed()
+            return self._searched() if self.study.has_new_images else self._concluded()
         except NoduleNetError as error:
-            return self._failed(str(error).removeprefix(f"{self.case.path}: "))
+            return self._failed(error)
 
-    def _patient(self, scan: Scan) -> str:
-        """Ids alone are reused, between hospitals and by mistake."""
-        keywords = ("PatientID", "IssuerOfPatientID", "PatientBirthDate")
-        return digest_of(*map(scan.dicom.text, keywords)) if scan.dicom and scan.dicom.text("PatientID") else ""
+    def _slices_of_lost_result(self) -> int:
+        """Of a result whose own images are deleted; or 0."""
+        with suppress(DataError):
+            folder = self._job.folder
+            return folder.facts(folder.header()).findings.grid.shape[0] if self.study.has_lost_images else 0
+        return 0
 
-    def _lacks_lungs(self, scan: Scan) -> bool:
-        """As a head or a pelvis does. A crop is too narrow to tell, and is searched."""
-        axial = scan.axial()
-        if (axial.grid.spacing * axial.grid.shape)[1:].min() < NARROWEST_CHEST_MM:
-            return False
-        cells = np.argwhere(self.detector.lung_cells(scan, _CELL_MM))
-        voxels = np.minimum((cells + 0.5) * _CELL_MM / axial.grid.spacing, np.subtract(axial.grid.shape, 1))
-        aerated = np.count_nonzero(axial.hu[tuple(voxels.astype(int).T)] < _AERATED_HU)
-        return bool(aerated * _CELL_MM**3 < _LEAST_LUNG_MM3)
+    def _search(self) -> tuple[Scan, Findings]:
+        files = self._files
+        if files and not self._case.damaged and not any(map(is_ct_slice, files)):
+            raise _NothingToSearch("It holds no CT slices.")
+        if sum(file.frame_count for file in files) == 1:
+            raise _NothingToSearch("It holds a single slice.")
+        if files and not chosen_by(self.settings.series, files):
+            raise _NothingToSearch("None of its series fits the rules.")
+        scan, findings = self._job.search()
+        if _lacks_lungs(scan, findings):
+            raise _NothingToSearch("Its CT shows no lungs.")
+        return scan, findings
 
-    def _processed(self) -> Verdict:
-        job = Job(self.case, self.settings.output, self.detector, self.options)
-        scan = job.read()
-        if self._lacks_lungs(scan):
-            return Verdict(SKIPPED, "Its CT shows no lungs.")
-        patient = self._patient(scan)
-        date = scan.describe()["study_date"] or ""
-        findings = self._compared(job, scan, self.earlier_studies(patient, date))
-        about = Verdict(DONE, f"Nodules: {len(findings)}.", patient, date)
-        if self.settings.hold_for_review:
-            review = Review.load(job.folder)
-            if review.progress != "fully read":
-                return replace(about, state=HELD)
-            findings = review.reviewed()
-        if scan.dicom is None:
-            return about
-        content = DicomObjects(scan, findings).content
-        files = () if content == self.task.content else self._saved(content, self._objects(scan, findings))
-        self._copy_sent(content, job.folder)
-        return replace(about, content=content, files=files)
+    def _searched(self) -> Verdict:
+        """Part of a scan is never a result."""
+        may_go_on = self.study.transfer == Transfer.UNFINISHED and any(map(is_ct_slice, self._files))
+        least_slices = self._slices_of_lost_result()
+        try:
+            scan, findings = self._search()
+        except ScanError as error:
+            if least_slices:
+                return self._concluded(_FEWER_SLICES)
+            if may_go_on:
+                return self._broken_off()
+            if isinstance(error, _NothingToSearch):
+                return Verdict(State.SKIPPED, str(error))
+            raise
+        if scan.grid.shape[0] < least_slices:
+            return self._concluded(_FEWER_SLICES)
+        if may_go_on and not _has_whole_lungs(scan, findings):
+            return self._broken_off()
+        self._job.store(scan, findings)
+        self.results.workshop.keep(scan, findings)
+        patient = _patient_of(scan)
+        join_patient(self._job.folder, [patient] if patient else [], leaves_others=True)
+        return replace(self._concluded(), patient=patient, is_searched=True)
 
-    def _objects(self, scan: Scan, findings: Findings) -> dict[str, Any]:
-        objects = DicomObjects(scan, replace(findings, warnings=(*self._replacing, *findings.warnings)))
-        segmentation = objects.segmentation() if len(findings) else None
-        captures = {f"capture-{number}": capture for number, capture in enumerate(captures_of(objects), 1)}
-        return {"seg": segmentation, "sr": objects.report(segmentation), **captures}
+    def _broken_off(self) -> Verdict:
+        if time.time() < self.study.arrived + self.settings.broken_transfer_seconds:
+            return Verdict(State.WAITING, f"{_BROKEN_OFF} Waiting for the rest.")
+        raise ScanError(f"{_BROKEN_OFF} Send it again; or retry, to search what is there.")
 
-    def _copy_sent(self, content: str, folder: Path) -> None:
-        """The result folder has the SEG and the SR just as the PACS has them."""
-        revisions = (self.settings.state_folder / "outbox" / self.task.study).glob(f"{digest_of(content)}-*")
-        newest = max(revisions, key=os.path.getmtime, default=None)
-        for name in KINDS["dicom"].files:
-            (folder / name).unlink(missing_ok=True)
-            if newest and (newest / name).exists():
-                with replacing(folder / name) as partial:
-                    shutil.copyfile(newest / name, partial)
+    def _is_held(self, conclusion: Conclusion) -> bool:
+        """Nothing goes out under a reader's name that the reader has not seen."""
+        needs_review = self.settings.hold_for_review or self.study.needs_review
+        return conclusion.is_outdated or (needs_review and conclusion.readable.sign_off is None)
 
-    def _finished(self, job: Job, scan: Scan, findings: Findings) -> Findings:
-        outcome = job.finish(scan, findings)
-        if outcome.status == FAILED_JOB or outcome.is_incomplete:
+    def _concluded(self, remark: str = "") -> Verdict:
+        name = self.study.id
+        try:
+            # Taken before the conclusion, so that a fact that comes in between leads to another look.
+            facts = self.results.catalogue.patient_of(name).digests
+        except LookupError as error:
+            raise DataError("Its result is no longer in the results folder. Retry, to search it again.") from error
+        if self.results.derive_case(name, tries_again=True).found.outcome.is_incomplete:
             raise OSError("its result cannot be written")  # which is tried again
-        return findings
+        conclusion = self.results.conclusion(name)
+        findings = conclusion.read
+        message = f"Nodules: {len(findings)}. {remark}".strip()
+        done = Verdict(State.DONE, message, date=findings.source.get("study_date") or "", facts=facts)
+        if isinstance(conclusion.reading, DataError):
+            return replace(done, state=State.HELD, message=str(conclusion.reading))
+        if self.study.is_prior:
+            return replace(done, message=f"{message} It was fetched as a prior, so nothing is sent.")
+        if self._is_held(conclusion):
+            stale = "A destination holds an earlier result." if self.study.offered else ""
+            return replace(done, state=State.HELD, message=" ".join([message, *findings.since_review, stale]).strip())
+        if findings.source.get("series_uid") is None:
+            return done
+        return self._with_revision(done, conclusion)
 
-    def _compared(self, job: Job, scan: Scan, priors: list[dict[str, Any]]) -> Findings:
-        """With the patient's earlier studies, if there are any. A comparison that fails leaves the plain result."""
-        findings = job.stored_or_detected(scan)
-        kept = [prior for prior in priors if prior["has_images"]][:_MOST_PRIORS]
-        for name in FOLLOWUP_FILES:
-            (job.folder / name).unlink(missing_ok=True)
-        if not priors:
-            return self._finished(job, scan, job.graded(findings))
-        try:
-            if not kept:
-                raise ScanError("its images are no longer kept")
-            jobs = PatientJobs(
-                [Job(self._case(prior["id"]), self.settings.output, self.detector, self.options) for prior in kept]
-            )
-            followup = jobs.compared_with(job, scan, findings)
-        except NoduleNetError as error:
-            remark = f"There is an earlier study, of {priors[0]['date']}, and it was not compared: {quoted(error)}"
-            return self._finished(job, scan, job.graded(replace(findings, comparison=(remark,))))
-        findings = self._finished(job, scan, followup.findings[-1])
-        pictured = Pictured.of(followup, lambda name: scan if name == scan.id else jobs.read(name))
-        write_followups(job.folder, [pictured], identify=self.settings.identify)
-        return findings
+    def _with_revision(self, done: Verdict, conclusion: Conclusion) -> Verdict:
+        study = self.study
+        findings = conclusion.read
+        said = digest_of_findings(findings)
+        scan = self.results.workshop.scan_if_there(conclusion.facts)
+        if scan is None:
+            # One of an earlier release does not say what it said, and counts as true until a fact changes.
+            is_unchanged = study.has_new_images and study.current and not study.current.said
+            known = (study.current, study.offered)
+            same = next((each for each in known if each and (each.said == said or is_unchanged)), None)
+            return replace(done, revision=same) if same else replace(done, state=State.FAILED, message=_IMAGES_GONE)
 
-    def _failed(self, reason: str) -> Verdict:
+        def make(predecessor: Predecessor | None) -> Objects:
+            return objects_of(DicomResult(scan, findings, predecessor), self.settings.objects)
+
+        content = DicomResult(scan, findings).content
+        return replace(done, revision=revision_for(study, content, said, make, self.settings.state_folder))
+
+    def _failed(self, error: NoduleNetError) -> Verdict:
         """The PACS is told, so that silence is never taken for "no nodule"."""
-        content = digest_of(FAILED, reason)
-        if self.files and content != self.task.content:
+        reason = str(error).removeprefix(f"{self._case.path}: ")
+        failed = Verdict(State.FAILED, reason)
+        self._job.fail(error)
+        # A result that stands must not be replaced for a fault of the node's own.
+        is_still_true = self.study.offered and (not self.study.has_new_images or self._slices_of_lost_result())
+        if self._files and not self.study.is_prior and not is_still_true:
             with suppress(Exception):  # Its headers may be just what is wrong with it.
-                remarks = [reason, *self._replacing]
-                files = self._saved(content, failure_objects(self.files[0].header, remarks))
-                return Verdict(FAILED, reason, content=content, files=files)
-        return Verdict(FAILED, reason)
-
-    def _saved(self, content: str, objects: dict[str, Any]) -> tuple[str, ...]:
-        """Each revision has a folder of its own, so none changes while it is being sent."""
-        folder = f"outbox/{self.task.study}/{digest_of(content)}-{digest_of(self.task.content)}"
-        saved = {f"{folder}/{name}.dcm": dataset for name, dataset in objects.items() if dataset}
-        for file, dataset in saved.items():
-            with replacing(self.settings.state_folder / file, durable=True) as partial:
-                dataset.save_as(partial)
-        return tuple(saved)
+                header = self._files[0].header
+                make = partial(failure_objects, header, reason)
+                revision = revision_for(
+                    self.study, failure_content(header, reason), "", make, self.settings.state_folder
+                )
+                return replace(failed, revision=revision)
+        return failed

@@ -4,6 +4,8 @@ import hashlib
 import os
 import tempfile
 from collections import defaultdict
+from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,14 +16,19 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, Field
 
 from nodulenet.base.errors import UsageError
-from nodulenet.core.output_kinds import FOLLOWUP_FILES, RESULT_FILES
+from nodulenet.core.output_kinds import KINDS
 from nodulenet.io.volumes import volume_suffix
-from nodulenet.service import queue
+from nodulenet.results.reading import Progress
 from nodulenet.service.inbox import FullError
 from nodulenet.service.node import Node
+from nodulenet.service.outbox import Delivered, Delivery
+from nodulenet.service.peers import shown
+from nodulenet.service.stow import blocks_of, store_instances
+from nodulenet.service.studies import State, Study, Transfer
 from nodulenet.web.app import Rows, result_file, review_app
-from nodulenet.web.desk import Desk
 
+_MOST_JOBS_LISTED = 1000
+_PRIORS_MISSING = "The archive has not answered, so earlier studies may be missing from the comparison."
 _ONE_FILE_FORMATS = (".nii.gz", ".nii", ".mha", ".nrrd")
 _UPLOAD_BODY = {
     "requestBody": {
@@ -32,42 +39,68 @@ _UPLOAD_BODY = {
 
 
 class JobState(BaseModel):
+    """How far a study has come."""
+
     id: str
-    state: str = Field(description="waiting, processing, held, sending, done, skipped or failed")
+    state: str = Field(description="waiting, processing, held, sending, done, refused, skipped or failed")
     message: str
     files: list[str] = Field(description="What `/api/jobs/{id}/files/{file}` gives.")
     undelivered: list[str] = Field(description="What a destination has not taken, and why.")
 
 
-def _state(study: dict[str, Any], undelivered: list[dict[str, Any]]) -> str:
-    is_sending = study["state"] == queue.DONE and any(row["state"] == queue.PENDING for row in undelivered)
-    return "sending" if is_sending else study["state"]
+def _state(study: Study, undelivered: Sequence[Delivery]) -> str:
+    """A study is done only once every destination has all of it."""
+    if study.state != State.DONE or not undelivered:
+        return study.state
+    return "sending" if any(each.state == Delivered.PENDING for each in undelivered) else "refused"
 
 
-def _problems(undelivered: list[dict[str, Any]]) -> list[str]:
-    return list(
-        dict.fromkeys(
-            f"{row['destination']}: {row['message']} ({row['state']})." for row in undelivered if row["message"]
-        )
-    )
+def _problems(undelivered: Sequence[Delivery]) -> list[str]:
+    texts = (f"{shown(each.destination)}: {each.message} ({each.state})." for each in undelivered if each.message)
+    return list(dict.fromkeys(texts))
+
+
+def _row(study: Study, result: dict[str, Any] | None, undelivered: Sequence[Delivery]) -> dict[str, Any]:
+    row = result or {"id": study.id}
+    remarks = _problems(undelivered)
+    has_failed = study.state in (State.FAILED, State.SKIPPED)
+    can_be_retried = has_failed or bool(remarks)
+    if has_failed and not study.basis:  # An older result of the study must not pass for this one.
+        row = {"id": study.id, "status": study.state}
+    if has_failed or (study.state == State.WAITING and study.transfer == Transfer.UNFINISHED):
+        remarks.append(study.message)
+    if study.state == State.HELD and study.offered:
+        remarks.append("A destination holds an earlier result, until this one is signed off.")
+    if study.priors_due:
+        remarks.append(_PRIORS_MISSING)
+    if study.is_prior and row.get("review") == Progress.NOT_BEGUN:
+        row = row | {"review": None}
+    return row | {
+        "state": "fetched as a prior" if study.is_prior and study.state == State.DONE else _state(study, undelivered),
+        "warnings": " ".join(filter(None, [*remarks, row.get("warnings")])),
+        "retry": f"/api/jobs/{study.id}/retry" if can_be_retried else None,
+    }
 
 
 def _with_states(node: Node, rows: Rows) -> Rows:
     undelivered = defaultdict(list)
+    for delivery in node.outbox.undelivered():
+        undelivered[delivery.study].append(delivery)
     results = {row["id"]: row for row in rows}
-    joined = []
-    for row in node.queue.deliveries():
-        undelivered[row["study"]].append(row)
-    for study in node.queue.studies():
-        row = results.pop(study["id"], {"id": study["id"]})
-        problems = _problems(undelivered[study["id"]])
-        has_no_result = study["state"] in (queue.FAILED, queue.SKIPPED)
-        if has_no_result:  # An older result of the study must not pass for this one.
-            row = {"id": study["id"], "status": study["state"], "warnings": study["message"]}
-        retry = f"/api/jobs/{study['id']}/retry" if has_no_result or problems else None
-        warnings = " ".join(filter(None, [*problems, row.get("warnings")]))
-        joined.append(row | {"state": _state(study, undelivered[study["id"]]), "warnings": warnings, "retry": retry})
+    joined = [_row(study, results.pop(study.id, None), undelivered[study.id]) for study in node.queue.studies()]
     return joined + list(results.values())
+
+
+def _files_of(node: Node, study: Study) -> dict[str, Path]:
+    """By name. The SEG and the SR are those that the destinations get, while the node has them."""
+    if study.state not in (State.DONE, State.HELD):
+        return {}
+    files = node.desk.results.files(study.id)
+    sent = [node.settings.state_folder / file for file in study.current.files] if study.current else []
+    if sent and sent[0].exists():
+        files = {name: path for name, path in files.items() if name not in KINDS["dicom"].files}
+        files |= {path.name: path for path in sent if path.name in KINDS["dicom"].files}
+    return files
 
 
 def _suffix_of(filename: str) -> str:
@@ -78,7 +111,7 @@ def _suffix_of(filename: str) -> str:
 
 
 async def _upload(node: Node, request: Request, suffix: str) -> str:
-    limit = node.settings.max_upload_mb * 1e6
+    limit = node.settings.max_upload_bytes
     size = 0
     digest = hashlib.sha256()
     too_large = HTTPException(413, f"An upload may have {node.settings.max_upload_mb:g} MB.")
@@ -87,7 +120,7 @@ async def _upload(node: Node, request: Request, suffix: str) -> str:
     await run_in_threadpool(node.inbox.check_room, stated)
     with tempfile.TemporaryDirectory(dir=node.inbox.uploads) as folder:
         with open(Path(folder, "upload"), "wb") as file:
-            async for block in request.stream():
+            async for block in blocks_of(request, node.settings.timeout_seconds):
                 if (size := size + len(block)) > limit:
                     raise too_large
                 digest.update(block)
@@ -97,30 +130,43 @@ async def _upload(node: Node, request: Request, suffix: str) -> str:
         return await run_in_threadpool(node.inbox.add_upload, Path(folder, "upload"), digest.hexdigest(), suffix)
 
 
-def node_app(node: Node, desk: Desk) -> FastAPI:
-    app = review_app(desk, lambda rows: _with_states(node, rows))
-    settings = node.settings
+def node_app(node: Node) -> FastAPI:
+    """The review app, with the node's routes."""
+    app = review_app(node.desk, lambda rows: _with_states(node, rows))
     app.add_exception_handler(
-        FullError, lambda _, error: JSONResponse({"detail": str(error)}, 503, {"Retry-After": "30"})
+        FullError,
+        lambda _, error: JSONResponse({"detail": str(error)}, HTTPStatus.SERVICE_UNAVAILABLE, {"Retry-After": "30"}),
     )
 
-    def job_state(id: str) -> JobState:
+    def study_named(id: str) -> Study:
         study = node.queue.study(id)
         if study is None:
             raise LookupError("There is no such job.")
-        undelivered = [row for row in node.queue.deliveries(id) if row["state"] != queue.SENT]
-        names = (*RESULT_FILES, *FOLLOWUP_FILES) if study["state"] in (queue.DONE, queue.HELD) else ()
-        files = [name for name in names if (settings.output / id / name).exists()]
-        message = study["message"].encode(errors="replace").decode()
+        return study
+
+    def job_state(study: Study) -> JobState:
+        undelivered = [each for each in node.outbox.of_study(study.id) if each.state != Delivered.SENT]
         return JobState(
-            id=id, state=_state(study, undelivered), message=message, files=files, undelivered=_problems(undelivered)
+            id=study.id,
+            state=_state(study, undelivered),
+            message=study.message.encode(errors="replace").decode(),
+            files=list(_files_of(node, study)),
+            undelivered=_problems(undelivered),
         )
 
     @app.get("/health")
     def health() -> dict[str, str]:
-        """200 while the node can take scans, and 503 while its disk or its queue is full."""
+        """200 while the node can take scans; 503 while its disk or its queue is full, or its DICOM port is deaf."""
         node.inbox.check_room(0)
+        if node.listener is None or not node.listener.is_accepting:
+            raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, "The DICOM port takes no connections.")
         return {"status": "ok"}
+
+    @app.post("/dicom-web/studies")
+    @app.post("/dicom-web/studies/{study}", include_in_schema=False)
+    async def store(request: Request) -> JSONResponse:
+        """STOW-RS."""
+        return await store_instances(node.inbox, request)
 
     @app.get("/metrics")
     def metrics() -> Response:
@@ -132,29 +178,33 @@ def node_app(node: Node, desk: Desk) -> FastAPI:
         request: Request, filename: Annotated[str, Query(description="Only its suffix counts.")] = "scan.zip"
     ) -> JobState:
         """The body is one scan: a zip of DICOM, or a volume file."""
-        return await run_in_threadpool(job_state, await _upload(node, request, _suffix_of(filename)))
+        return await run_in_threadpool(get_job, await _upload(node, request, _suffix_of(filename)))
 
     @app.get("/api/jobs")
     def list_jobs() -> list[JobState]:
         """The newest thousand."""
-        return [job_state(study["id"]) for study in node.queue.studies()[:1000]]
+        node.watcher.look()
+        return [job_state(study) for study in node.queue.studies()[:_MOST_JOBS_LISTED]]
 
     @app.get("/api/jobs/{id}")
     def get_job(id: str) -> JobState:
-        return job_state(id)
+        """One of them."""
+        node.watcher.look()  # It must not say "done" of a result that a decision has just overtaken.
+        return job_state(study_named(id))
 
     @app.get("/api/jobs/{id}/files/{file}")
     def get_job_file(id: str, file: str) -> FileResponse:
         """One of a finished job's `files`, such as `nodules.json`."""
-        if file not in job_state(id).files:
+        files = _files_of(node, study_named(id))
+        if file not in files:
             raise LookupError("The job has no such file, or none yet.")
-        return result_file(settings.output / id, file)
+        return result_file(files[file])
 
     @app.post("/api/jobs/{id}/retry")
     def retry_job(id: str) -> JobState:
         """Takes the study up again, and sends what is not delivered."""
-        node.queue.retry(job_state(id).id)
+        node.queue.retry(study_named(id).id)
         node.monitor.log("retry", id)
-        return job_state(id)
+        return job_state(study_named(id))
 
     return app

@@ -1,33 +1,40 @@
 """The node's settings, from flags or a YAML file. docs/pacs.md lists them."""
 
-import re
+import os
+import ssl
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from nodulenet.base.errors import UsageError
 from nodulenet.core.config import Settings, Share
 from nodulenet.io.config_file import read_yaml
+from nodulenet.service.peers import checked_address, tls_context
+from nodulenet.service.series_rules import SeriesRule
 from nodulenet.web.guard import is_loopback
 
 AeTitle = Annotated[str, Field(pattern=r"^[!-\[\]-~][ -\[\]-~]{0,15}$")]
 Port = Annotated[int, Field(ge=0, le=65535)]
-DICOM_DESTINATION = re.compile(
-    r"(?P<title>[!-?A-\[\]-~][ -?A-\[\]-~]{0,15})@\[?(?P<host>[\w.:-]+?)\]?:(?P<port>\d{1,5})"
-)
-_PATHS = ("output", "model", "tls_cert", "tls_key", "tls_ca")
+PeerAddress = Annotated[str, AfterValidator(checked_address)]
+ObjectKind = Literal["seg", "sr", "pictures", "presentation", "pdf", "rtstruct"]
+_PATHS = ("output", "model", "tls_cert", "tls_key", "tls_ca", "send_token_file")
+_TOKEN_VARIABLE = "NODULENET_SEND_TOKEN"
 
 
 class NodeSettings(Settings):
+    """The keys of the YAML file."""
+
     version: Literal[1] = 1
     output: Path
     model: Path | None = None
     device: str = "auto"
     threshold: Share | None = None
     guideline: Literal["lung-rads", "fleischner"] | None = None
+    grading_threshold: Share | None = None
     identify: bool = False
+    series: tuple[SeriesRule, ...] = ()
 
     host: str = "127.0.0.1"
     port: Port = 8080
@@ -39,7 +46,11 @@ class NodeSettings(Settings):
     tls_key: Path | None = None
     tls_ca: Path | None = None
 
-    send_to: tuple[str, ...] = ()
+    send_to: tuple[PeerAddress, ...] = ()
+    objects: tuple[ObjectKind, ...] = ("seg", "sr", "pictures")
+    send_token_file: Path | None = None
+    priors_from: PeerAddress | None = None
+    max_priors: PositiveInt = 2
     send_tls: bool = False
     hold_for_review: bool = False
     settle: NonNegativeFloat = 10.0
@@ -51,14 +62,15 @@ class NodeSettings(Settings):
     min_free_mb: NonNegativeFloat = 500
     max_tries: PositiveInt = 3
     max_seconds: PositiveFloat = 600
+    timeout_seconds: PositiveFloat = 30
+    broken_transfer_seconds: NonNegativeFloat = 600
 
     @pydantic.model_validator(mode="after")
     def _is_safe(self) -> "NodeSettings":
-        for destination in self.send_to:
-            if not (DICOM_DESTINATION.fullmatch(destination) or re.match(r"https?://[^/]", destination)):
-                raise ValueError(
-                    f"'{destination}' is neither AET@HOST:PORT nor the http(s) address of a DICOMweb server"
-                )
+        if "sr" not in self.objects:
+            raise ValueError("objects must hold sr, which says what a result replaces")
+        if self.send_token_file and not os.access(self.send_token_file, os.R_OK):
+            raise ValueError(f"{self.send_token_file} cannot be read")
         if not is_loopback(self.host) and not (self.allow and self.token):
             raise ValueError(f"others can reach {self.host}, so it needs a token and a list of callers to allow")
         if self.tls_key and not self.tls_cert:
@@ -67,7 +79,23 @@ class NodeSettings(Settings):
 
     @property
     def state_folder(self) -> Path:
+        """It holds the queue, the images and what is to be sent."""
         return self.output / ".service"
+
+    @property
+    def max_upload_bytes(self) -> float:
+        """Of one upload, and of one DICOM object."""
+        return self.max_upload_mb * 1e6
+
+    def tls(self, as_server: bool) -> ssl.SSLContext:
+        """With the node's certificate and authority."""
+        return tls_context(self.tls_cert, self.tls_key, self.tls_ca, as_server)
+
+    def bearer_token(self) -> str:
+        """For DICOMweb peers. The file is read each time, since such tokens are renewed."""
+        if self.send_token_file:
+            return self.send_token_file.read_text(encoding="utf-8-sig").strip()
+        return os.environ.get(_TOKEN_VARIABLE, "").strip()
 
 
 def node_settings(file: Path | None, given: dict[str, Any]) -> NodeSettings:
@@ -77,6 +105,10 @@ def node_settings(file: Path | None, given: dict[str, Any]) -> NodeSettings:
         if file and key in _PATHS and value is not None:
             stored[key] = file.parent / Path(str(value)).expanduser()
         if key in ("send_to", "allow") and isinstance(value, str):
+            stored[key] = [value]
+        if key == "objects" and isinstance(value, str):
+            stored[key] = value.replace(",", " ").split()
+        if key == "series" and isinstance(value, dict):
             stored[key] = [value]
     try:
         return NodeSettings.model_validate(stored | {key: value for key, value in given.items() if value is not None})

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from nodulenet.base.errors import NoduleNetError
-from nodulenet.service.queue import Queue, Verdict
 from nodulenet.service.settings import NodeSettings
+from nodulenet.service.studies import Study, Verdict
 
 _START_SECONDS = 300
+_LOOK_SECONDS = 0.2
 
 
 class WorkerError(NoduleNetError):
@@ -42,11 +43,8 @@ def _work(settings: NodeSettings, pipe: Connection) -> None:
 
     from nodulenet.core.phantom import make_phantom
     from nodulenet.inference.detector import Detector
-    from nodulenet.service.processing import StudyRun, Task
-
-    def earlier_studies(patient: str, date: str) -> Any:
-        pipe.send((patient, date))
-        return pipe.recv()
+    from nodulenet.jobs.batch import batch_folder
+    from nodulenet.service.processing import StudyRun
 
     try:
         detector = Detector.load(settings.model, settings.device)
@@ -54,27 +52,30 @@ def _work(settings: NodeSettings, pipe: Connection) -> None:
     except NoduleNetError as error:
         pipe.send(error)
         return
+    results = batch_folder(settings.output, detector)
     pipe.send(None)
     while True:
         try:
-            task = Task(**pipe.recv())
+            study, failure = pipe.recv()
         except EOFError:  # The node has ended.
             return
         try:
-            pipe.send(StudyRun(task, settings, detector, earlier_studies).verdict())
+            pipe.send(StudyRun(study, settings, detector, results).verdict(failure))
         except Exception as error:
             pipe.send(WorkerError(f"The worker met an unexpected {type(error).__name__}."))
 
 
 class Worker:
-    def __init__(self, settings: NodeSettings, queue: Queue, stopping: threading.Event) -> None:
+    """The node's end of it."""
+
+    def __init__(self, settings: NodeSettings, stopping: threading.Event) -> None:
         self.settings = settings
-        self.queue = queue
         self.stopping = stopping
         self._process: Any = None
 
     @property
     def is_alive(self) -> bool:
+        """Whether the process runs."""
         return self._process is not None and self._process.is_alive()
 
     def start(self) -> None:
@@ -88,13 +89,14 @@ class Worker:
         self._answer(time.monotonic() + _START_SECONDS)
 
     def stop(self) -> None:
+        """At once."""
         if self._process is not None:
             self._process.kill()
             self._process.join()
 
     def _answer(self, deadline: float) -> Any:
         try:
-            while not self._pipe.poll(0.2):
+            while not self._pipe.poll(_LOOK_SECONDS):
                 if time.monotonic() > deadline or self.stopping.is_set():
                     self.stop()
                     raise WorkerError(f"It took over {self.settings.max_seconds:g} seconds.")
@@ -106,12 +108,10 @@ class Worker:
             raise answer
         return answer
 
-    def run(self, study: dict[str, Any], failure: str = "") -> Verdict:
+    def run(self, study: Study, failure: str = "") -> Verdict:
+        """With a `failure`, only that is reported. Raises `WorkerError`."""
         # A notice of failure reads only headers, and must go out however short the limit is.
         deadline = time.monotonic() + (_START_SECONDS if failure else self.settings.max_seconds)
         with suppress(OSError):  # A worker that has ended gives no answer.
-            self._pipe.send({"study": study["id"], "content": study["content"], "failure": failure})
-        while not isinstance(answer := self._answer(deadline), Verdict):
-            with suppress(OSError):
-                self._pipe.send(self.queue.earlier_studies(*answer))
-        return answer
+            self._pipe.send((study, failure))
+        return self._answer(deadline)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from nodulenet.base.errors import ScanError
+from nodulenet.io.dicom.packing import ANY_RATIO_UP_TO_BYTES, MOST_RATIO, TOO_DENSE, check_deflated, most_bytes
 
 if TYPE_CHECKING:  # Whoever reads no DICOM need not load the library, nor have it.
     from pydicom import Dataset
@@ -21,9 +22,11 @@ if TYPE_CHECKING:  # Whoever reads no DICOM need not load the library, nor have 
 _GIB = 2**30
 MAX_UNPACKED_BYTES = 16 * _GIB
 MAX_ZIP_MEMBERS = 200_000
+_ANY_ZIP_UP_TO_BYTES = 256 << 20
 CT_CLASSES = tuple(f"1.2.840.10008.5.1.4.1.1.{end}" for end in ("2", "2.1", "2.2"))  # classic, enhanced, converted
 _ASCII_VRS = ("DS", "IS", "UI", "CS", "DA", "TM")
 _BINARY_VRS = ("FD", "FL", "US", "SS", "UL", "SL", "SV", "UV")
+_START_BYTES = 16 << 20
 _PREAMBLE_BYTES = 128
 _MARK = b"DICM"
 _BARE_STARTS = (b"\x02\x00", b"\x08\x00")  # Old archives leave the preamble out, and begin with group 2 or 8.
@@ -46,12 +49,21 @@ class Location:
     path: Path
     member: str | None = None
 
-    def open(self) -> IO[bytes]:
-        """A binary stream of its bytes, for the caller to close."""
+    def open(self, is_start_enough: bool = False) -> IO[bytes]:
+        """A binary stream of its bytes, for the caller to close.
+
+        Of a member that is packed too densely, such as a large empty SEG, only the start can be had.
+        """
         if self.member is None:
             return open(self.path, "rb")
         try:
-            return io.BytesIO(_archive(self.path).read(self.member))
+            archive = _archive(self.path)
+            member = archive.getinfo(self.member)
+            is_too_dense = member.file_size > most_bytes(member.compress_size)
+            if is_too_dense and not is_start_enough:
+                raise ScanError(f"'{self.member}' {TOO_DENSE}")
+            with archive.open(member) as file:
+                return io.BytesIO(file.read(_START_BYTES if is_too_dense else member.file_size))
         except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
             raise ScanError(
                 f"'{self.member}' cannot be unpacked ({error}). Unpack the zip, or make it again."
@@ -178,6 +190,9 @@ def zip_members(path: Path) -> list[Location]:
             f"it unpacks to {size / _GIB:.1f} GiB in {len(members):,} files, and the limits are "
             f"{MAX_UNPACKED_BYTES // _GIB} GiB and {MAX_ZIP_MEMBERS:,} files. Unpack it and give the folder."
         )
+    small = sum(member.file_size for member in members if member.file_size <= ANY_RATIO_UP_TO_BYTES)
+    if small > max(_ANY_ZIP_UP_TO_BYTES, MOST_RATIO * path.stat().st_size):
+        raise ScanError(f"it {TOO_DENSE}")
     return [Location(path, member.filename) for member in members if not member.filename.startswith("__MACOSX")]
 
 
@@ -194,13 +209,14 @@ def parse(location: Location, with_pixels: bool) -> "Dataset | None":
     from pydicom import dcmread, uid
 
     ignore_dicom_warnings()
-    with location.open() as file:
+    with location.open(is_start_enough=not with_pixels) as file:
         start = file.read(_PREAMBLE_BYTES + len(_MARK))
         marked = start[_PREAMBLE_BYTES:] == _MARK
         if not marked and not start.startswith(_BARE_STARTS):
             return None
         file.seek(0)
         try:
+            check_deflated(file)
             dataset = dcmread(file, stop_before_pixels=not with_pixels, force=True)
             is_deflated = dataset.file_meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian
             dataset.header_bytes = file.tell()
@@ -208,6 +224,8 @@ def parse(location: Location, with_pixels: bool) -> "Dataset | None":
             _check_whole(dataset)
         except MemoryError:
             raise
+        except ScanError as error:
+            raise ScanError(f"'{location}' {TOO_DENSE}") from error
         except Exception as error:  # pydicom raises whatever the broken bytes lead to.
             if not marked:
                 return None

@@ -96,9 +96,8 @@ class Series:
         length = float(np.ptp(self.heights))
         step_mm = length / max(len(self.heights) - 1, 1)
         names = (self.description, first.file.text("BodyPartExamined"))
-        named = [name for name in names if _CHEST.search(name) or _ELSEWHERE.search(name)]
         return Preference(
-            is_not_named_elsewhere=not named or bool(_CHEST.search(named[0])),
+            is_not_named_elsewhere=not is_named_elsewhere(*names),
             length_class=min(length, _CHEST_LENGTH_MM) // _LENGTH_CLASS_MM,
             has_wide_field=first.width_mm >= _WIDE_FIELD_MM,
             thinness=-round(max(step_mm, _THIN_ENOUGH_MM), _HEIGHT_DECIMALS),
@@ -134,6 +133,12 @@ class _Groups(NamedTuple):
 class _Unusable(NamedTuple):
     error: ScanError
     may_hold_lung: bool
+
+
+def is_named_elsewhere(*names: str) -> bool:
+    """Whether the first of these descriptions to name a part of the body names another than the chest."""
+    named = [name for name in names if _CHEST.search(name) or _ELSEWHERE.search(name)]
+    return bool(named) and not _CHEST.search(named[0])
 
 
 def is_ct_slice(file: DicomFile) -> bool:

@@ -6,28 +6,36 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nodulenet.base.errors import quoted
 from nodulenet.io.dicom.files import DicomFile, Location, read_headers
 from nodulenet.io.dicom.series import is_ct_slice
 
 _OWN_UIDS = "Each file has its own StudyInstanceUID; the files of one folder were read as one study."
+_DIGEST_LETTERS = 8
 _HEADERS_KEPT = 5000  # An archive's would not fit in memory.
 
 
 @dataclass
 class Study:
+    """The files of one study of one patient."""
+
     uid: str  # or what stands for a missing one
     patient: str
     locations: list[Location] = field(default_factory=list)
     ct_frames: int = 0
     warnings: tuple[str, ...] = ()
+    places: dict[str, set[int]] = field(default_factory=dict)  # by series, hashes of its slices' positions
 
     @property
     def folders(self) -> set[Path]:
+        """That hold its files."""
         return {location.folder for location in self.locations}
 
 
 @dataclass(frozen=True)
 class Contents:
+    """What some files turned out to be."""
+
     studies: list[Study]
     headers: dict[Location, DicomFile]  # of all files, or of none
     damaged: dict[Location, str]
@@ -35,7 +43,8 @@ class Contents:
 
 
 def short_digest(text: str) -> str:
-    return hashlib.sha256(ascii(text).encode()).hexdigest()[:8]
+    """A name for an id that must not be spelt out."""
+    return hashlib.sha256(ascii(text).encode()).hexdigest()[:_DIGEST_LETTERS]
 
 
 def _stand_in(folder: Path, date: str = "") -> str:
@@ -68,7 +77,33 @@ def _without_strays(studies: list[Study]) -> list[Study]:
     ]
 
 
+def _is_other_half(study: Study, other: Study) -> bool:
+    """They share a series, and no slice of it. Two patients whose UIDs an anonymiser made alike would share many."""
+    shared = study.places.keys() & other.places.keys() - {""}
+    is_together = not study.folders.isdisjoint(other.folders)
+    return bool(shared) and is_together and all(study.places[uid].isdisjoint(other.places[uid]) for uid in shared)
+
+
+def _rejoined(studies: list[Study]) -> list[Study]:
+    """A patient's id that is corrected half way through a series must not cut the scan in two."""
+    by_uid: dict[str, list[Study]] = defaultdict(list)
+    for study in sorted(studies, key=lambda study: -study.ct_frames):
+        whole = next((other for other in by_uid[study.uid] if _is_other_half(study, other)), None)
+        if whole is None:
+            by_uid[study.uid].append(study)
+            continue
+        whole.locations += study.locations
+        whole.ct_frames += study.ct_frames
+        whole.warnings += (
+            f"The patient's id differs within a series: {quoted(whole.patient)} and {quoted(study.patient)}. "
+            "Its slices were read as one scan. Check whose it is.",
+        )
+    kept = {id(study) for own in by_uid.values() for study in own}
+    return [study for study in studies if id(study) in kept]
+
+
 def find_studies(locations: list[Location], series: str | None) -> Contents:
+    """The studies among these files; with `series`, of that series' files alone."""
     studies: dict[tuple[str, str], Study] = {}
     headers: dict[Location, DicomFile] = {}
     damaged: dict[Location, str] = {}
@@ -82,6 +117,9 @@ def find_studies(locations: list[Location], series: str | None) -> Contents:
             uid = file.text("StudyInstanceUID") or _stand_in(file.location.folder, file.text("StudyDate"))
             study = studies.setdefault((uid, file.text("PatientID")), Study(uid, file.text("PatientID")))
             study.locations.append(file.location)
-            study.ct_frames += file.frame_count * is_ct_slice(file)
+            if is_ct_slice(file):
+                study.ct_frames += file.frame_count
+                places = study.places.setdefault(file.text("SeriesInstanceUID"), set())
+                places.add(hash(file.text("ImagePositionPatient")))
     ordered = [studies[key] for key in sorted(studies)]
-    return Contents(_without_strays(_pooled(ordered)), headers, damaged, not_dicom)
+    return Contents(_without_strays(_pooled(_rejoined(ordered))), headers, damaged, not_dicom)

@@ -89,6 +89,21 @@ def new_series(seed: str, number: SeriesNumber, description: str, instance: int 
     }
 
 
+def _tracking_uid(nodule: Nodule, findings: Findings) -> str:
+    return nodule.tracking_uid or uid_from(
+        findings.source.get("series_uid") or findings.source.get("reference"), nodule.id
+    )
+
+
+def digest_of_findings(findings: Findings) -> str:
+    """Of all that DICOM objects say of them."""
+    said = {key: value for key, value in findings.document().items() if key not in _NOT_CONTENT}
+    said["nodules"] = [each.record() | {"tracking_uid": _tracking_uid(each, findings)} for each in findings]
+    if said["assessment"]:
+        said["assessment"] = {**said["assessment"], "histories": None}
+    return digest_of(said)
+
+
 class DicomResult:
     """One result of one scan. Its objects' UIDs follow from their content, so sending them twice adds nothing."""
 
@@ -108,12 +123,8 @@ class DicomResult:
     @cached_property
     def content(self) -> str:
         """A digest of all that the objects say, and of whom."""
-        said = {key: value for key, value in self.findings.document().items() if key not in _NOT_CONTENT}
-        said["nodules"] = [each.record() | {"tracking_uid": self.tracking_uid(each)} for each in self.findings]
-        if said["assessment"]:
-            said["assessment"] = {**said["assessment"], "histories": None}
         instances = [source.SOPInstanceUID for source in self.sources]
-        return digest_of(self.series_uid, instances, identity_of(self.headers[0]), said)
+        return digest_of(self.series_uid, instances, identity_of(self.headers[0]), digest_of_findings(self.findings))
 
     @property
     def seed(self) -> str:
@@ -156,7 +167,7 @@ class DicomResult:
 
     def tracking_uid(self, nodule: Nodule) -> str:
         """The same in every object, and in every scan that shows the nodule."""
-        return nodule.tracking_uid or uid_from(self.series_uid, nodule.id)
+        return _tracking_uid(nodule, self.findings)
 
     @property
     def algorithm(self) -> hd.AlgorithmIdentificationSequence:
