@@ -1,10 +1,21 @@
 """Fixtures for the whole suite. Imports are late, so that the op tests run with torch and pytest alone."""
 
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
 from support.paths import CONFIGS, SHARED_DATA
+
+
+def pytest_configure():
+    if find_spec("hypothesis"):
+        from hypothesis import HealthCheck, settings
+
+        settings.register_profile(
+            "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+        )
+        settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

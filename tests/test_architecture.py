@@ -6,34 +6,12 @@ from support.paths import RELEASE_1, ROOT
 
 # A module imports only from itself and from those before it.
 LAYERS = [
-    *(
-        "base",
-        "core",
-        "assessment",
-        "ops",
-        "model",
-        "pipeline",
-        "io",
-        "datasets",
-        "inference",
-        "followup",
-        "evaluation",
-    ),
-    *(
-        "evaluation",
-        "reporting",
-        "results",
-        "review",
-        "training",
-        "export",
-        "diagnostics",
-        "jobs",
-        "web",
-        "service",
-        "cli",
-    ),
-    *("allocator", "batch", "comparison", "__main__"),
+    *("base", "core", "assessment", "ops", "model", "pipeline", "io", "datasets", "inference", "followup"),
+    *("evaluation", "reporting", "results", "review", "training", "export", "diagnostics", "jobs", "web", "service"),
+    *("cli", "allocator", "batch", "comparison", "__main__"),
 ]
+# Released names, which stay where their manual gave them.
+FRONT_DOORS = [("findings.py", "core", "results"), ("cohort.py", "reporting", "results")]
 TENSORS_ONLY = {"ops": {"ops"}, "model": {"ops", "model", "core", "base"}}
 TENSORS_ONLY["pipeline"] = TENSORS_ONLY["model"] | {"pipeline"}
 
@@ -52,12 +30,12 @@ def imports():
 def test_imports_run_one_way():
     found = list(imports())
     assert len(found) > 100
-    assert [edge for edge in found if LAYERS.index(edge[2]) > LAYERS.index(edge[1])] == []
+    assert {edge for edge in found if LAYERS.index(edge[2]) > LAYERS.index(edge[1])} == set(FRONT_DOORS)
     assert [edge for edge in found if edge[2] not in TENSORS_ONLY.get(edge[1], LAYERS)] == []
 
 
 def test_reading_and_reporting_need_no_torch(tmp_path):
-    modules = [path for room in ("io", "reporting") for path in (ROOT / "nodulenet" / room).rglob("*.py")]
+    modules = [path for room in ("io", "reporting", "results", "review") for path in (ROOT / "nodulenet" / room).rglob("*.py")]
     names = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in modules]
     code = f"""
 import sys, importlib

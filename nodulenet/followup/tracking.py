@@ -43,7 +43,8 @@ def sort_into_persons(visits: Sequence[Visit], align: Align) -> list[Person]:
     persons: list[Person] = []
     for visit in sorted(visits, key=Visit.order):
         doubts = []
-        for person in sorted(persons[::-1], key=lambda person: -len(person.visits))[:_PERSONS_TRIED]:
+        likeliest_last = sorted(persons, key=lambda person: len(person.visits))
+        for person in reversed(likeliest_last[-_PERSONS_TRIED:]):
             try:
                 alignment = _accepted_alignment(person.visits[-1], visit, align)
             except RegistrationError as error:

@@ -71,8 +71,8 @@ def _run(jobs: list[Job], is_on_gpu: bool, progress: Progress) -> Iterator[Outco
         torch.set_num_threads(threads)
 
 
-def find_all(paths: Sequence[StrPath], series: str | None) -> list[Case]:
-    """Every scan at these paths. Headers save a second reading; kept for all, they would fill memory."""
+def _find(paths: Sequence[StrPath], series: str | None) -> list[Case]:
+    """Headers save a second reading; kept for all, they would fill memory."""
     found: list[Case] = []
     for path in paths:
         for case in find_cases(Path(path), series):
@@ -133,7 +133,7 @@ def predict_batch(
     with joined(detector.device, trains=False) as ranks, ExitStack() as held:
         ranks.on_first(lambda: held.enter_context(locked(output)))
         results = batch_folder(output, detector)
-        places = ranks.on_first(lambda: placed(find_all(paths, options.series), results, options.name))
+        places = ranks.on_first(lambda: placed(_find(paths, options.series), results, options.name))
         check_tables(options, [case for case, _ in places])
         jobs = [Job(case, source, results, detector, options) for case, source in places[ranks.rank :: ranks.count]]
         own = {job.case.id: outcome for job in jobs if (outcome := job.without_points())}

@@ -13,7 +13,8 @@ from nodulenet.base.records import digest_of
 from nodulenet.followup.dates import parsed_date, required_dates
 from nodulenet.followup.tracks import FollowUp
 from nodulenet.inference.detector import Detector
-from nodulenet.jobs.batch import batch_folder, check_tables, derive_all, find_all
+from nodulenet.io.cases import find_cases
+from nodulenet.jobs.batch import batch_folder, check_tables, derive_all
 from nodulenet.jobs.job import DEFAULT_OPTIONS, Job, Options
 from nodulenet.jobs.naming import placed
 from nodulenet.reporting.outcome import Outcome
@@ -136,7 +137,12 @@ def compare_batch(
     comparison = Comparison()
     with locked(output):
         results = batch_folder(output, detector)
-        found = find_all(inputs, options.series)
+        # A folder's scans go by name, as `dates` do.
+        found = [
+            replace(case, headers=())
+            for path in inputs
+            for case in sorted(find_cases(Path(path), options.series), key=lambda case: (case.path, case.id))
+        ]
         is_cohort = len(found) > len(inputs)
         jobs = [Job(case, source, results, detector, options) for case, source in placed(found, results, options.name)]
         check_tables(options, [job.case for job in jobs])

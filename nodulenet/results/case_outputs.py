@@ -32,7 +32,7 @@ from nodulenet.reporting.outcome import Outcome, Status
 from nodulenet.reporting.outputs import Writing, write_kind
 from nodulenet.reporting.result import MADE_FROM, Result
 from nodulenet.reporting.tables import index_row
-from nodulenet.results.case import DECISIONS, STATE, CaseFolder, Facts
+from nodulenet.results.case import DECISIONS, REVIEWED, STATE, CaseFolder, Facts
 from nodulenet.results.conclusions import Conclusion, Conclusions
 from nodulenet.results.documents import findings_in
 from nodulenet.results.manifest import Output, Outputs
@@ -157,6 +157,16 @@ class _CaseWriter:
         scan = self.scan if KINDS[name].uses_scan else None
         return Result(scan, findings, "patient_id" in findings.source, made_from, self.workshop.pictures)
 
+    def _set_aside(self, paths: list[Path]) -> None:
+        """What is no longer true, and cannot be made again without the scan, is kept out of sight."""
+        case = self.facts.case
+        for path in filter(Path.is_file, paths):
+            kept = case.state / "outdated" / (REVIEWED if path.parent == case.reviewed else "") / path.name
+            with suppress(OSError):
+                if not kept.exists():
+                    kept.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, kept)
+
     def _write(self, name: str, findings: Findings, outputs: Outputs, is_saved: bool) -> Writing:
         made_from = _made_from(name, self.facts, findings)
         if writing := outputs.keep(name, made_from):
@@ -170,6 +180,7 @@ class _CaseWriter:
             made_from = digest_of(made_from, _WITHOUT_SCAN)
             if writing := outputs.keep(name, made_from):
                 return writing
+            self._set_aside([outputs.folder / file for file in files])
         writing = write_kind(name, self._result(name, findings, made_from), outputs.folder)
         outputs.note_written(name, made_from, files, writing)
         return writing

@@ -13,11 +13,11 @@ from nodulenet.base.files import StrPath, locked
 from nodulenet.core.output_kinds import FOLLOWUP_FILES, RESULT_FILES, is_result
 from nodulenet.reporting.outcome import Outcome
 from nodulenet.results.attempts import Attempts
-from nodulenet.results.case import REVIEWED, STATE, Facts, Header, held
+from nodulenet.results.case import REVIEWED, STATE, CaseFolder, Facts, Header, held
 from nodulenet.results.case_outputs import Derived, PatientWriter, derived_file, derived_of_lost
 from nodulenet.results.catalogue import Catalogue, Entry, Patient, read_entry
 from nodulenet.results.conclusions import Conclusion, Conclusions, conclude
-from nodulenet.results.folder_outputs import FolderWriter, Listed, manifest_file
+from nodulenet.results.folder_outputs import FolderManifest, FolderWriter, Listed, manifest_file
 from nodulenet.results.upgrade import adopt_old_tables
 from nodulenet.results.workshop import Workshop
 
@@ -75,7 +75,9 @@ class ResultsFolder:
         """Takes over what only an earlier release's tables know. Every command does so before it adds a fact."""
         if not self._is_upgraded and not manifest_file(self.root).exists():
             with held(self.root / STATE / "lock"):
-                adopt_old_tables(self.root, self.catalogue)
+                if not manifest_file(self.root).exists() and self.catalogue.entries():
+                    adopt_old_tables(self.root, self.catalogue)
+                    FolderManifest().write(manifest_file(self.root))
         self._is_upgraded = True
 
     def _conclude(self, patient: Patient, afresh: bool = False) -> tuple[Conclusions, dict[str, str]]:

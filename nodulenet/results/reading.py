@@ -157,9 +157,8 @@ class Reading:
         if not self.is_found_again:
             return ()
         found = [f"finding {nodule.label} ({nodule.mean_diameter_mm} mm)" for nodule in self.unseen]
-        return (
-            f"The scan was searched again, and the decisions stand. New since the review: {joined(found) or 'nothing'}.",
-        )
+        new = joined(found) or "nothing"
+        return (f"The scan was searched again, and the decisions stand. New since the review: {new}.",)
 
     def with_verdict(self, *verdicts: str) -> list[Nodule]:
         """The nodules that have one of these."""

@@ -124,7 +124,7 @@ def stroked(
 
 
 def cut(scan: Scan, nodule: Nodule, line: Sequence[Point], axis: int, kept: Point | None) -> Nodule:
-    """Without all that lies beyond a line, in every plane across `axis`. The side of `kept`, or of its centre, stays."""
+    """Without all that lies beyond a line, in every plane across `axis`. The side of `kept`, or its centre's, stays."""
     canvas = _Canvas.around(scan, nodule)
     first, last = np.array([line[0], line[-1]])
     normal = np.cross(last - first, scan.grid.axial().axes[axis])

@@ -104,10 +104,12 @@ class Listener:
         tls = settings.tls(as_server=True) if settings.tls_cert else None
         address = settings.host, settings.dicom_port
         try:
-            self._server: Any = self._ae.make_server(address, evt_handlers=handlers, server_class=_Server)
+            server = self._ae.make_server(address, evt_handlers=handlers, server_class=_Server)
         except OSError as error:
             where = f"{settings.host}:{settings.dicom_port}"
             raise NoduleNetError(f"Cannot listen for DICOM on {where} ({error}).", "--dicom-port") from error
+        assert isinstance(server, _Server)
+        self._server = server
         self._server.tls = tls
         self._server.last_turn = time.monotonic()
         self._ae._servers.append(self._server)  # as `start_server` does, which takes no class of one's own
@@ -117,7 +119,7 @@ class Listener:
     @property
     def is_accepting(self) -> bool:
         """Whether its socket is open, and the loop that accepts on it still turns."""
-        return self._server.socket.fileno() >= 0 and time.monotonic() - self._server.last_turn < _LONGEST_STALL_SECONDS
+        return self._server.fileno() >= 0 and time.monotonic() - self._server.last_turn < _LONGEST_STALL_SECONDS
 
     def _acknowledge_at_once(self, event: Any) -> None:
         """A sender that delays small packets, as DCMTK may, waits for this at the start of every image."""

@@ -48,6 +48,6 @@ class Monitor:
         undelivered = [delivery.state for delivery in self._outbox.undelivered()]
         for state in State:
             self._studies.labels(state).set(counts.get(state, 0))
-        for state in (Delivered.PENDING, Delivered.REFUSED):
-            self._deliveries.labels(state).set(undelivered.count(state))
+        for how_far in (Delivered.PENDING, Delivered.REFUSED):
+            self._deliveries.labels(how_far).set(undelivered.count(how_far))
         return generate_latest(self._registry)

@@ -21,8 +21,8 @@ _ONE_OBJECT_KINDS = {"presentation": presentation_of, "pdf": pdf_of, "rtstruct":
 
 def objects_of(result: DicomResult, kinds: Collection[str]) -> Objects:
     """By the names of their files."""
-    segmentation = segmentation_of(result) if "seg" in kinds else None
-    objects = {"seg": segmentation, "sr": report_of(result, segmentation)}
+    segmentation = segmentation_of(result)
+    objects = {"seg": segmentation if "seg" in kinds else None, "sr": report_of(result, segmentation)}
     if "pictures" in kinds:
         objects |= {f"capture-{number}": capture for number, capture in enumerate(captures_of(result), 1)}
     objects |= {kind: make(result) for kind, make in _ONE_OBJECT_KINDS.items() if kind in kinds}

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nodulenet.base.records import Part, digest_of
 from nodulenet.base.words import Word
@@ -65,9 +65,10 @@ class Study:
     @classmethod
     def of(cls, row: sqlite3.Row) -> "Study":
         """From the table's row."""
-        values = dict(row) | {"state": State(row["state"]), "transfer": Transfer(row["transfer"])}
-        revisions = {name: row[name] and Revision.model_validate_json(row[name]) for name in ("current", "offered")}
-        return cls(**values | revisions)
+        values = dict(row)
+        for name in ("current", "offered"):
+            values[name] = row[name] and Revision.model_validate_json(row[name])
+        return replace(cls(**values), state=State(row["state"]), transfer=Transfer(row["transfer"]))
 
 
 @dataclass(frozen=True)

@@ -88,13 +88,14 @@ def test_a_rerun_does_only_what_is_left(cli, scans, detected, crop):
     first = (out / "predictions.csv").read_bytes()
     for change, redone in [
         (lambda: None, []),
-        (lambda: (out / "ct/mask.nii.gz").unlink(), ["ct"]),
+        (lambda: (out / "ct/mask.nii.gz").unlink(), []),
         (lambda: os.utime(scans / "dicom/series/003.dcm", ns=(1, 1)), ["dicom"]),
     ]:
         detected.clear()
         change()
         cli(*command)
         assert detected == redone and (out / "predictions.csv").read_bytes() == first and len(statuses(out)) == 5
+    assert (out / "ct/mask.nii.gz").exists()
     detected.clear()
     cli(*command, "--threshold", "0.9")
     assert len(detected) == 4
@@ -104,7 +105,7 @@ def test_earlier_files_stay_while_they_match_and_their_removal_is_told(cli, scan
     out = tmp_path / "out"
     for write in ("csv,mask", "json", "mask,json"):
         cli("predict", scans / "a", "-o", out, "--write", write)
-    assert len(detected) == 2 and {path.name for path in out.glob("ct/[!.]*")} == {"mask.nii.gz", "nodules.json"}
+    assert len(detected) == 1 and {path.name for path in out.glob("ct/[!.]*")} == {"mask.nii.gz", "nodules.json"}
     printed = cli("predict", scans / "a", "-o", out, "--write", "json", "--threshold", "1")[1]
     assert "Removed an earlier result's mask.nii.gz" in printed and table(out / "predictions.csv") == []
 
@@ -148,7 +149,7 @@ def test_series_and_patients_that_share_a_path_stay_apart(cli, tmp_path, crop):
     cli("predict", disc / "000.dcm", disc / "030.dcm", "-o", out, "--write", "json")
     assert sorted(statuses(out)) == ["disc", "disc-2"]
     cli("predict", save(slices_of(crop.scan, PatientID="next") * 2, disc), "-o", out, "--write", "json")
-    assert list(statuses(out)) == ["disc-3"]
+    assert list(statuses(out)) == ["disc", "disc-2", "disc-3"]
     assert cli("predict", disc, "-o", out, "--series", "1.2")[0] == 1 and len(list(out.glob("*/nodules.json"))) == 3
 
 

@@ -1,4 +1,3 @@
-import csv
 import json
 from dataclasses import replace
 from datetime import date
@@ -8,21 +7,19 @@ import pydicom
 import pytest
 from support.browser import HOSTILE, opened
 from support.dicom import save, slices_of
+from support.results import table
 from support.scans import write_scan
 
 from nodulenet import Detector, Findings, NoduleNetError, compare, read_scan
 from nodulenet.core.phantom import ellipsoid_share, make_followup, make_phantom
+from nodulenet.core.scan import Grid
+from nodulenet.followup.alignment import REFUSED_BELOW
 from nodulenet.followup.matching import chains_of
-from nodulenet.followup.registration import REFUSED_BELOW
-from nodulenet.followup.tracking import Visit, follow
+from nodulenet.followup.visit import Visit
 
 DATES = ["2024-01-01", "2024-07-19"]  # 200 days
 CHANGES = ["growing", "stable", "resolved", "new"]
 EXTENT = (130.0, 150.0, 220.0)
-
-
-def table(path):
-    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
 
 
 @pytest.fixture(scope="module")
@@ -85,32 +82,30 @@ def test_what_a_scan_does_not_cover_is_neither_new_nor_resolved(pair, detector):
     lowest = centres[:3, 2].argmin()
     first = int(earlier.grid.to_voxels(centres[lowest])[0]) + 5
     short = replace(later, hu=later.hu[first:], grid=later.grid.crop((first, 0, 0), later.hu[first:].shape))
-    followup = compare([earlier, short, earlier], detector, [DATES[0], DATES[0], DATES[1]])
+    followup = compare([earlier, short, earlier], detector, [DATES[0], "2024-03-01", DATES[1]])
     assert [entry.change for entry in at(followup, centres)[lowest].entries] == ["baseline", "not covered", "stable"]
-    assert "no doubling times" in followup.warnings[-1]
-    assert not any(track.entries[1].growth and track.entries[1].growth.doubling_days for track in followup.tracks)
+    late = compare([short, earlier], detector, DATES)
+    track = min(late.tracks, key=lambda track: np.linalg.norm(track.entries[1].center_mm - centres[lowest]))
+    assert [entry.change for entry in track.entries] == ["not covered"] * 2 and track.entries[0].nodule is None
 
 
-def test_a_nodule_that_an_effusion_hides_is_not_resolved(pair, detector):
+def test_a_nodule_that_an_effusion_hides_is_not_resolved(pair, detector, monkeypatch):
     earlier, _, centres = pair
     region, share = ellipsoid_share(earlier.grid, centres[1], np.full(3, 22.0))
     hu = earlier.hu.copy()
     hu[region][share > 0.5] = 30
-    visits = [
-        Visit.of(scan, found, date.fromisoformat(day), detector, lambda scan=scan: scan)
-        for scan, found, day in zip(
-            (earlier, replace(earlier, hu=hu)), (detector(earlier), detector(earlier)[:0]), DATES
-        )
-    ]
-    assert at(follow(visits, detector), centres)[1].change in ("not covered", "growing")
+    hidden = replace(earlier, hu=hu, id="hidden")
+    found = detector(earlier)
+    monkeypatch.setattr(Detector, "__call__", lambda self, scan: found[:0] if scan.id == "hidden" else found)
+    assert at(compare([earlier, hidden], detector, DATES), centres)[1].change in ("not covered", "growing")
 
 
 def test_a_doubted_registration_calls_nothing_new_or_resolved(pair, detector, monkeypatch):
-    monkeypatch.setattr("nodulenet.followup.registration.DOUBTED_BELOW", 1.1)
+    monkeypatch.setattr("nodulenet.followup.alignment.DOUBTED_BELOW", 1.1)
     followup = compare(pair[:2], detector, DATES)
     assert [track.change for track in followup.tracks if not all(entry.nodule for entry in track.entries)] == [
         "not covered",
-        "baseline",
+        "not covered",
     ]
     assert "register poorly" in followup.warnings[0]
 
@@ -120,10 +115,10 @@ def test_two_patients_are_refused(cli, tmp_path, pair):
         write_scan(tmp_path / f"{seed}.nii", scan)
         for seed, scan in enumerate([pair[0], make_phantom(7, (9,), EXTENT, (2, 1, 1)).scan])
     ]
+    status, _, errors = cli("compare", *paths, "-o", tmp_path / "out", "--write", "json")
+    assert status == 2 and "no study date" in errors and "--dates" in errors
     status, _, errors = cli("compare", *paths, "-o", tmp_path / "out", "--dates", ",".join(DATES), "--write", "json")
     assert status == 1 and "two patients" in errors and not (tmp_path / "out/followup.csv").exists()
-    status, _, errors = cli("compare", *paths, "-o", tmp_path / "out")
-    assert status == 2 and "no study date" in errors and "--dates" in errors
 
 
 @pytest.mark.slow
@@ -141,15 +136,21 @@ def test_real_scans(detector, shared):
 def test_a_hundred_nodules_13_mm_apart_are_matched_one_to_one(detector, crop):
     class Shift:
         def forward(self, points):
-            return points + 40
+            return np.reshape(points, (-1, 3)) + 40
 
-    rng, nodule = np.random.default_rng(0), detector(crop.scan)[0]
+        def backward(self, points):
+            return np.reshape(points, (-1, 3)) - 40
+
+    rng, findings = np.random.default_rng(0), detector(crop.scan)
+    nodule = replace(findings[0], id="")
     places = np.indices((4, 5, 5)).reshape(3, -1).T * 13.0
     earlier = [replace(nodule, center_mm=tuple(place), label=label) for label, place in enumerate(places, 1)]
     later = [
         replace(one, center_mm=tuple(np.add(one.center_mm, 40) + rng.uniform(-2.5, 2.5, 3))) for one in earlier[:4:-1]
     ]
-    chains = chains_of([earlier, later], [Shift()])
+    wide = replace(findings, grid=Grid((200, 200, 200), np.full(3, -50.0), np.eye(3)))
+    visits = [Visit(wide.with_nodules(nodules), date(2024, 1, 1), None) for nodules in (earlier, later)]
+    chains = chains_of(visits, [Shift()])
     assert len(chains) == 100 and [len({one.label for one in chain.nodules.values()}) for chain in chains] == [1] * 100
     assert [len(chain.nodules) for chain in chains] == [1] * 5 + [2] * 95
 
@@ -191,5 +192,8 @@ def test_the_page_shows_what_changed_first(cli, tmp_path, pair):
     with opened((tmp_path / "followup.html").as_uri(), 390) as page:
         assert page.locator("h3 .change").all_inner_texts() == ["growing", "new", "resolved", "stable"]
         assert page.locator(".picture").count() == 16 and page.evaluate("document.documentElement.scrollWidth") <= 390
+        assert "-0%" not in page.inner_text("body")
+        page.get_by_role("button", name="Copy").click()
+        assert "Compared with the study of 2024-01-01" in page.evaluate("navigator.clipboard.readText()")
         page.get_by_label("Mediastinal window").check()
         assert page.locator("image.mediastinal").first.is_visible()

@@ -9,6 +9,7 @@ import highdicom as hd
 import numpy as np
 import pydicom
 import pytest
+from pydicom.sr.codedict import codes
 import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 from support.dicom import ct_slices, enhanced, save, slices_of
@@ -114,6 +115,32 @@ def test_segmentation_and_report_read_back(tmp_path, detector, crop, source):
     for name in ("seg.dcm", "sr.dcm"):
         assert pydicom.dcmread(tmp_path / name).PatientName == scan.dicom.headers[0].PatientName
     assert_valid(tmp_path / "seg.dcm", tmp_path / "sr.dcm")
+
+
+def test_the_report_says_what_was_measured_how_and_where(tmp_path, detector, chest):
+    scan = read_scan(save(slices_of(chest.scan, PatientAge="065Y", PatientSex="F"), tmp_path / "ct"))
+    found = detector(scan)[:1]
+    (nodule,) = write_results(tmp_path, scan, found.with_changed(found[0].id, outputs={"margin": 2.5, "kind": "lobed"}), "dicom,rtstruct")
+    report = hd.sr.srread(tmp_path / "sr.dcm")
+    (group,) = report.content.get_volumetric_roi_measurement_groups()
+    diameters = {each.method.meaning: each.value for each in group.get_measurements(name=codes.SCT.Diameter)}
+    assert sorted(diameters.values()) == sorted([nodule.diameter_mm, nodule.mean_diameter_mm]) and len(diameters) == 2
+    values = {each.name.meaning: each.value for each in group.get_measurements()}
+    assert values["margin"] == 2.5 and pytest.approx(100 * nodule.brock_risk) in values.values()
+    words = str(report).lower()
+    assert all(text in words for text in ("lobed", "lobe of", "image library"))
+
+    (long_axis,) = group.get_measurements(name=codes.SCT.LongAxis)
+    (line,) = long_axis[0].ContentSequence
+    uid = line.ContentSequence[0].ReferencedSOPSequence[0].ReferencedSOPInstanceUID
+    (index,) = (index for index, header in enumerate(scan.dicom.headers) if header.SOPInstanceUID == uid)
+    ends = scan.grid.to_world([[index + 0.5, row, column] for column, row in np.reshape(line.GraphicData, (2, 2))])
+    assert np.linalg.norm(ends - chest.centers_mm[0], axis=1) == pytest.approx([7, 7], abs=1)
+
+    contours = pydicom.dcmread(tmp_path / "rtstruct.dcm").ROIContourSequence[0].ContourSequence
+    points = np.concatenate([np.reshape(each.ContourData, (-1, 3)) for each in contours])
+    assert np.linalg.norm(points - chest.centers_mm[0], axis=1) == pytest.approx(7, abs=1.2)
+    assert_valid(tmp_path / "sr.dcm", tmp_path / "rtstruct.dcm")
 
 
 def test_no_finding_gives_no_segmentation(tmp_path, detector, crop):

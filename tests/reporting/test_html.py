@@ -56,11 +56,17 @@ def test_is_offline_and_says_when_nothing_was_found(crop, findings):
     assert "No nodule found" in render_report(crop.scan, replace(findings, nodules=()))
 
 
+def test_a_weakly_scored_mass_leads_the_page(crop, findings):
+    mass = replace(findings[0], label=41, probability=0.08, mean_diameter_mm=49.0, is_graded=False)
+    many = findings.with_nodules([*(replace(findings[0], label=label) for label in range(1, 41)), mass])
+    assert re.search(r'id="nodule-(\d+)"', render_report(crop.scan, many))[1] == "41"
+
+
 @pytest.mark.slow
 def test_hundreds_of_findings_stay_under_5_mb(crop, findings):
     many = replace(findings, nodules=tuple(replace(findings[0], label=label) for label in range(1, 401)))
     page = render_report(crop.scan, many)
-    assert len(page.encode()) < 5e6 and "most probable nodules have pictures" in page
+    assert len(page.encode()) < 5e6 and "nodules have pictures" in page
 
 
 @pytest.mark.slow
@@ -81,6 +87,10 @@ def test_every_ring_opens_its_own_nodule_and_no_number_is_in_a_ring(tmp_path, ch
             box = ring.bounding_box()
             page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
             page.wait_for_url("**/*" + ring.evaluate("ring => ring.parentNode.getAttribute('href')"), timeout=5000)
+        for _ in range(2):  # The same ring again.
+            rings.last.scroll_into_view_if_needed()
+            page.mouse.click(*middle_and_radius(rings.last)[0])
+            assert page.locator(".overview").bounding_box()["y"] < -100
         circles = [middle_and_radius(ring) for ring in rings.all()]
         for number in page.locator(".overview figure").first.locator(".number").all():
             middle, radius = middle_and_radius(number)
@@ -118,6 +128,8 @@ def test_scrolling_and_printing(tmp_path, crop, findings):
         assert view.locator("svg").evaluate(
             "svg => svg.dispatchEvent(new WheelEvent('wheel', {deltaY: 100, cancelable: true}))"
         )
+        page.get_by_role("button", name="Copy").click()
+        assert page.evaluate("navigator.clipboard.readText()").startswith("COMPARISON:")
         page.evaluate("dispatchEvent(new Event('beforeprint'))")
         page.emulate_media(media="print")
         assert shown() == 0 and "not a medical device" in page.locator(".nodule").first.inner_text()

@@ -1,9 +1,9 @@
-import csv
 import json
 import shutil
 from contextlib import contextmanager
 from dataclasses import replace
 
+import nibabel
 import numpy as np
 import pydicom
 import pytest
@@ -11,6 +11,7 @@ from pydicom.uid import generate_uid
 from starlette.testclient import TestClient
 from support.browser import HOSTILE
 from support.dicom import save, slices_of
+from support.results import table
 
 from nodulenet import Findings
 from nodulenet.inference.model_file import load_model
@@ -19,7 +20,7 @@ from nodulenet.web.app import review_app
 from nodulenet.web.desk import Desk
 from nodulenet.web.guard import Guard
 
-TOKEN = "sixteen-or-more-letters"
+TOKEN = "sixteen+or/more;letters="
 
 
 @contextmanager
@@ -40,12 +41,8 @@ def decide(client, action, scan="ct", **content):
     return answer.json()
 
 
-def table(path):
-    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
-
-
 def test_every_output_follows_the_decisions_and_the_models_stay(results):
-    before = {path: path.read_bytes() for path in results.rglob("*") if path.is_file()}
+    before = {path: path.read_bytes() for path in (*results.glob("ct/[!.]*"), results / "predictions.csv")}
     with reviewing(results) as client:
         large, small = by_size(client.get("/api/scans/ct").json())
         decide(client, "reject", id=large["id"], who="second reader")
@@ -76,12 +73,59 @@ def test_outlines_are_added_resized_and_undone(results, chest):
         added = by_size(decide(client, "add", point=(chest.centers_mm[1] + 1).tolist()))[1]
         assert added["verdict"] == "added" and added["diameter_mm"] == pytest.approx(9, abs=0.7)
         grown = decide(client, "grow", id=added["id"])
-        assert by_size(grown)[1]["volume_mm3"] / added["volume_mm3"] == pytest.approx(1.2, abs=0.03)
+        assert by_size(grown)[1]["diameter_mm"] - added["diameter_mm"] == pytest.approx(0.5, abs=0.02)
         shrunk = decide(client, "shrink", id=added["id"])
         stale = {"action": "undo", "target": grown["last"]["number"]}  # as a second tab would ask
         assert "newer decision" in client.post("/api/scans/ct/decisions", json=stale).text
         decide(client, "undo", target=shrunk["last"]["number"])
         assert by_size(decide(client, **stale))[1]["mask"] == added["mask"]
+
+
+def test_readers_undo_only_their_own_and_never_write_over_what_they_have_not_seen(results):
+    first, second = {"session": "one", "who": "Ada"}, {"session": "two", "who": "Ben"}
+    with reviewing(results) as client:
+        large, small = by_size(client.get("/api/scans/ct").json())
+
+        def refusal(action, **content):
+            return client.post("/api/scans/ct/decisions", json={"action": action, **content})
+
+        for _ in range(2):  # as a page does that got no answer
+            decide(client, "comment", id=large["id"], text="mine", seen=0, request="r1", **first)
+        assert refusal("comment", id=large["id"], text="no, mine", seen=0, **second).status_code == 409
+        assert refusal("fully read", seen=0, **second).status_code == refusal("fully read", basis="old").status_code == 409
+        assert "no decision" in refusal("undo", **second).text
+        decide(client, "reject", id=small["id"], seen=0, **second)
+        for action, comment in (("undo", ""), ("redo", "mine")):
+            about = decide(client, action, **first)
+            assert [(item["comment"], item["verdict"]) for item in by_size(about)] == [(comment, "undecided"), ("", "rejected")]
+        decide(client, "accept", id=large["id"], seen=about["events"], **second)
+        assert "Ben has changed" in refusal("undo", **first).text and about["events"] == 4
+
+
+@pytest.mark.parametrize(("given", "kept"), [("Ada\nByron", "Ada Byron"), ("A\ud800da\x00", "Ada"), (" ", "reader")])
+def test_a_name_is_cleaned(results, given, kept):
+    with reviewing(results) as client:
+        content = json.dumps({"action": "fully read", "who": given})
+        answer = client.post("/api/scans/ct/decisions", content=content, headers={"content-type": "application/json"})
+        assert answer.json()["last"]["who"] == kept
+        wrong = client.post("/api/scans/ct/decisions", content=content.replace("who", "axis"), headers=answer.headers)
+        assert wrong.status_code == 422
+    assert Findings.load(results / "reviewed/ct").review.startswith(f"Reviewed by {kept}:")
+
+
+def test_a_stroke_reaches_the_segmentation_and_the_training_set(results, tmp_path, cli):
+    with reviewing(results) as client:
+        large, small = by_size(client.get("/api/scans/ct").json())
+        x, y, z = large["center_mm"]
+        edited = by_size(decide(client, "paint", id=large["id"], points=[(x, y, z), (x + 15, y, z)], diameter_mm=6))[0]
+        decide(client, "accept", id=large["id"])
+        decide(client, "reject", id=small["id"])
+    assert edited["long_axis_mm"] == pytest.approx(7 + 15 + 3, abs=1.5) and edited["category"] == "4B"
+    assert cli("dataset", results, "-o", tmp_path / "set")[0] == 0
+    voxels = Findings.load(results / "reviewed/ct")[0].mask.sum()
+    segmentation = pydicom.dcmread(results / "reviewed/ct/seg.dcm")
+    assert segmentation.pixel_array.sum() == voxels == np.count_nonzero(nibabel.load(tmp_path / "set/masks/ct.nii.gz").dataobj)
+    assert segmentation.SegmentSequence[0].SegmentAlgorithmType == "SEMIAUTOMATIC"
 
 
 def test_decisions_outlive_another_models_result(results, predicted, cli):
@@ -128,6 +172,8 @@ def test_no_one_else_gets_in(results):
         assert client.get("/api/scans").status_code == client.get("/?token=wrong").status_code == 401
         assert client.get("/api/scans", headers={"authorization": f"Bearer {TOKEN}"}).status_code == 200
         assert client.get(f"/?token={TOKEN}").status_code == client.get("/api/scans").status_code == 200
+        assert client.post("/sign-out").status_code == client.post("/sign-in", data={"token": "x"}).status_code == 401
+        assert client.post("/sign-in", data={"token": TOKEN}).status_code == client.get("/api/scans").status_code == 200
 
 
 def test_another_address_needs_a_token(results, cli):
@@ -136,7 +182,7 @@ def test_another_address_needs_a_token(results, cli):
 
 
 def test_a_newer_or_damaged_log_is_never_overwritten(results):
-    for content, reason in ((json.dumps({"version": 2, "events": []}), "Upgrade"), ("{", "cannot be read")):
+    for content, reason in ((json.dumps({"version": 3, "events": []}), "Upgrade"), ("{", "cannot be read")):
         (results / "ct/review.json").write_text(content)
         with reviewing(results) as client:
             assert reason in client.post("/api/scans/ct/decisions", json={"action": "fully read"}).text

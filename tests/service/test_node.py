@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import time
 from collections import Counter
@@ -16,6 +17,7 @@ import pydicom
 import pytest
 from scipy import ndimage
 from support.dicom import STUDY, save, slices_of
+from support.nodes import encoded
 from support.scans import write_scan
 from support.servers import children, dcmtk, eventually, free_port, orthanc, started
 
@@ -180,7 +182,7 @@ def test_a_destination_that_refuses_one_kind_gets_the_others(serve, tmp_path, st
     server = picky.start_server(("127.0.0.1", 0), False, evt_handlers=handlers)
     with serve("--send-to", f"PICKY@127.0.0.1:{server.server_address[1]}") as node:
         node.store(study)
-        (job,) = node.jobs(1)
+        (job,) = node.jobs(1, "refused")
     picky.shutdown()
     assert kinds(received) == {"SR": 1, "OT": 3} and "takes no Segmentation" in job["undelivered"][0]
 
@@ -223,6 +225,69 @@ def test_a_correction_follows_a_result_that_was_held_and_a_late_object_changes_n
         association.release()
         assert "seg.dcm" in node.jobs(1)[0]["files"]
     assert sorted("1 rejected" in text for text in reports(pacs)) == [False, True]
+
+
+def test_a_separate_review_reaches_the_pacs_in_every_kind_of_object(serve, pacs, study, tmp_path):
+    every_kind = "seg,sr,pictures,presentation,pdf,rtstruct"
+    with serve("--send-to", pacs.address, "--hold-for-review", "--objects", every_kind) as node:
+        node.store(study)
+        scan = "/api/scans/" + node.jobs(1, "held")[0]["id"]
+        with started(tmp_path / "review.log", "review", tmp_path / "out") as review:
+            first = review.http.get(scan).json()["items"][0]
+            for decision in ({"action": "grow", "id": first["id"]}, {"action": "fully read"}):
+                review.http.post(f"{scan}/decisions", json=decision).raise_for_status()
+        node.jobs(1)
+    instances = pacs.instances()
+    assert kinds(instances) == WHOLE_RESULT | {"PR": 1, "DOC": 1, "RTSTRUCT": 1}
+    (segmentation,) = (one for one in instances if one.Modality == "SEG")
+    assert [each.SegmentAlgorithmType for each in segmentation.SegmentSequence] == ["SEMIAUTOMATIC", "AUTOMATIC"]
+    assert_valid(instances, tmp_path)
+
+
+@pytest.mark.parametrize("protocol", ["address", "dicomweb"])
+def test_the_first_study_after_installation_has_its_comparison(serve, tmp_path, protocol):
+    earlier, later, _ = make_followup(0, (130.0, 150.0, 220.0))
+    archived = [
+        slices_of(earlier, StudyDate="20240101", StudyInstanceUID="2.25.1"),
+        slices_of(earlier, StudyDate="20240301", StudyInstanceUID="2.25.2", StudyDescription="CT head")[:3],
+        slices_of(earlier, StudyDate="20240301", StudyInstanceUID="2.25.3", PatientID="P-47110")[:3],
+    ]
+    port = free_port()
+    with orthanc(tmp_path / "pacs", DicomModalities={"node": ["NODULENET", "127.0.0.1", port]}) as pacs:
+        for one in (one for slices in archived for one in slices):
+            pacs.http.post("/instances", content=encoded(one)).raise_for_status()
+        with serve("--send-to", pacs.address, "--priors-from", getattr(pacs, protocol), "--dicom-port", port) as node:
+            node.store(save(slices_of(later, StudyDate="20240719"), tmp_path / "later"))
+            node.jobs(2)
+        (report,) = reports(pacs)
+    assert "Compared with the study of 2024-01-01: 1 growing" in report
+
+
+def test_a_pacs_may_send_by_stow(serve, tmp_path, study):
+    with serve() as node, orthanc(tmp_path / "pacs", DicomWeb={"Servers": {"node": [f"{node.url}/dicom-web/"]}}) as pacs:
+        (id,) = {pacs.http.post("/instances", content=each.read_bytes()).json()["ParentStudy"] for each in study.iterdir()}
+        pacs.http.post("/dicom-web/servers/node/stow", json={"Resources": [id]}).raise_for_status()
+        assert node.jobs(1)[0]["message"] == "Nodules: 2."
+        parts = {"content-type": 'multipart/related; type="application/dicom"; boundary=b'}
+        for body, status in ((b"--b\r\n\r\nno DICOM\r\n--b--\r\n", 409), (b"--b\r\n\r\ncut sho", 400)):
+            assert node.http.post("/dicom-web/studies", content=body, headers=parts).status_code == status
+
+
+def test_a_kill_in_mid_transfer_sends_nothing_for_the_slices_so_far(serve, pacs, study):
+    from pynetdicom import AE
+
+    slices = [pydicom.dcmread(file) for file in sorted(study.iterdir())]
+    sender = AE()
+    sender.add_requested_context(slices[0].SOPClassUID, slices[0].file_meta.TransferSyntaxUID)
+    with serve("--send-to", pacs.address) as node:
+        association = sender.associate("127.0.0.1", node.dicom_port)
+        assert {association.send_c_store(one).Status for one in slices[:20]} == {0}
+    with serve("--send-to", pacs.address) as node:
+        eventually(lambda: "broke off" in node.jobs(1, "waiting", "processing")[0]["message"])
+        node.store(study)
+        node.jobs(1)
+    (report,) = reports(pacs)
+    assert "Nodules found: 2" in report
 
 
 def test_a_held_result_goes_out_as_reviewed_and_only_then_are_its_images_deleted(serve, pacs, study, tmp_path):
@@ -288,6 +353,8 @@ def test_tls_on_both_ports(serve, tmp_path):
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=node -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
     with serve("--tls-cert", cert, "--tls-key", key) as node:
+        silent = [socket.create_connection(("127.0.0.1", node.dicom_port)) for _ in range(12)]
+        silent[0].sendall(b"\x16\x03")  # half a greeting
         trusted = ssl.create_default_context(cafile=cert)
         assert httpx.get(f"{node.url}/health", verify=trusted, trust_env=False).status_code == 200
         assert dcmtk("echoscu", "+tla", "+cf", cert, "127.0.0.1", node.dicom_port).returncode == 0

@@ -8,8 +8,8 @@ HOSTILE = "<img src=x onerror=document.title='ran'>"
 
 
 @contextmanager
-def opened(address, width=1280, height=900):
-    """A page in headless Chromium. A script's error fails the test."""
+def opened(address, width=1280, height=900, reader="Ada"):
+    """A page in headless Chromium. A script's error fails the test. `reader` has given their name before."""
     if not shutil.which("chromium"):
         pytest.skip("Chromium is not installed")
     from playwright.sync_api import sync_playwright
@@ -19,8 +19,11 @@ def opened(address, width=1280, height=900):
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), chromium_sandbox=os.geteuid() != 0
         )
-        page = browser.new_page(viewport={"width": width, "height": height})
-        page.on("pageerror", lambda error: errors.append(error))
+        context = browser.new_context(viewport={"width": width, "height": height}, permissions=["clipboard-read"])
+        context.on("weberror", lambda event: errors.append(event.error))
+        if reader and address.startswith("http"):
+            context.add_init_script(f"if (location.host) localStorage.reviewer ??= {reader!r}")
+        page = context.new_page()
         page.goto(address)
         yield page
         assert errors == [] and page.title() != "ran"

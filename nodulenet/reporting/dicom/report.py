@@ -107,24 +107,26 @@ def _calipers(result: DicomResult, nodule: Nodule) -> _Calipers | None:
     return _Calipers(outline.source, {name: (line / pixel_mm).clip(0, size) for name, line in lines.items()})
 
 
-def _measurements(nodule: Nodule, calipers: _Calipers | None) -> list[Any]:
-    measurements = []
-    for attribute, value in nodule.facts():
-        if value is None or not (attribute.code and attribute.unit):
-            continue
-        drawn = None
-        if calipers and attribute.name in calipers.lines:
-            image = hd.sr.SourceImageForRegion(calipers.source.SOPClassUID, calipers.source.SOPInstanceUID)
-            drawn = [hd.sr.CoordinatesForMeasurement("POLYLINE", calipers.lines[attribute.name], image)]
-        measurement = hd.sr.Measurement(
+def _measurements(nodule: Nodule) -> dict[str, Any]:
+    """By attribute."""
+    return {
+        attribute.name: hd.sr.Measurement(
             coded(attribute.code),
             round(value * attribute.unit.scale, _MOST_DIGITS),
             coded(attribute.unit.code),
             method=attribute.method and coded(attribute.method),
-            referenced_coordinates=drawn,
         )
-        measurements.append(measurement)
-    return measurements
+        for attribute, value in nodule.facts()
+        if value is not None and attribute.code and attribute.unit
+    }
+
+
+def _draw(calipers: _Calipers, measurements: dict[str, Any]) -> None:
+    """Viewers draw a measurement by the coordinates under it. highdicom allows a volume's group none at first."""
+    image = hd.sr.SourceImageForRegion(calipers.source.SOPClassUID, calipers.source.SOPInstanceUID)
+    for name, line in calipers.lines.items():
+        number = measurements[name][0]
+        number.ContentSequence = hd.sr.ContentSequence([hd.sr.CoordinatesForMeasurement("POLYLINE", line, image)])
 
 
 def _measurement_group(result: DicomResult, number: int, segmentation: Dataset, calipers: _Calipers | None) -> Any:
@@ -134,6 +136,7 @@ def _measurement_group(result: DicomResult, number: int, segmentation: Dataset, 
     sites = [hd.sr.FindingSite(LUNG, side)]
     if nodule.lobe:
         sites.append(hd.sr.FindingSite(coded(own_codes.LOBES[nodule.lobe]), side))
+    measurements = _measurements(nodule)
     group = hd.sr.VolumetricROIMeasurementsAndQualitativeEvaluations(
         tracking_identifier=hd.sr.TrackingIdentifier(result.tracking_uid(nodule), f"Nodule {nodule.label}"),
         referenced_segment=hd.sr.ReferencedSegment(
@@ -144,13 +147,15 @@ def _measurement_group(result: DicomResult, number: int, segmentation: Dataset, 
         ),
         finding_type=NODULE,
         finding_sites=sites,
-        measurements=_measurements(nodule, calipers),
+        measurements=list(measurements.values()),
         qualitative_evaluations=[
             hd.sr.QualitativeEvaluation(coded(each.code), coded(each.value_codes[value]))
             for each, value in worded
             if each.code and value in each.value_codes
         ],
     )
+    if calipers:
+        _draw(calipers, measurements)
     centre = hd.sr.Scoord3DContentItem(
         codes.DCM.Center, "POINT", np.array([nodule.center_mm]), result.frame_uid, relationship_type=_CONTAINS
     )

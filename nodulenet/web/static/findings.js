@@ -27,7 +27,7 @@ function linesOf(item, isSelected) {
   return lines.filter(Boolean).map((text) => element("span", "line", text));
 }
 
-// Each finding keeps its button, so that a click that has begun on it also ends on it.
+// Each finding keeps its button, and so its focus.
 export function showFindings(items, selected) {
   const list = byId("findings");
   const before = new Map([...list.querySelectorAll("button")].map((each) => [each.dataset.id, each]));

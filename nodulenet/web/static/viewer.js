@@ -271,13 +271,17 @@ function onKey(event) {
   if (!event.repeat || !ONCE.includes(action)) action();
 }
 
+function choose({ target }) {
+  const id = target.closest("button")?.dataset.id;
+  if (id) select(about.items.find((item) => item.id === id));
+}
+
 function listen() {
   const on = (id, kind, handler) => byId(id).addEventListener(kind, handler);
   for (const [id, action] of Object.entries(ACTIONS)) on(id, "click", (event) => (event.detail < 2 || !ONCE.includes(action)) && action());
-  on("findings", "click", ({ target }) => {
-    const id = target.closest("button")?.dataset.id;
-    if (id) select(about.items.find((item) => item.id === id));
-  });
+  // A mouse chooses as it goes down: by the time that it is let go, a saved comment may have moved the list.
+  on("findings", "pointerdown", (event) => event.pointerType === "mouse" && choose(event));
+  on("findings", "click", (event) => event.pointerType !== "mouse" && choose(event));
   on("worklist", "click", (event) => {
     event.preventDefault();
     leaveFor(() => "/");
