@@ -130,7 +130,7 @@ def _when_not_growing(before: Sighting, now: Sighting, held: Grade, held_days: i
         return _grade(held.category, f"larger, but by no row of growth: it stays {held.category}")
     if held.category not in _STEP_DOWN or not has_waited:
         return _grade(held.category, f"no growth of over 1.5 mm in 12 months: it stays {held.category}")
-    return _grade(_STEP_DOWN[held.category], f"{held.category}, unchanged or smaller after {held_days} days")
+    return _grade(_STEP_DOWN[held.category], f"{held.category}, with no growth in {held_days} days")
 
 
 def grade_nodule(history: Sequence[Sighting], others: Sequence[Sighting] = ()) -> Grade:

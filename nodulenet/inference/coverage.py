@@ -84,7 +84,7 @@ class Coverage:
 
     def doubts(self) -> list[str]:
         """Warnings of anatomy that contradicts the scan's header."""
-        return orientation_warnings(self._cell_hu, self.anatomy) if self.found else []
+        return orientation_warnings(self.cell_hu, self.anatomy) if self.found else []
 
     def _cut_off(self) -> list[str]:
         cut = [
@@ -97,7 +97,7 @@ class Coverage:
 
     def _impossible_size(self) -> list[str]:
         """Whole lungs are about as tall as the pair is wide. Air is surer than the outline of a chest so unlike any."""
-        is_aerated = self.anatomy.is_lung & (self._cell_hu < _AERATED_HU)
+        is_aerated = self.anatomy.is_lung & (self.cell_hu < _AERATED_HU)
         if not is_aerated.any():
             return []
         low, high = np.percentile(np.argwhere(is_aerated), [_STRAY_PERCENT, 100 - _STRAY_PERCENT], axis=0)
@@ -110,7 +110,8 @@ class Coverage:
         return [f"The lungs come out {height:.0f} mm tall and {width:.0f} mm wide, an impossible size. {CHECK_SPACING}"]
 
     @cached_property
-    def _cell_hu(self) -> np.ndarray:
+    def cell_hu(self) -> np.ndarray:
+        """The voxel at the centre of each of the anatomy's cells."""
         grid = self.axial.grid
         centres = [
             np.minimum((np.arange(cells) + 0.5) * self.anatomy.cell_mm / spacing, voxels - 1).astype(int)
@@ -121,7 +122,7 @@ class Coverage:
     @cached_property
     def _is_opaque(self) -> np.ndarray:
         """Dense lung that is too thick to be a vessel or the outline's own edge."""
-        return _widened(~_widened(~self.anatomy.is_lung | (self._cell_hu <= _OPAQUE_HU)))
+        return _widened(~_widened(~self.anatomy.is_lung | (self.cell_hu <= _OPAQUE_HU)))
 
     def _not_assessed(self, side: str, nodules: Sequence[Nodule]) -> list[str]:
         if self.searched_ml[side] < _SMALLEST_SHARE_OF_OTHER * max(self.searched_ml.values()):

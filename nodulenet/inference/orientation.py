@@ -12,6 +12,12 @@ from nodulenet.core.anatomy import Anatomy
 _SMALLEST_LUNG_ML = 300
 _BONE_HU = 180
 _SPINE_REACH_MM = 30  # to each side of the midline
+_AERATED_HU = -400
+_STRAY_PERCENT = 0.5
+# As shares of the lungs' depth, from their front.
+_STERNUM_DEPTHS = (-0.1, 0.15)
+_SPINE_DEPTHS = (0.75, 1.1)
+_BULK_WEIGHT = 2
 _USUAL_BONE_MM2 = 100  # Less than this says little.
 _END_SHARE = 0.15  # of the lungs' volume
 _SHORTEST_MM = 120
@@ -19,7 +25,7 @@ _HEART_LEVEL_SHARE = 0.7  # of its largest area, which each lung has in the slic
 _FEWEST_HEART_ROWS = 40
 _HEART_PERCENTILE = 85
 _LEAST_BALANCE = 0.6  # of the smaller lung over the larger: beyond this, disease may have moved the heart
-_SPINE_DISAGREES = -0.4
+_SPINE_DISAGREES = -0.15
 _APEX_DISAGREES = -0.08
 _HEART_DISAGREES = -0.15
 
@@ -34,14 +40,26 @@ def _midline(is_lung: np.ndarray) -> float:
 
 
 def spine_sign(hu: np.ndarray, anatomy: Anatomy) -> float:
-    """Bone between the backs of the lungs, against that between their fronts. Contrast is not in every slice."""
-    z, y, _ = np.nonzero(anatomy.is_lung)
+    """More bone lies between the backs of the lungs than between their fronts, and the heart takes from their fronts.
+
+    The middle is left out, where contrast in the heart would pass for bone.
+    """
+    z, y, _ = np.nonzero(anatomy.is_lung & (hu < _AERATED_HU))
+    if not len(y):
+        return 0.0
+    front, back = np.percentile(y, [_STRAY_PERCENT, 100 - _STRAY_PERCENT])
     reach = _SPINE_REACH_MM / anatomy.cell_mm
     middle = _midline(anatomy.is_lung)
     is_bone = hu[z.min() : z.max() + 1, :, max(round(middle - reach), 0) : round(middle + reach) + 1] > _BONE_HU
-    front, back = np.percentile(y, [35, 65]).astype(int)
-    behind, in_front = (np.median(part.sum((1, 2))) for part in (is_bone[:, back:], is_bone[:, :front]))
-    return _contrast(behind, in_front, _USUAL_BONE_MM2 / anatomy.cell_mm**2)
+
+    def bone_between(shares: tuple[float, float]) -> float:
+        first, last = (max(int(front + share * (back - front)), 0) for share in shares)
+        return float(np.median(is_bone[:, first:last].sum((1, 2))))
+
+    bone = _contrast(bone_between(_SPINE_DEPTHS), bone_between(_STERNUM_DEPTHS), _USUAL_BONE_MM2 / anatomy.cell_mm**2)
+    quarter = (back - front) / 4
+    bulk = _contrast(np.count_nonzero(y > back - quarter), np.count_nonzero(y < front + quarter), floor=1)
+    return bone + _BULK_WEIGHT * bulk
 
 
 def apex_sign(anatomy: Anatomy) -> float:
