@@ -35,7 +35,9 @@ def test_imports_run_one_way():
 
 
 def test_reading_and_reporting_need_no_torch(tmp_path):
-    modules = [path for room in ("io", "reporting", "results", "review") for path in (ROOT / "nodulenet" / room).rglob("*.py")]
+    modules = [
+        path for room in ("io", "reporting", "results", "review") for path in (ROOT / "nodulenet" / room).rglob("*.py")
+    ]
     names = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in modules]
     code = f"""
 import sys, importlib

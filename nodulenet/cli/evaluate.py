@@ -1,11 +1,13 @@
-"""Score predictions by the LUNA16 rules: FROC and CPM."""
+"""Score results by the LUNA16 rules, and show what was missed."""
 
 import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
 
+from nodulenet.base.errors import UsageError
 from nodulenet.base.files import make_output_folder
+from nodulenet.core.output_kinds import PREDICTIONS, STATUS
 
 
 def _columns(text: str) -> dict[str, str]:
@@ -16,46 +18,99 @@ def _columns(text: str) -> dict[str, str]:
 
 
 def add_columns_argument(parser: ArgumentParser) -> None:
+    """As `measure` has it too."""
     help = "the tables' own names, such as seriesuid=LNDbID,coordX=x; diameter_mm=w+h+d is the mean of a box's sides"
     parser.add_argument("--columns", type=_columns, default={}, metavar="OURS=THEIRS,...", help=help)
 
 
+def add_labels_argument(parser: ArgumentParser) -> None:
+    """As `train` and `preview` have it too."""
+    parser.add_argument("--labels", metavar="REGEX", help="which labels are lesions, by their names or values")
+
+
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "predictions",
-        type=Path,
-        metavar="PREDICTIONS",
-        help="a table of seriesuid, coordX, coordY, coordZ, probability",
-    )
-    add("--annotations", type=Path, required=True, metavar="CSV", help="the true nodules")
+    marks = "a results folder, or a table of seriesuid, coordX, coordY, coordZ, probability"
+    add("predictions", type=Path, metavar="RESULTS", help=marks)
+    add("--data", type=Path, metavar="FOLDER", help="the labelled scans, in any layout that train takes")
+    add_labels_argument(parser)
+    add("--partly-labelled", action="store_true", help="only some lesions are labelled, so no mark counts as false")
+    add("--threshold", type=float, default=0.0, metavar="P", help="with --data, leave out less probable marks")
+    add("--annotations", type=Path, metavar="CSV", help="the true nodules")
     add("--excluded", type=Path, metavar="CSV", help="findings that are neither hits nor false positives")
     add("--scans", type=Path, metavar="LIST", help="the ids of the scans that were run, such as predict's status.csv")
-    add("--against", type=Path, metavar="CSV", help="other predictions for the same scans, to compare with")
+    add("--against", type=Path, metavar="RESULTS", help="other predictions for the same scans, to compare with")
     add_columns_argument(parser)
-    add("-o", "--output", type=Path, metavar="DIR", help="write froc.png and evaluation.json here")
+    add("-o", "--output", type=Path, metavar="DIR", help="write the curve, the figures and the errors here")
     add("--json", action="store_true", help="print JSON instead of a table")
+
+
+def _against_data(args: Namespace) -> dict[str, Any]:
+    from pydantic import ValidationError
+
+    from nodulenet.cli.printing import showing_progress
+    from nodulenet.core.config import DataConfig
+    from nodulenet.evaluation.summary import paired_difference
+    from nodulenet.jobs.analysis import analyse
+
+    if not args.data.is_dir():
+        raise UsageError(f"{args.data}: there is no such folder.", "--data")
+    given = {name: getattr(args, name) for name in ("labels", "partly_labelled", "annotations", "excluded", "columns")}
+    try:
+        data = DataConfig(root=args.data, cases=args.scans, **given)
+    except ValidationError as error:
+        raise UsageError(f"'{args.labels}' is no regular expression.", "--labels") from error
+    with showing_progress() as progress:
+        analysis = analyse(args.predictions, data, args.threshold, progress)
+        summary = analysis.summary()
+        if args.against:
+            other = analyse(args.against, data, args.threshold, progress)
+            if [record.id for record in other.records.values()] != [record.id for record in analysis.records.values()]:
+                raise UsageError(f"{args.against} has results for other scans than {args.predictions}.", "--against")
+            summary["against"] = paired_difference(other.froc, analysis.froc)
+    if args.output:
+        analysis.write(args.output, summary)
+    return summary
+
+
+def _against_table(args: Namespace) -> dict[str, Any]:
+    from nodulenet.evaluation.summary import paired_difference, score_tables, summarise
+
+    if args.labels or args.partly_labelled or args.threshold:
+        raise UsageError("--labels, --partly-labelled and --threshold need --data.")
+    ours, theirs = (path / PREDICTIONS if path and path.is_dir() else path for path in (args.predictions, args.against))
+    scans = args.scans or (args.predictions / STATUS if args.predictions.is_dir() else None)
+    tables = (args.annotations, args.excluded, scans, args.columns)
+    froc, warnings = score_tables(ours, *tables, theirs)
+    summary: dict[str, Any] = summarise(froc) | {"warnings": warnings}
+    if theirs:
+        summary["against"] = paired_difference(score_tables(theirs, *tables, ours).froc, froc)
+    if args.output:
+        from nodulenet.reporting.froc_files import write_evaluation
+
+        write_evaluation(args.output, froc, summary)
+    return summary
 
 
 def run(args: Namespace) -> None:
     from nodulenet.base.terminal import say
-    from nodulenet.cli.printing import show_evaluation
-    from nodulenet.evaluation.summary import difference_in_words, paired_difference, score_tables, summarise
+    from nodulenet.cli.printing import show_evaluation, warn
+    from nodulenet.evaluation.summary import difference_in_words
 
-    tables = (args.annotations, args.excluded, args.scans, args.columns)
-    froc, warnings = score_tables(args.predictions, *tables, args.against)
-    for warning in warnings:
-        say(f"warning: {warning}", stderr=True)
-    if warnings and not args.scans:
-        say("--scans gives the list of scans.", stderr=True)
-    summary: dict[str, Any] = summarise(froc) | {"warnings": warnings}
-    if args.against:
-        summary["against"] = paired_difference(score_tables(args.against, *tables, args.predictions)[0], froc)
+    if not (args.data or args.annotations):
+        raise UsageError("Give the labels: a folder with --data, or a table with --annotations.")
     if args.output:
-        from nodulenet.reporting.froc_files import write_evaluation
-
         make_output_folder(args.output)
-        write_evaluation(args.output, froc, summary)
-    print(json.dumps(summary)) if args.json else show_evaluation(summary)
-    if args.against and not args.json:
+    summary = _against_data(args) if args.data else _against_table(args)
+    for warning in summary["warnings"]:
+        warn(warning)
+    if summary["warnings"] and not (args.scans or args.data or args.predictions.is_dir()):
+        say("--scans gives the list of scans.", stderr=True)
+    if args.json:
+        print(json.dumps(summary))
+        return
+    show_evaluation(summary)
+    if args.against:
         say(f"From {args.against} to {args.predictions}: {difference_in_words(summary['against'])}")
+    if args.data and args.output:
+        say(f"Open {(args.output / 'errors.html').resolve().as_uri()}")

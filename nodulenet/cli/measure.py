@@ -15,8 +15,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from nodulenet.io.marks import read_points
+    from nodulenet.io.marks import read_point_columns, read_points
 
     points = read_points(args.points, args.columns)
     detector, options = predict.detector_and_options(args)
-    return predict.predict_and_show(args.scans, args.output, detector, replace(options, points=points), args.debug)
+    options = replace(options, points=points, point_columns=read_point_columns(args.points, args.columns))
+    return predict.predict_and_show(args.scans, args.output, detector, options, args.debug)

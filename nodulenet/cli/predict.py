@@ -21,7 +21,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         "scans", nargs="+", metavar="SCAN", help="a DICOM folder, zip or file; NIfTI, MHD, MHA, NRRD; a folder of these"
     )
     add("-o", "--output", type=Path, required=True, metavar="DIR", help="where the results go")
-    add("--model", type=Path, metavar="FILE", help="a model file (default: the bundled model)")
+    models = "a model file (default: the bundled model); several make an ensemble"
+    add("--model", type=Path, action="append", metavar="FILE", help=models)
+    add("--views", type=int, choices=(1, 2, 4, 8), help="mirrored views of each candidate (default: the model's)")
     point = parser.add_mutually_exclusive_group().add_argument
     point("--threshold", type=float, metavar="P", help="the lowest probability to report (default: the model's)")
     point("--false-positives", type=float, metavar="N", help="the threshold for about N a scan, from 0.125 to 8")
@@ -71,10 +73,14 @@ def detector_and_options(args: Namespace) -> tuple["Detector", "Options"]:
     """What the arguments of `add_arguments` ask for."""
     with long_lived():
         from nodulenet.inference.detector import Detector
+        from nodulenet.inference.ensemble import Ensemble
         from nodulenet.io.patients import read_patients
         from nodulenet.jobs.job import Options
 
-    detector = Detector.load(args.model, args.device, precision=args.precision)
+    members = [
+        Detector.load(path, args.device, precision=args.precision, views=args.views) for path in args.model or [None]
+    ]
+    detector = members[0] if len(members) == 1 else Ensemble(members)
     return detector, Options(
         threshold=detector.threshold_for(args.threshold, args.false_positives),
         write=args.write,

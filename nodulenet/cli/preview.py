@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from nodulenet.base.errors import UsageError
-from nodulenet.cli.train import add_config_arguments
+from nodulenet.cli.train import add_config_arguments, config_of
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,13 +17,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from nodulenet.base.terminal import say
     from nodulenet.datasets import read_dataset
-    from nodulenet.io.config_file import load_config
+    from nodulenet.io.graph_file import with_graph_inlined
     from nodulenet.training.preview import draw_preview
-    from nodulenet.training.runs import checked_data
+    from nodulenet.training.runs import check_network, checked_data
+    from nodulenet.training.starting_point import new_network
 
-    config = load_config(args.config, args.overrides)
+    config = with_graph_inlined(config_of(args))
     path = args.output / "preview.png" if args.output.is_dir() or not args.output.suffix else args.output
     if path.suffix.lower() != ".png":
         raise UsageError(f"{path}: the preview is a PNG. Give a .png file or a folder.")
-    draw_preview(path, config, checked_data(config, read_dataset(config.data)))
+    check_network(config)
+    data = checked_data(config, read_dataset(config.data))
+    new_network(config, data)  # What training would refuse is refused here too.
+    draw_preview(path, config, data)
     say(f"The patches are in {path}")

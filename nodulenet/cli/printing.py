@@ -151,3 +151,5 @@ def show_evaluation(summary: dict[str, Any]) -> None:
             **summary
         )
     )
+    if summary.get("mean_dice") is not None:
+        say(f"Mean Dice {summary['mean_dice']:.3f}; size bias {signed(summary['size_bias_mm'], 2)} mm")

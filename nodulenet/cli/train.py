@@ -3,11 +3,27 @@
 import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nodulenet.cli.evaluate import add_labels_argument
+
+if TYPE_CHECKING:
+    from nodulenet.core.config import Config
 
 
 def add_config_arguments(parser: ArgumentParser) -> None:
+    """As `preview` has them too."""
     parser.add_argument("--config", type=Path, required=True, metavar="YAML")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as data.root=FOLDER")
+    add_labels_argument(parser)
+
+
+def config_of(args: Namespace) -> "Config":
+    """It takes no torch, so that a slip shows at once."""
+    from nodulenet.io.config_file import load_config
+
+    labels = [] if args.labels is None else [f"data.labels={args.labels}"]
+    return load_config(args.config, [*args.overrides, *labels])
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,9 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from nodulenet.io.config_file import load_config
-
-    config = load_config(args.config, args.overrides)  # before torch, so that a slip shows at once
+    config = config_of(args)
 
     from nodulenet.base.terminal import say
     from nodulenet.cli.printing import show_evaluation

@@ -1,13 +1,39 @@
 """The typed settings. Each key's description here is its documentation: docs/config.md is made from them."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 from pydantic import model_validator as validator
 
 CONFIG_VERSION = 2
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def _checked_pattern(pattern: Any) -> Any:
+    try:
+        return re.compile(str(pattern)).pattern if isinstance(pattern, str | int) else pattern
+    except re.error as error:
+        raise ValueError(f"it is no regular expression ({error})") from error
+
+
+Pattern = Annotated[str, BeforeValidator(_checked_pattern)]
+NetworkPart = Literal["backbone", "screening", "roi_head", "mask_head", "output_head"]
+
+
+def is_import_path(backbone: object) -> bool:
+    """Whether it names a class, as in `my_package.networks:MyBackbone`."""
+    return isinstance(backbone, str) and re.fullmatch(r"[\w.]+:\w+", backbone) is not None
 
 
 def _key(default: Any, description: str, **limits: Any) -> Any:
@@ -23,8 +49,8 @@ class Settings(BaseModel):
 class DataConfig(Settings):
     """Where the labelled scans are, and how they are split."""
 
-    format: Literal["auto", "folder", "lidc", "monai", "nndetection", "phantoms"] = _key(
-        "auto", "The data set's layout; `auto` tells from the files. `folder` covers LUNA16 as downloaded."
+    format: Literal["auto", "folder", "lidc", "monai", "nndetection", "decathlon", "dicom", "phantoms"] = _key(
+        "auto", "The data set's layout; `auto` tells from the files. `folder` covers LUNA16, and `decathlon` nnU-Net."
     )
     root: Path | None = _key(None, "The data set's folder.")
     annotations: Path | None = _key(None, "The nodule table, if it is not `annotations.csv` in the root.")
@@ -32,6 +58,7 @@ class DataConfig(Settings):
     rejected: Path | None = _key(None, "Known false marks, if not `annotations_rejected.csv` in the root.")
     cases: Path | None = _key(None, "The case list, if not `cases.csv`: `seriesuid`, `patient`, `split`, `fold`.")
     partly_labelled: bool = _key(False, "The lungs may hold unlisted nodules. A column of the case list overrides it.")
+    labels: Pattern | None = _key(None, "Which labels are lesions: a regular expression for their names or values.")
     columns: dict[str, str] = _key({}, "The tables' own names for columns, such as `{seriesuid: LNDbID, coordX: x}`.")
     ball_masks: bool = _key(False, "Learn from nnDetection labels that are perfect balls, which are usually stand-ins.")
     datalist: Path | None = _key(None, "A MONAI datalist; its images are relative to the root.")
@@ -48,7 +75,7 @@ class ModelConfig(Settings):
 
     spacing_mm: PositiveFloat = _key(1.0, "The voxel size that the network works at.")
     window_hu: tuple[float, float] = _key((-1000.0, 600.0), "Values are clipped to this range.")
-    backbone: str | dict[str, Any] = _key("unet", "`unet`, or a JSON graph: a file, or written in place.")
+    backbone: str | dict[str, Any] = _key("unet", "`unet`; a JSON graph, as a file or in place; or `module:Class`.")
     widths: tuple[PositiveInt, ...] = _key((16, 32, 64), "U-Net channels at strides 2, 4, 8 and so on.", min_length=2)
     depths: tuple[PositiveInt, ...] = _key((2, 2, 1), "Residual blocks at each of those strides.")
     decoder_depth: PositiveInt = _key(1, "Residual blocks at each stride on the way back up to 4.")
@@ -143,6 +170,7 @@ class TrainConfig(Settings):
     mask_start: Share = _key(0.04, "Share of the run after which the mask head trains.")
     amp: Literal["auto", "off", "bf16", "fp16"] = _key("auto", "`auto` is bf16 where hardware has it, else GPU fp16.")
     init_from: Path | Literal["bundled"] | None = _key(None, "A model file to fine-tune, or `bundled`.")
+    freeze: tuple[NetworkPart, ...] = _key((), "Parts that keep their weights and their norms' statistics.")
     mine_every: NonNegativeInt = _key(1000, "Steps between searches for hard negatives; 0 is off.")
     mine_cases: PositiveInt = _key(400, "The most training cases searched each time, whole chests first.")
     validate_every: PositiveInt = _key(1000, "Steps between validations.")

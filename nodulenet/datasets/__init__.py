@@ -1,16 +1,25 @@
 """Training data as people have it. Each layout becomes a list of `Record`s."""
 
-from nodulenet.base.errors import DataError, UsageError
+from nodulenet.base.errors import UsageError
 from nodulenet.core.config import DataConfig
+from nodulenet.datasets.dicom_folder import read_dicom_folder
 from nodulenet.datasets.folder import find_table, read_folder
 from nodulenet.datasets.lidc import read_lidc
-from nodulenet.datasets.other_tools import read_monai, read_nndetection
+from nodulenet.datasets.lidc_xml import series_of
+from nodulenet.datasets.other_tools import read_decathlon, read_monai, read_nndetection
 from nodulenet.datasets.records import Dataset, Record, phantom_dataset
 from nodulenet.io.dicom.files import walk
 
 __all__ = ["Dataset", "Record", "read_dataset"]
 
-_READERS = {"folder": read_folder, "lidc": read_lidc, "monai": read_monai, "nndetection": read_nndetection}
+_READERS = {
+    "folder": read_folder,
+    "lidc": read_lidc,
+    "monai": read_monai,
+    "nndetection": read_nndetection,
+    "decathlon": read_decathlon,
+    "dicom": read_dicom_folder,
+}
 
 
 def _detect_format(config: DataConfig) -> str:
@@ -19,14 +28,12 @@ def _detect_format(config: DataConfig) -> str:
         return "monai"
     if (config.root / "raw_splitted").is_dir():
         return "nndetection"
+    if (config.root / "imagesTr").is_dir():
+        return "decathlon"
     if find_table(config.annotations, config.root, "annotations.csv") or (config.root / "masks").is_dir():
         return "folder"
-    if any(path.suffix.lower() == ".xml" for path in walk(config.root)):
-        return "lidc"
-    raise DataError(
-        f"{config.root}: found no annotations.csv, masks/, LIDC XML or nnDetection task. "
-        "Set data.annotations or data.datalist; docs/training.md shows the layouts."
-    )
+    is_lidc = any(series_of(path) for path in walk(config.root) if path.suffix.lower() == ".xml")
+    return "lidc" if is_lidc and config.labels is None else "dicom"
 
 
 def read_dataset(config: DataConfig) -> Dataset:

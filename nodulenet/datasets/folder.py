@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from nodulenet.base.errors import DataError, listing
 from nodulenet.core.config import DataConfig
-from nodulenet.datasets.records import Dataset, MaskFile, Record
+from nodulenet.datasets.masks import MaskFile
+from nodulenet.datasets.records import Dataset, Record
 from nodulenet.io.cases import Case, case_id, find_cases, is_scan_file
 from nodulenet.io.dicom.files import walk
-from nodulenet.io.marks import Annotation, read_annotations
+from nodulenet.io.marks import Annotation, other_values, read_annotations
 from nodulenet.io.tables import Row, nearly_known, read_table
 from nodulenet.io.volumes import volume_suffix
 
@@ -56,7 +57,9 @@ def _with_row(record: Record, row: Row) -> Record:
     patient = row.text("patient") if row.has("patient") else record.patient
     fold = row.integer("fold") if row.has("fold") else record.fold
     partly = row.yes_or_no("partly_labelled") if row.has("partly_labelled") else record.partly_labelled
-    return replace(record, patient=patient, split=_SPLITS[split] if split else None, fold=fold, partly_labelled=partly)
+    known_split = _SPLITS[split] if split else record.split
+    values = other_values(row, ("seriesuid", "patient", "fold", "partly_labelled"))
+    return replace(record, patient=patient, split=known_split, fold=fold, partly_labelled=partly, values=values)
 
 
 def _findings(path: Path | None, ids: set[str], config: DataConfig) -> dict[str, list[Annotation]]:
@@ -115,7 +118,9 @@ def read_folder(root: Path, config: DataConfig) -> Dataset:
     nodules = None
     if nodule_table:
         nodules = read_annotations(nodule_table, with_values=True, aliases=config.columns, known=ids)
-    masks = {case_id(path): MaskFile(path) for path in walk(root / "masks") if volume_suffix(path)}
+    masks = {
+        case_id(path): MaskFile(path, pattern=config.labels) for path in walk(root / "masks") if volume_suffix(path)
+    }
     records = [
         Record(
             case.id,
@@ -129,6 +134,8 @@ def read_folder(root: Path, config: DataConfig) -> Dataset:
     ]
     problems = []
     notes = []
+    if any(not nodule.has_size for own in (nodules or {}).values() for nodule in own):
+        notes.append(f"{nodule_table} gives points without diameters.")
     if has_subsets and not find_table(config.excluded, root, "annotations_excluded.csv"):
         notes.append("There is no annotations_excluded.csv, so LUNA16's irrelevant findings count as false.")
     if nodules is None and (bare := [name for name in sorted(ids) if name not in masks]):

@@ -1,5 +1,6 @@
 """Joining a mask, binary or of instances, with a table of nodules."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,12 +9,19 @@ from scipy import ndimage
 from nodulenet.base.errors import DataError
 from nodulenet.core.nodule import sphere_diameter
 from nodulenet.core.scan import Grid
+from nodulenet.datasets.choosing import AmbiguousError
 from nodulenet.io.marks import Annotation
 
 _SIZE_FACTOR = 5  # more than any two ways of measuring differ by, and less than centimetres do
 _MATCH_MARGIN_MM = 2
 _BALL_TOLERANCE_VOXELS = 0.5
-_HIGHEST_LABEL = np.iinfo(np.uint16).max
+_TOUCHING = np.ones((3, 3, 3))
+_NEAR_MM = 5  # Parts of one lesion lie no further apart.
+_SMALLEST_PLACE_MM = 3
+_MM3_IN_A_ML = 1000
+_LARGEST_LESION_ML = 1800  # a ball of 150 mm
+_LARGEST_AIRY_ML = 150
+_AIRY_HU = -600
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class Drawing:
     ignored: tuple[Annotation, ...] = ()
     whole: Annotation | None = None  # A mask of one value, with that label, if all its parts are one nodule.
     is_balls: bool = False
+    class_values: tuple[int, ...] = ()  # of a mask whose values cannot be instances, and of which nothing else is known
 
 
 @dataclass(frozen=True)
@@ -75,21 +84,50 @@ def _are_balls(labels: np.ndarray, grid: Grid) -> bool:
     return True
 
 
-def read_instances(mask: np.ndarray, of_instances: bool, grid: Grid, case: str) -> tuple[np.ndarray, Drawing]:
-    """A mask of one value is binary, and falls into its connected parts, unless it is known to be `of_instances`."""
-    values = np.unique(mask[mask != 0])
-    if np.any(values < 0) or np.any(values > _HIGHEST_LABEL) or np.any(values % 1 != 0):
-        raise DataError(
-            f"{case}: the mask holds values that are not labels from 0 to {_HIGHEST_LABEL}. Save it as integers."
-        )
-    labels = mask.astype(np.uint16)
+def check_no_organ(mask: np.ndarray, grid: Grid, read_hu: Callable[[], np.ndarray], name: str) -> None:
+    """Raises `AmbiguousError` if a label is too large for a lesion, or large and full of air."""
+    volume_ml = np.count_nonzero(mask) * grid.voxel_volume / _MM3_IN_A_ML
+    if volume_ml > _LARGEST_LESION_ML or (volume_ml > _LARGEST_AIRY_ML and np.median(read_hu()[mask]) < _AIRY_HU):
+        raise AmbiguousError(f"{name} covers {volume_ml:.0f} mL, so it is an organ such as the lungs, and no lesion.")
+
+
+def separate_places(mask: np.ndarray, grid: Grid) -> np.ndarray:
+    """Numbers the parts of `mask[D, H, W]` from 1, the largest first. Near parts are one, and specks go with the largest."""
+    reach = np.maximum(np.round(_NEAR_MM / grid.spacing), 1).astype(int)
+    places, count = ndimage.label(ndimage.maximum_filter(mask, reach), _TOUCHING)
+    sizes = np.bincount(places[mask], minlength=count + 1)
+    ranks = np.empty(count + 1, np.uint16)
+    ranks[np.argsort(-sizes, kind="stable")] = np.arange(1, count + 2)
+    ranks[np.array([sphere_diameter(size * grid.voxel_volume) for size in sizes]) < _SMALLEST_PLACE_MM] = 1
+    return np.where(mask, ranks[places], 0)
+
+
+def _with_places_apart(labels: np.ndarray, grid: Grid) -> np.ndarray:
+    """Of a value that marks separate places, the largest keeps it, and the others get new ones."""
+    apart = labels.copy()
+    last = int(labels.max())
+    for value, region in enumerate(ndimage.find_objects(labels), 1):
+        places = np.zeros(0) if region is None else separate_places(labels[region] == value, grid)
+        if places.any():
+            apart[region] = np.where(places > 1, last + places - 1, apart[region])
+            last += int(places.max()) - 1
+    return apart
+
+
+def read_instances(labels: np.ndarray, of_instances: bool, grid: Grid) -> tuple[np.ndarray, Drawing]:
+    """Unless it is known to be `of_instances`, a mask of one value falls into its connected parts, and one of several
+    values into its separate places."""
+    values = np.unique(labels[labels != 0]).tolist()
     whole = None
     if len(values) == 1 and not of_instances:
-        whole = describe_instances(labels, grid)[int(values[0])]
-        parts, _ = ndimage.label(mask, np.ones((3, 3, 3)))
-        labels = parts.astype(np.uint16)
+        whole = describe_instances(labels, grid)[values[0]]
+        labels = ndimage.label(labels, _TOUCHING)[0].astype(np.uint16)
+    elif not of_instances:
+        labels = _with_places_apart(labels, grid)
     instances = tuple(describe_instances(labels, grid).values())
-    return labels, Drawing(instances, whole=whole, is_balls=of_instances and _are_balls(labels, grid))
+    is_of_classes = len(instances) > len(values) > 1
+    is_balls = of_instances and _are_balls(labels, grid)
+    return labels, Drawing(instances, (), whole, is_balls, class_values=tuple(values) if is_of_classes else ())
 
 
 def _check_size(nodule: Annotation, drawn: Annotation, case: str) -> None:
@@ -121,6 +159,8 @@ def match_instances(drawing: Drawing, nodules: tuple[Annotation, ...], case: str
             label = _nearest(nodule, {nodule.label: instances[nodule.label]})
         # A label that is far from its nodule is a class or a stale number, so the place decides.
         label = label or _nearest(nodule, instances)
+        if label is not None and not nodule.has_size:
+            nodule = replace(nodule, diameter_mm=instances[label].diameter_mm, has_size=True)
         if label is not None:
             _check_size(nodule, instances[label], case)
         matched.append(replace(nodule, label=label))

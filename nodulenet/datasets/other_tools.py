@@ -1,7 +1,9 @@
-"""Data sets prepared for MONAI and nnDetection."""
+"""Data sets prepared for MONAI, nnU-Net and nnDetection."""
 
 import json
 import pickle
+import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,14 @@ import numpy as np
 from nodulenet.base.errors import DataError, UsageError, listing
 from nodulenet.core.config import DataConfig
 from nodulenet.core.scan import RAS_TO_LPS
+from nodulenet.datasets.choosing import HOW_TO_CHOOSE, Label, chosen, in_words
 from nodulenet.datasets.folder import with_tables
-from nodulenet.datasets.records import ALWAYS_TRAINED, Dataset, MaskFile, Record
+from nodulenet.datasets.masks import MaskFile
+from nodulenet.datasets.records import ALWAYS_TRAINED, Dataset, Record
 from nodulenet.io.cases import case_id, find_cases
+from nodulenet.io.dicom.files import walk
 from nodulenet.io.marks import Annotation
+from nodulenet.io.volumes import volume_suffix
 
 _ARRAY_BUILDERS = ("_reconstruct", "_frombuffer", "ndarray", "dtype", "scalar")  # what numpy's pickles name
 _SPLIT_FILES = (
@@ -71,7 +77,7 @@ class _PlainData(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def _nndetection_folds(root: Path) -> dict[str, int]:
+def _task_folds(root: Path) -> dict[str, int]:
     """Each case's fold, if the task has its splits."""
     path = next((root / name for name in _SPLIT_FILES if (root / name).exists()), None)
     if path is None:
@@ -88,23 +94,74 @@ def _nndetection_folds(root: Path) -> dict[str, int]:
         ) from error
 
 
-def read_nndetection(root: Path, config: DataConfig) -> Dataset:
-    """The training cases of a task. Every instance counts as a nodule, whatever its class."""
-    images = root / "raw_splitted" / "imagesTr"
-    labels = root / "raw_splitted" / "labelsTr"
-    records = []
-    missing = []
-    folds = _nndetection_folds(root)
-    for path in sorted(images.glob("*_0000.nii.gz")):
-        name = path.name.removesuffix("_0000.nii.gz")
-        mask = labels / f"{name}.nii.gz"
-        if mask.exists():
-            # A case that no split validates on is trained on in every one.
-            fold = folds.get(name, ALWAYS_TRAINED) if folds else None
-            case = find_cases(path)[0]
-            outlines = MaskFile(mask, of_instances=True, drops_balls=not config.ball_masks)
-            records.append(Record(name, case, outlines, fold=fold))
+def _json_in(path: Path) -> dict[str, Any]:
+    """Nothing if there is no such file."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise DataError(f"{path}: it cannot be read as JSON ({error}). Mend it.") from error
+
+
+def _class_names(description: dict[str, Any]) -> dict[int, str]:
+    """Decathlon and nnDetection give names by value, and nnU-Net 2 values by name."""
+    names = {}
+    for key, value in description.get("labels", {}).items():
+        if isinstance(value, str) and not value.isdecimal():
+            names[int(key)] = value
         else:
-            missing.append(name)
-    problems = [f"These images have no file in {labels}: {listing(missing)}."] if missing else []
-    return with_tables(Dataset(records, problems), root, config)
+            for number in value if isinstance(value, list) else [value]:
+                names[int(number)] = key
+    return names
+
+
+def _ct_suffix(description: dict[str, Any]) -> str:
+    """Of the files of the channel that is CT."""
+    channels = description.get("channel_names") or description.get("modality") or description.get("modalities") or {}
+    return f"_{next((int(key) for key, name in channels.items() if str(name).upper() == 'CT'), 0):04}"
+
+
+def _task(folder: Path, root: Path, config: DataConfig, outlines_at: Callable[[Path], MaskFile]) -> Dataset:
+    """The cases of `imagesTr` and `labelsTr`; and as the test split those of `imagesTs` that have labels."""
+    suffix = _ct_suffix(_json_in(root / "dataset.json"))
+    folds = _task_folds(root)
+    dataset = Dataset([])
+    for part, split in (("Tr", None), ("Ts", "test")):
+        masks = {case_id(path): path for path in walk(folder / f"labels{part}") if volume_suffix(path)}
+        missing = []
+        for path in filter(volume_suffix, walk(folder / f"images{part}")):
+            name = case_id(path) if case_id(path) in masks else case_id(path).removesuffix(suffix)
+            if name in masks:
+                # A case that no split validates on is trained on in every one.
+                fold = folds.get(name, ALWAYS_TRAINED) if folds else None
+                dataset.records.append(
+                    Record(name, find_cases(path)[0], outlines_at(masks[name]), split=split, fold=fold)
+                )
+            elif not re.search(r"_000\d$", name):  # another channel
+                missing.append(name)
+        if missing and split:
+            dataset.notes.append(f"{len(missing)} images in images{part} have no labels, and are left out.")
+        elif missing:
+            dataset.problems.append(f"These images have no file in {folder / f'labels{part}'}: {listing(missing)}.")
+    return with_tables(dataset, root, config)
+
+
+def read_decathlon(root: Path, config: DataConfig) -> Dataset:
+    """A Decathlon or nnU-Net task, whose masks hold classes."""
+    names = _class_names(_json_in(root / "dataset.json"))
+    labels = [Label(value, name) for value, name in sorted(names.items()) if value]
+    if labels and not chosen(labels, config.labels, root / "dataset.json"):
+        raise DataError(f"{root}: '{config.labels}' chooses none of its labels, {in_words(labels)}.", HOW_TO_CHOOSE)
+    classes = tuple((label.value, label) for label in labels)
+    return _task(root, root, config, lambda path: MaskFile(path, pattern=config.labels, classes=classes))
+
+
+def read_nndetection(root: Path, config: DataConfig) -> Dataset:
+    """An nnDetection task, whose masks hold instances. Unless some classes are chosen, all are nodules."""
+    names = _class_names(_json_in(root / "dataset.json"))
+
+    def outlines_at(path: Path) -> MaskFile:
+        instances = _json_in(path.with_name(f"{case_id(path)}.json")).get("instances", {})
+        classes = tuple((int(value), Label(int(kind), names.get(int(kind), ""))) for value, kind in instances.items())
+        return MaskFile(path, True, not config.ball_masks, config.labels, classes)
+
+    return _task(root / "raw_splitted", root, config, outlines_at)

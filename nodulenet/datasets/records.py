@@ -1,6 +1,8 @@
 """A training case before it is read, and after."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,12 +11,13 @@ import numpy as np
 from nodulenet.base.errors import DataError
 from nodulenet.core.phantom import Phantom, make_phantom
 from nodulenet.core.scan import Grid, Scan
-from nodulenet.datasets.instances import Drawing, Marks, match_instances, read_instances
+from nodulenet.datasets.dicom_labels import DicomLabels
+from nodulenet.datasets.instances import Drawing, Marks, match_instances
 from nodulenet.datasets.lidc_xml import read_consensus
+from nodulenet.datasets.masks import MaskFile, check_values_are_known
 from nodulenet.io.cases import Case
 from nodulenet.io.marks import Annotation
-from nodulenet.io.scans import naming, read_case
-from nodulenet.io.volumes import open_volume
+from nodulenet.io.scans import read_case
 
 ALWAYS_TRAINED = -1  # as a fold
 
@@ -43,15 +46,6 @@ class PhantomSeed:
 
 
 @dataclass(frozen=True)
-class MaskFile:
-    """Outlines in a volume on the scan's grid."""
-
-    path: Path
-    of_instances: bool = False  # whether a mask with one value is one nodule, and not binary
-    drops_balls: bool = False  # whether instances that are all perfect balls only stand for centres and sizes
-
-
-@dataclass(frozen=True)
 class ReadersXml:
     """Outlines in LIDC's XML."""
 
@@ -72,7 +66,7 @@ class Record:
 
     id: str
     image: Case | PhantomSeed
-    outlines: MaskFile | ReadersXml | PhantomSeed | None = None
+    outlines: MaskFile | DicomLabels | ReadersXml | PhantomSeed | None = None
     nodules: tuple[Annotation, ...] | None = None  # None: take them from the outlines
     ignored: tuple[Annotation, ...] = ()
     rejected: tuple[Annotation, ...] = ()
@@ -80,6 +74,7 @@ class Record:
     patient: str | None = None
     split: str | None = None
     fold: int | None = None
+    values: Mapping[str, float | str] = field(default_factory=dict, hash=False)  # the case list's other columns
 
     @property
     def drops_balls(self) -> bool:
@@ -96,6 +91,8 @@ class Record:
             return Case(self.id, self.outlines.path).files()
         if isinstance(self.outlines, ReadersXml):
             return [self.outlines.path]
+        if isinstance(self.outlines, DicomLabels):
+            return [location.path for location, _ in self.outlines.files]
         return []
 
     def drawing_settings(self) -> DrawingSettings:
@@ -105,6 +102,14 @@ class Record:
         if isinstance(self.outlines, ReadersXml):
             return DrawingSettings(min_readers=self.outlines.min_readers)
         return DrawingSettings()
+
+    def choice_of_labels(self) -> tuple[object, ...]:
+        """What else its drawing depends on; nothing where all labels count, as in stored keys from before a choice."""
+        if isinstance(self.outlines, DicomLabels):
+            return tuple(labels for _, labels in self.outlines.files)
+        if isinstance(self.outlines, MaskFile) and self.outlines.pattern is not None:
+            return self.outlines.pattern, self.outlines.classes
+        return ()
 
     def read_scan(self) -> Scan:
         """The scan on its own grid."""
@@ -119,14 +124,8 @@ class Record:
         if isinstance(source, ReadersXml):
             consensus = read_consensus(source.path, grid, source.min_readers)
             return consensus.labels, Drawing(consensus.nodules, consensus.ignored)
-        with naming(source.path):
-            volume = open_volume(source.path)
-            if not volume.grid.axial().matches(grid.axial()):
-                raise DataError(
-                    f"{self.id}: the mask {source.path.name} is on another grid than its image. Resample it."
-                )
-            mask = grid.from_axial(volume.grid.to_axial(volume.read()))
-        return read_instances(mask, source.of_instances, grid, self.id)
+        read_hu = cache(lambda: self.read_scan().hu)
+        return source.read(grid, read_hu) if isinstance(source, DicomLabels) else source.read(grid, self.id, read_hu)
 
     def marks(self, grid: Grid, drawing: Drawing | None) -> Marks:
         """Joins the tables with the drawing. This touches no voxel."""
@@ -141,20 +140,28 @@ class Record:
         elif self.drops_balls and drawing.is_balls:
             marks = Marks(tuple(replace(ball, label=None) for ball in drawing.instances), ())
         elif self.nodules is None:
+            check_values_are_known(drawing, self.id)
             marks = Marks(drawing.instances, drawing.ignored)
         else:
             marks = match_instances(drawing, self.nodules, self.id)
+        if isinstance(self.outlines, MaskFile) and self.outlines.of_instances and drawing:
+            classes = [self.outlines.values_of(instance.label) for instance in drawing.instances]
+            marks = replace(marks, nodules=tuple(replace(n, values=own) for n, own in zip(marks.nodules, classes)))
         return replace(marks, ignored=self.ignored + marks.ignored)
+
+    def read_marks(self, grid: Grid) -> tuple[np.ndarray | None, Marks]:
+        """Its findings, and their outlines on the scan's grid if it has any."""
+        if self.outlines is None:
+            return None, self.marks(grid, None)
+        labels, drawing = self.read_drawing(grid)
+        marks = self.marks(grid, drawing)
+        return marks.relabelled(labels), marks
 
     def load(self) -> LabelledScan:
         """Reads the whole case, without the cache."""
         scan = self.read_scan()
-        if self.outlines is None:
-            marks = self.marks(scan.grid, None)
-            return LabelledScan(scan, None, marks.nodules, marks.ignored)
-        labels, drawing = self.read_drawing(scan.grid)
-        marks = self.marks(scan.grid, drawing)
-        return LabelledScan(scan, marks.relabelled(labels), marks.nodules, marks.ignored)
+        labels, marks = self.read_marks(scan.grid)
+        return LabelledScan(scan, labels, marks.nodules, marks.ignored)
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,8 @@ class Froc:
         self.scores = scores[order][self._last_of_tie]
         self.true_positives = int(self._is_true.sum())
         self.false_positives = len(scores) - self.true_positives
-        self.false_negatives = int(self._nodules.sum()) - self.true_positives
+        self.nodules = int(self._nodules.sum())
+        self.false_negatives = self.nodules - self.true_positives
 
     def curve(self, weights: np.ndarray | None = None) -> Curve:
         """First with no marks, then down to each of `scores`. `weights[scans]` say how often each scan counts."""

@@ -9,13 +9,13 @@ import numpy as np
 from nodulenet.base.errors import DataError, listing
 from nodulenet.base.files import StrPath
 from nodulenet.evaluation.froc import MAX_MARKS, RATES, Froc, match_scan
-from nodulenet.io.marks import read_annotations, read_predictions
+from nodulenet.evaluation.intervals import PERCENTILES, of_sensitivity
+from nodulenet.io.marks import UNKNOWN_DIAMETER_MM, read_annotations, read_predictions
 from nodulenet.io.tables import NO_ALIASES, Aliases, nearly_known, read_ids
 
 SCHEMA_VERSION = 1
 SIZE_EDGES_MM = (0, 6, 10, 20, np.inf)
 _MANY_MISSING_SHARE = 0.2  # of the scans
-_INTERVAL_PERCENTILES = (2.5, 97.5)
 
 
 class ScoredTables(NamedTuple):
@@ -69,6 +69,10 @@ def score_tables(
             f"With no list of scans, the {len(listed)} scans that have a nodule or a prediction are counted. "
             "Any others would lower the false positives a scan."
         )
+    if any(not nodule.has_size for own in nodules.values() for nodule in own):
+        warnings.append(
+            f"{annotations} has no diameters, so a mark hits within {UNKNOWN_DIAMETER_MM / 2:g} mm of a point."
+        )
     if excluded and ignored.keys().isdisjoint(listed):
         warnings.append(
             f"The ignore list {excluded} names none of the scored scans, so it excluded nothing. Is it theirs?"
@@ -100,15 +104,15 @@ def _by_size(froc: Froc) -> list[dict[str, Any]]:
 
 
 def summarise(froc: Froc) -> dict[str, Any]:
-    """The content of `evaluation.json`. Intervals are the central 95% of 1,000 bootstrap samples of scans."""
+    """The content of `evaluation.json`."""
     samples = froc.bootstrap()
     return {
         "schema_version": SCHEMA_VERSION,
         "cpm": froc.cpm,
-        "cpm_interval": np.percentile(samples.mean(1), _INTERVAL_PERCENTILES).tolist(),
+        "cpm_interval": of_sensitivity(samples.mean(1), froc.cpm, froc.nodules).tolist(),
         "false_positives_per_scan": RATES,
         "sensitivities": froc.sensitivities().tolist(),
-        "sensitivity_intervals": np.percentile(samples, _INTERVAL_PERCENTILES, axis=0).T.tolist(),
+        "sensitivity_intervals": of_sensitivity(samples, froc.sensitivities(), froc.nodules).tolist(),
         "thresholds": froc.thresholds(),
         "by_size": _by_size(froc),
         "scans": len(froc.outcomes),
@@ -127,7 +131,7 @@ def paired_difference(old: Froc, new: Froc) -> dict[str, Any]:
     return {
         "other_cpm": old.cpm,
         "cpm": new.cpm,
-        "difference_interval": np.percentile(differences, _INTERVAL_PERCENTILES).tolist(),
+        "difference_interval": np.percentile(differences, PERCENTILES).tolist(),
     }
 
 

@@ -36,6 +36,7 @@ _NO_LUNGS = "No lungs were found, as in a crop, so the whole volume was searched
 _CROWDED = "There are so many findings that some may be missing: the model keeps a limited number of candidates."
 _ONLY_POINTS = "Only the given points were measured; the lungs were not searched."
 _UNCALIBRATED = "This model was calibrated on too few whole scans, so its probabilities and thresholds mean little."
+_VIEWS = (1, 2, 4, 8)
 Progress = Callable[[str], object]
 _progress: ContextVar[Progress] = ContextVar("progress", default=lambda stage: None)  # Each thread has its own.
 
@@ -78,8 +79,17 @@ class Detector:
     >>> findings = Detector.load()("ct/")  # doctest: +SKIP
     """
 
-    def __init__(self, model: StoredModel, device: str | torch.device = "auto", precision: str = "auto") -> None:
+    def __init__(
+        self, model: StoredModel, device: str | torch.device = "auto", precision: str = "auto", views: int | None = None
+    ) -> None:
+        """`views` is how many mirrored views of a candidate are averaged; by default, the model's own number."""
+        if views not in (None, *_VIEWS):
+            raise UsageError(f"The number of views is 1, 2, 4 or 8, not {views}.")
+        self.views = views or model.card.inference.views
+        inference = model.card.inference.model_copy(update={"views": self.views})
+        model = replace(model, card=model.card.model_copy(update={"inference": inference}))
         self.model = model
+        self.asked_precision = precision
         self.device = choose_device(device)
         self.pipeline = model.pipeline().to(self.device)
         self.precision = choose_precision(precision, self.device)
@@ -97,9 +107,11 @@ class Detector:
         device: str | torch.device = "auto",
         layer_norm: str = "fused",
         precision: str = "auto",
+        views: int | None = None,
+        allow_import: str | None = None,
     ) -> "Detector":
-        """From a model file; by default, the bundled one."""
-        return cls(load_model(path, layer_norm), device, precision)
+        """From a model file; by default, the bundled one. `allow_import` is the backbone class that it may import."""
+        return cls(load_model(path, layer_norm, allow_import), device, precision, views)
 
     def threshold_for(self, threshold: float | None = None, false_positives: float | None = None) -> float:
         """The given threshold, or the stored one for a rate of false positives a scan, or the model's default."""
@@ -131,14 +143,21 @@ class Detector:
     ) -> Findings:
         """`scan` is anything that `read_scan` takes. `progress` is told each stage's name as it starts."""
         threshold = self.threshold_for(threshold, false_positives)
-        scan = read_scan(scan)
+        return self._search(read_scan(scan), threshold, whole_volume, progress)
+
+    def _search(self, scan: Scan, threshold: float, whole_volume: bool, progress: Progress) -> Findings:
         found = self._run(
             scan, lambda hu, spacing: self.pipeline.detect(hu, spacing, threshold, whole_volume), progress
         )
         anatomy = self._anatomy(scan, found)
-        coverage = Coverage(scan, anatomy)
         rows = [row for row in _rows_of(found) if row["scores"] >= threshold]
         nodules = tuple(measure_nodule(scan, anatomy, self.model.card, *numbered) for numbered in enumerate(rows, 1))
+        return self._concluded(scan, anatomy, nodules, threshold, whole_volume)
+
+    def _concluded(
+        self, scan: Scan, anatomy: Anatomy, nodules: tuple[Nodule, ...], threshold: float, whole_volume: bool
+    ) -> Findings:
+        coverage = Coverage(scan, anatomy)
         gaps = coverage.gaps(nodules)
         if len(nodules) >= self.model.card.inference.crowded_from:
             gaps.append(_CROWDED)

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pydantic
 import safetensors
@@ -14,16 +16,16 @@ from nodulenet import NOTICE, __version__
 from nodulenet.base.errors import ModelError, UsageError
 from nodulenet.base.files import StrPath, replacing
 from nodulenet.base.migration import card_from_format_1, weights_from_format_1
-from nodulenet.core.config import Calibration, InferenceConfig, ModelConfig, Settings
+from nodulenet.core.config import Calibration, InferenceConfig, ModelConfig, Settings, is_import_path
 from nodulenet.core.nodule_outputs import TYPE, Output
+from nodulenet.io.model_header import BUNDLED, CARD_KEY
 from nodulenet.model.lobe_net import LobeNet
 from nodulenet.model.lung_net import LungNet
 from nodulenet.model.network import NoduleNet
 from nodulenet.pipeline.stages import Pipeline
 
 FORMAT_VERSION = 3
-BUNDLED = Path(__file__).parents[1] / "weights" / "bundled.safetensors"
-_KEY = "nodulenet"
+ALLOWED_IMPORT = "NODULENET_ALLOW_IMPORT"  # a variable of the environment, so that it reaches every process
 _LENGTH_BYTES = 8  # A safetensors file starts with its header's length, and then its JSON.
 _LUNGS = "lungs."
 _LOBES = "lobes."
@@ -43,6 +45,8 @@ class ModelCard(Settings):
     has_lung_net: bool = True
     lungs_credit: str = ""
     has_lobe_net: bool = False
+    training: dict[str, Any] | None = None  # its last run's config with the seed, less the data's paths
+    cases_seen: tuple[str, ...] = ()  # the `reference` of each scan that it, or a starting model, learnt from
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,7 @@ def save_model(
     }
     content = card.model_copy(update=current).model_dump(mode="json") | {"weights_sha256": weights_digest(weights)}
     with replacing(path, durable=True) as partial:
-        partial.write_bytes(safetensors.torch.save(weights, {_KEY: json.dumps(content)}))
+        partial.write_bytes(safetensors.torch.save(weights, {CARD_KEY: json.dumps(content)}))
 
 
 def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
@@ -107,19 +111,22 @@ def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         return {}, {}
 
 
-def load_model(path: StrPath | None = None, layer_norm: str = "fused") -> StoredModel:
-    """Loads a model file, by default the bundled one. No code in the file is run."""
+def load_model(path: StrPath | None = None, layer_norm: str = "fused", allow_import: object = None) -> StoredModel:
+    """Loads a model file, by default the bundled one. No code in the file is run.
+
+    A backbone that it names is imported only if `allow_import`, or the variable NODULENET_ALLOW_IMPORT, names it too.
+    """
     if layer_norm not in ("fused", "torch", "apex"):
         raise UsageError(f"There is no LayerNorm '{layer_norm}'. Choose fused, torch or apex.")
     path = BUNDLED if path is None else Path(path)
     weights, metadata = _read(path)
-    if _KEY not in metadata:
+    if CARD_KEY not in metadata:
         raise ModelError(
             f"{path}: this is not a nodulenet model (checkpoints and exports are not either). "
             "Give the model.safetensors that training wrote."
         )
     try:
-        content = json.loads(metadata[_KEY])
+        content = json.loads(metadata[CARD_KEY])
         if content["format_version"] > FORMAT_VERSION:
             raise ModelError(
                 f"{path}: the model has the newer format {content['format_version']}, and this nodulenet reads up to "
@@ -132,6 +139,12 @@ def load_model(path: StrPath | None = None, layer_norm: str = "fused") -> Stored
             weights = weights_from_format_1(weights)
         content["model"]["layer_norm"] = layer_norm
         card = ModelCard.model_validate(content)
+        backbone = card.model.backbone
+        if is_import_path(backbone) and backbone not in (allow_import, *os.environ.get(ALLOWED_IMPORT, "").split(",")):
+            raise ModelError(
+                f"{path}: its backbone is the class {backbone}, and importing that runs its code. "
+                f"If you trust it, set {ALLOWED_IMPORT}={backbone}."
+            )
         with torch.random.fork_rng([]):  # The first weights are thrown away; they must not move the caller's seed.
             network = NoduleNet(card.model, card.outputs)
             lungs = LungNet().eval() if card.has_lung_net else None

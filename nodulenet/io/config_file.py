@@ -10,7 +10,7 @@ import yaml
 
 from nodulenet.base.errors import UsageError
 from nodulenet.base.files import StrPath, write_text
-from nodulenet.core.config import CONFIG_VERSION, Config
+from nodulenet.core.config import CONFIG_VERSION, Config, is_import_path
 
 _PATH_KEYS = {
     "data": ("root", "annotations", "excluded", "rejected", "cases", "datalist", "cache"),
@@ -42,7 +42,7 @@ def _boolean_or_word(loader: yaml.SafeLoader, node: yaml.Node) -> bool | str:
 _Loader.add_constructor("tag:yaml.org,2002:bool", _boolean_or_word)
 
 
-def _parse(text: str | bytes, source: object) -> Any:
+def _parse(text: str, source: object) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.YAMLError as error:
@@ -55,7 +55,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
             continue
         for key in keys:
             value = values[section].get(key)
-            if isinstance(value, str | int) and value not in _NOT_PATHS:
+            if isinstance(value, str | int) and value not in _NOT_PATHS and not is_import_path(value):
                 values[section][key] = str((folder / Path(str(value)).expanduser()).resolve())
     return values
 
@@ -71,7 +71,9 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping in one YAML file, as it is written: nothing is inherited or validated."""
     try:
-        values = _parse(path.read_bytes(), path) or {}
+        values = _parse(path.read_text(encoding="utf-8-sig"), path) or {}
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path}: this is not text in UTF-8. Save it as UTF-8.") from error
     except OSError as error:
         raise UsageError(f"{path}: the config cannot be read ({error.strerror}). Check the path.") from error
     if not isinstance(values, dict):
@@ -94,7 +96,7 @@ def _override(assignment: str) -> dict[str, Any]:
         raise UsageError(f"'{assignment}' is not an override. Write KEY=VALUE, such as train.steps=100.")
     section, _, name = key.partition(".")
     is_path = name in _PATH_KEYS.get(section, ()) and text != "null" and not text.startswith("{")
-    value = text if is_path or key == "credit" else _parse(text, assignment)
+    value = text if is_path or (key in ("credit", "data.labels") and text != "null") else _parse(text, assignment)
     change = {section: {name: value}} if name else {section: value}
     return _anchor_paths(change, Path.cwd())
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nodulenet.base.errors import UsageError
-from nodulenet.core.config import Config
+from nodulenet.core.config import Config, is_import_path
 
 
 def read_graph(path: Path) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def read_graph(path: Path) -> dict[str, Any]:
 def with_graph_inlined(config: Config) -> Config:
     """Puts the backbone's graph in place of its file name, so that runs and models do not depend on that file."""
     backbone = config.model.backbone
-    if not isinstance(backbone, str) or backbone == "unet":
+    if not isinstance(backbone, str) or backbone == "unet" or is_import_path(backbone):
         return config
     model = config.model.model_copy(update={"backbone": read_graph(Path(backbone))})
     return config.model_copy(update={"model": model})

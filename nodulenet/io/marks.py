@@ -1,5 +1,6 @@
 """LUNA16-style tables of marks: annotations, findings to ignore, and predictions."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from nodulenet.io.tables import NO_ALIASES, YES_OR_NO, Aliases, Row, plain_name,
 
 POSITION_COLUMNS = ("seriesuid", "coordX", "coordY", "coordZ")
 UNKNOWN_DIAMETER_MM = 10.0
+_SIZE_NAMES = re.compile("diam|radius|size|width|^[wd]$")
 # On LIDC's scales, averaged over readers. Texture 1 is non-solid and 5 solid; calcification 6 is none.
 _NON_SOLID_UP_TO_TEXTURE = 2
 _SOLID_FROM_TEXTURE = 4
@@ -26,6 +28,7 @@ class Annotation:
     label: int | None = None  # its value in an instance mask
     # What outputs can learn, by `plain_name`: the table's other columns, or the readers' ratings.
     values: Mapping[str, float | str] = field(default_factory=dict, hash=False)
+    has_size: bool = True  # If not, its diameter is a stand-in.
 
     @property
     def type(self) -> str | None:
@@ -80,10 +83,14 @@ def _value(row: Row, column: str) -> float | str:
     return text.lower() if column == "type" else YES_OR_NO.get(text.lower(), text)
 
 
+def other_values(row: Row, columns: Collection[str]) -> dict[str, float | str]:
+    """A row's cells but those of `columns`, as numbers where they are numbers, or yes or no."""
+    known = set(map(plain_name, columns))
+    return {name: _value(row, name) for name in row.cells if name not in known and row.has(name)}
+
+
 def _values(row: Row) -> dict[str, float | str]:
-    known = {plain_name(column) for column in (*POSITION_COLUMNS, "label")}
-    others = {name: _value(row, name) for name in row.cells if name not in known and row.has(name)}
-    values = with_derived_values(others)
+    values = with_derived_values(other_values(row, (*POSITION_COLUMNS, "label")))
     if "type" in values and values["type"] not in NODULE_TYPES:
         raise row.error(f"'type' is '{values['type']}'. Write {', '.join(NODULE_TYPES)} or nothing, or rename it.")
     return values
@@ -98,18 +105,21 @@ def read_annotations(
 ) -> dict[str, list[Annotation]]:
     """A table's annotations by case id; `with_values` keeps its other columns too.
 
-    Only findings to ignore, `excluded`, may have an unknown diameter, written as -1.
+    Only findings to ignore, `excluded`, may have an unknown diameter, written as -1. A table may have no diameters.
     """
     cases = defaultdict(list)
-    for row in read_table(path, (*POSITION_COLUMNS, "diameter_mm"), aliases, known):
-        diameter = row.number("diameter_mm")
+    rows = read_table(path, POSITION_COLUMNS, aliases, known)
+    # A column that may be a size under another name must not pass for none.
+    has_sizes = any(_SIZE_NAMES.search(name) for row in rows[:1] for name in row.cells) or "diameter_mm" in aliases
+    for row in read_table(path, (*POSITION_COLUMNS, "diameter_mm"), aliases, known) if has_sizes else rows:
+        diameter = row.number("diameter_mm") if has_sizes else UNKNOWN_DIAMETER_MM
         if diameter <= 0 and not excluded:
             raise row.error(f"'diameter_mm' is {diameter:g}. A nodule needs a positive diameter.")
         if diameter <= 0:
             diameter = UNKNOWN_DIAMETER_MM
         label = row.integer("label") if row.has("label") else None
         values = _values(row) if with_values else {}
-        annotation = Annotation(_centre(row), diameter, label, values)
+        annotation = Annotation(_centre(row), diameter, label, values, has_sizes)
         cases[row.text("seriesuid")].append(annotation)
     return dict(cases)
 
@@ -121,6 +131,16 @@ def read_predictions(
     cases = defaultdict(list)
     for row in read_table(path, (*POSITION_COLUMNS, "probability"), aliases, known):
         cases[row.text("seriesuid")].append(Prediction(_centre(row), row.number("probability")))
+    return dict(cases)
+
+
+def read_point_columns(path: Path, aliases: Aliases = NO_ALIASES) -> dict[str, list[dict[str, str]]]:
+    """For each of `read_points`'s positions, the table's other cells as they are written, by their columns' names."""
+    sources = {plain_name(part) for column in POSITION_COLUMNS for part in aliases.get(column, column).split("+")}
+    cases = defaultdict(list)
+    for row in read_table(path, POSITION_COLUMNS, aliases):
+        cells = {title: row.cells.get(name, "") for name, title in row.titles.items() if name and name not in sources}
+        cases[row.text("seriesuid")].append(cells)
     return dict(cases)
 
 

@@ -1,4 +1,4 @@
-"""Tables as people save them: any delimiter, encoding, letter case and column order, with titles and blank rows."""
+"""Tables as people save them: in UTF-8, with any delimiter, letter case and column order, titles and blank rows."""
 
 import csv
 import io
@@ -13,19 +13,17 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from nodulenet.base.errors import DataError
-from nodulenet.io.volume_file import GZIP_SIGNATURE
 from nodulenet.io.volumes import volume_suffix
 
 Aliases = Mapping[str, str]
 NO_ALIASES: Aliases = MappingProxyType({})
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+_HOW_TO_SAVE = 'Save the table as "CSV UTF-8".'
+_USUAL_NAMES = {"seriesuid": "seriesinstanceuid"}  # as in LUNA25
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _MISSING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "-")
 YES_OR_NO = {"yes": 1.0, "true": 1.0, "1": 1.0, "no": 0.0, "false": 0.0, "0": 0.0}
 _SUMMARIES = ("total", "sum", "mean", "average")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_ZIP_SIGNATURE = b"PK\x03\x04"  # also of .xlsx
-_XLS_SIGNATURE = b"\xd0\xcf\x11\xe0"
 _DELIMITERS = ",;\t| "
 # How far into a table its header may be.
 _HEADER_WITHIN_CHARACTERS = 20_000
@@ -36,6 +34,7 @@ class _Header(NamedTuple):
     delimiter: str
     line: int  # from 1
     names: list[str]  # by `plain_name`
+    titles: list[str]  # as they are written
 
 
 class _Record(NamedTuple):
@@ -56,6 +55,7 @@ class Row:
     path: Path
     line: int
     cells: dict[str, str]
+    titles: Mapping[str, str]  # the columns' names as they are written
 
     def error(self, cause: str) -> DataError:
         """An error to raise, with the file and line before its cause."""
@@ -109,24 +109,22 @@ def plain_name(name: str) -> str:
 
 
 def _decode(path: Path) -> str:
-    from charset_normalizer import from_bytes
-
     try:
-        raw = path.read_bytes()
+        text = path.read_bytes().decode("utf-8")
     except OSError as error:
         raise DataError(f"{path}: the table cannot be read ({error.strerror}). Check the path.") from error
-    if raw.startswith((_ZIP_SIGNATURE, _XLS_SIGNATURE, GZIP_SIGNATURE)):
-        raise DataError(f"{path}: this is a workbook or an archive. Save the table as CSV.")
-    text = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
-    if text is None:
-        raise DataError(f"{path}: this is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
-    return str(text).replace("\ufeff", "").rstrip("\x1a\0")
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path}: this is not text in UTF-8. {_HOW_TO_SAVE}") from error
+    text = text.replace("\ufeff", "").rstrip("\x1a\0")
+    if "\0" in text:
+        raise DataError(f"{path}: this is not text in UTF-8. {_HOW_TO_SAVE}")
+    return text
 
 
 def _records(path: Path, text: str, delimiter: str) -> list[_Record]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     try:
-        records = [_Record(reader.line_num, [cell.strip().strip("\0") for cell in cells]) for cells in reader]
+        records = [_Record(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise DataError(f"{path}, line {reader.line_num}: {error}. Look for a stray quote.") from error
     return [record for record in records if any(record.cells)]
@@ -139,7 +137,7 @@ def _sources(column: str, names: list[str], aliases: Aliases) -> list[str]:
     given = [plain_name(part) for part in plain_aliases.get(own, column).split("+")]
     if all(name in names for name in given):
         return given
-    return [own] if own in names else []
+    return [name for name in (own, _USUAL_NAMES.get(own)) if name in names][:1]
 
 
 def _find_header(text: str, columns: tuple[str, ...], aliases: Aliases) -> _Header:
@@ -152,8 +150,8 @@ def _find_header(text: str, columns: tuple[str, ...], aliases: Aliases) -> _Head
     options = []
     for number, line in enumerate(lines or [""], 1):
         for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line.replace("\0", "")], delimiter=delimiter), [])
-            options.append(_Header(delimiter, number, [plain_name(cell) for cell in cells]))
+            cells = next(csv.reader([line], delimiter=delimiter), [])
+            options.append(_Header(delimiter, number, list(map(plain_name, cells)), [cell.strip() for cell in cells]))
     return max(options, key=columns_found)
 
 
@@ -192,7 +190,10 @@ def _rows(path: Path, text: str, columns: tuple[str, ...], aliases: Aliases, kno
     _check_header(path, header, columns, aliases)
     delimiter = header.delimiter
     names = header.names
-    sources = {plain_name(column): found for column in aliases if (found := _sources(column, names, aliases))}
+    sources = {
+        plain_name(column): found for column in (*aliases, *columns) if (found := _sources(column, names, aliases))
+    }
+    titles = dict(zip(names, header.titles))
     rows = []
     for last_line, cells in _records(path, text, delimiter):
         repeats_header = plain_name(cells[0]) == names[0] and [plain_name(cell) for cell in cells] == names
@@ -200,7 +201,7 @@ def _rows(path: Path, text: str, columns: tuple[str, ...], aliases: Aliases, kno
         if last_line <= header.line or repeats_header or is_comment:
             continue
         first_line = last_line - sum(cell.count("\n") for cell in cells)
-        row = Row(path, first_line, dict(zip(names, cells)))
+        row = Row(path, first_line, dict(zip(names, cells)), titles)
         if any("\n" in cell and cell.count(delimiter) >= len(columns) - 1 for cell in cells):
             raise row.error("a quote opens here, and takes in the rows after it. Close it, or remove it.")
         if _is_summary(row, cells[0], known):

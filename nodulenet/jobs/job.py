@@ -49,6 +49,9 @@ class Options:
     points: Mapping[str, Sequence[Point]] | None = None  # by id: measure at these, and do not search
     grading_threshold: float | None = None
     patients: Mapping[str, RiskFactors] | None = None  # by a scan's id, or by its patient's
+    point_columns: Mapping[str, Sequence[dict[str, str]]] | None = (
+        None  # by id: for each point, cells to keep beside it
+    )
 
     def checked(self, detector: Detector) -> "Options":
         """With the model's own threshold, if none is given. Raises `UsageError`."""
@@ -66,6 +69,7 @@ class Options:
             guideline=self.guideline,
             grading_threshold=self.grading_threshold,
             risk_factors=factors,
+            point_columns=tuple((self.point_columns or {}).get(case.id, ())),
         )
 
 
@@ -102,6 +106,7 @@ class Job:
             identify=options.identify,
             points=self.points,
             input_stamp=case.stamp(),
+            views=detector.views,
         )
         self.is_reused = False
         self._files_before = self.folder.result_files()

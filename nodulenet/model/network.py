@@ -1,11 +1,13 @@
 """The backbone and its heads."""
 
 from collections.abc import Sequence
+from pkgutil import resolve_name
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from nodulenet.core.config import ModelConfig
+from nodulenet.base.errors import UsageError
+from nodulenet.core.config import ModelConfig, is_import_path
 from nodulenet.core.nodule_outputs import TYPE, Output
 from nodulenet.model.backbone import Backbone, UNet, use_channels_last
 from nodulenet.model.boxes import rois_with_margin
@@ -29,9 +31,24 @@ class Outlines(NamedTuple):
     channels: Tensor  # [K, C], those of all outputs side by side
 
 
+def _users_backbone(import_path: str) -> Backbone:
+    try:
+        kind = resolve_name(import_path)
+    except (ImportError, AttributeError) as error:
+        raise UsageError(f"The backbone {import_path} cannot be imported ({error}). Is it on PYTHONPATH?") from error
+    if not (isinstance(kind, type) and issubclass(kind, Backbone)):
+        raise UsageError(f"{import_path} is no subclass of nodulenet.model.backbone.Backbone.")
+    backbone = kind()
+    if missing := [name for name in Backbone.__annotations__ if not hasattr(backbone, name)]:
+        raise UsageError(f"The backbone {import_path} must set {', '.join(missing)}.")
+    return backbone
+
+
 def _backbone(config: ModelConfig) -> Backbone:
     if config.backbone == "unet":
         return UNet(config.widths, config.depths, config.decoder_depth)
+    if is_import_path(config.backbone):
+        return _users_backbone(str(config.backbone))
     from nodulenet.model.graph_backbone import GraphBackbone
 
     return GraphBackbone(config.backbone)

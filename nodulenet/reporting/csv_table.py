@@ -2,7 +2,9 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from nodulenet import NOTICE
 from nodulenet.base.files import write_text
 from nodulenet.core.nodule import ATTRIBUTES
 from nodulenet.io.marks import POSITION_COLUMNS, Prediction
-from nodulenet.io.tables import as_text_cell
+from nodulenet.io.tables import as_text_cell, plain_name
 from nodulenet.reporting.result import Result
 
 # Programs may count on the order of released columns. An attribute that is in neither list follows them.
@@ -42,8 +44,13 @@ def write_marks(path: Path, marks: Mapping[str, Sequence[Prediction]]) -> None:
 
 
 def _cells(record: Mapping[str, Any]) -> dict[str, Any]:
-    cells = {"probability": 0.0, "outputs": {}, **record.get("outputs", {}), **record}
+    cells = {"probability": 0.0, "outputs": {}, "given": {}, **record.get("outputs", {}), **record}
     return cells | {"notice": NOTICE if record.get("category") else None}
+
+
+def _as_given(cell: str | None) -> str | Decimal | None:
+    """A negative number is no formula, and must stay a number."""
+    return Decimal(cell) if cell and re.fullmatch(r"-\d+(\.\d+)?", cell) else cell
 
 
 def _in_order(records: Records) -> Records:
@@ -62,8 +69,14 @@ def predictions_text(scans: Mapping[str, Records]) -> str:
     """`scans` holds each scan's nodules, and points without one, as `nodules.json` has them."""
     found = [(name, _cells(record)) for name, records in scans.items() for record in _in_order(records)]
     columns = _columns([cells for _, cells in found])
-    rows = [(name, *cells["center_mm"], *map(cells.get, columns)) for name, cells in found]
-    return rows_text([(*POSITION_COLUMNS, *columns), *rows])
+    given = list(dict.fromkeys(column for _, cells in found for column in cells["given"]))
+    ours = set(map(plain_name, (*POSITION_COLUMNS, *columns)))
+    titles = [f"given_{column}" if plain_name(column) in ours else column for column in given]
+    rows = [
+        (name, *cells["center_mm"], *map(cells.get, columns), *(_as_given(cells["given"].get(each)) for each in given))
+        for name, cells in found
+    ]
+    return rows_text([(*POSITION_COLUMNS, *columns, *titles), *rows])
 
 
 def write_csv(result: Result, path: Path) -> None:

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 
 from nodulenet.base.files import replacing, write_json
 from nodulenet.evaluation.froc import RATES, Froc
+from nodulenet.evaluation.intervals import of_sensitivity
 
 _POINTS_BETWEEN_RATES = 20  # so that every twentieth point is one of `RATES`, and has a marker
-_INTERVAL_PERCENTILES = (2.5, 97.5)
 _FIGURE_INCHES = (6.4, 4.4)
 _DOTS_AN_INCH = 150
 _INTERVAL_OPACITY = 0.2
@@ -19,16 +19,16 @@ _GRID_OPACITY = 0.3
 
 def _curve(froc: Froc) -> Figure:
     rates = np.geomspace(RATES[0], RATES[-1], (len(RATES) - 1) * _POINTS_BETWEEN_RATES + 1)
-    low, high = np.percentile(froc.bootstrap(rates), _INTERVAL_PERCENTILES, axis=0)
     sensitivities = froc.sensitivities(rates)
+    low, high = of_sensitivity(froc.bootstrap(rates), sensitivities, froc.nodules).T
     figure = Figure(figsize=_FIGURE_INCHES, layout="constrained")
     axes = figure.subplots()
     axes.plot(rates, sensitivities, "o-", markevery=_POINTS_BETWEEN_RATES, clip_on=False, label=f"CPM {froc.cpm:.3f}")
-    axes.fill_between(rates, low, high, alpha=_INTERVAL_OPACITY, label="95% bootstrap interval")
+    axes.fill_between(rates, low, high, alpha=_INTERVAL_OPACITY, label="95% interval")
     axes.set(
         xscale="log", xlim=(RATES[0], RATES[-1]), ylim=(0, 1), xlabel="False positives a scan", ylabel="Sensitivity"
     )
-    axes.set_title(f"FROC: {froc.true_positives + froc.false_negatives} nodules in {len(froc.outcomes)} scans")
+    axes.set_title(f"FROC: {froc.nodules} nodules in {len(froc.outcomes)} scans")
     axes.set_xticks(RATES, [f"{rate:g}" for rate in RATES])
     axes.minorticks_off()
     axes.grid(alpha=_GRID_OPACITY)

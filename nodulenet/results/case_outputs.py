@@ -202,7 +202,14 @@ class _CaseWriter:
 def _outcome(findings: Findings, record: CaseRecord, problems: list[str]) -> Outcome:
     if record.input.is_numbered:
         findings = replace(findings, notes=(*findings.notes, _RENAMED))
-    return replace(Outcome.of(findings), is_renamed=record.input.is_numbered, is_incomplete=bool(problems))
+    outcome = replace(Outcome.of(findings), is_renamed=record.input.is_numbered, is_incomplete=bool(problems))
+    if not record.wishes.point_columns:
+        return outcome
+    given = dict(enumerate(record.wishes.point_columns, 1))
+    nodules = [each | {"given": given.get(each["label"], {})} for each in outcome.nodules]
+    return replace(
+        outcome, nodules=nodules, unmeasured=[each | {"given": given[each["label"]]} for each in outcome.unmeasured]
+    )
 
 
 def _row(conclusion: Conclusion, outcome: Outcome, patient: str | None) -> dict[str, Any]:

@@ -84,6 +84,7 @@ class Wishes(Part):
     grading_threshold: float | None = None
     risk_factors: RiskFactors = RiskFactors()  # in place of the scan's own
     has_own_followup: bool = False  # The follow-up's files lie in its own folder too, as far as this scan.
+    point_columns: tuple[dict[str, str], ...] = ()  # for each point that was given, the user's other cells
 
     def updated(self, stated: "Wishes") -> "Wishes":
         """With what a later command has `stated`."""
@@ -94,6 +95,7 @@ class Wishes(Part):
             grading_threshold=self.grading_threshold if stated.grading_threshold is None else stated.grading_threshold,
             risk_factors=self.risk_factors.overridden_by(stated.risk_factors),
             has_own_followup=self.has_own_followup or stated.has_own_followup,
+            point_columns=stated.point_columns,
         )
 
 
@@ -127,6 +129,7 @@ class SearchSettings(Part):
     identify: bool
     points: tuple[Point, ...] | None
     input_stamp: str | None
+    views: int | None = None
 
     @property
     def key(self) -> str:

@@ -100,12 +100,15 @@ class NodeSettings(Settings):
 
 def node_settings(file: Path | None, given: dict[str, Any]) -> NodeSettings:
     """What is `given` overrides the file, whose paths are relative to it."""
-    stored = {str(key).replace("-", "_"): value for key, value in read_yaml(file).items()} if file else {}
+    written = read_yaml(file) if file else {}
+    stored = {str(key).replace("-", "_"): value for key, value in written.items() if value is not None}
     for key, value in stored.items():
-        if file and key in _PATHS and value is not None:
+        if file and key in _PATHS:
             stored[key] = file.parent / Path(str(value)).expanduser()
         if key in ("send_to", "allow") and isinstance(value, str):
             stored[key] = [value]
+        if key in ("ae_title", "token") and isinstance(value, int | float):
+            raise UsageError(f"{file}: {key} reads as a number, which may have lost digits. Put it in quotes.")
         if key == "objects" and isinstance(value, str):
             stored[key] = value.replace(",", " ").split()
         if key == "series" and isinstance(value, dict):

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,9 @@ from nodulenet.base.errors import DataError, NoduleNetError
 from nodulenet.base.files import replacing, write_json, write_text
 from nodulenet.core.scan import AIR_HU, Grid
 from nodulenet.datasets import Record
-from nodulenet.datasets.instances import Drawing
+from nodulenet.datasets.dicom_labels import BadLabelError
+from nodulenet.datasets.instances import Drawing, Marks
+from nodulenet.inference.detector import Detector
 from nodulenet.inference.model_file import load_model
 from nodulenet.io.cases import Case
 from nodulenet.io.marks import Annotation
@@ -25,12 +27,14 @@ from nodulenet.pipeline.resample import resample, resample_nearest
 from nodulenet.training.cached_case import ARRAY_TYPES, CachedCase
 
 CACHE_VERSION = 2
+_DRAWING_VERSION = 2  # It is no part of a key, by which stored runs know their data.
 KEY_CHARACTERS = 32
 
 _READ_BLOCK_BYTES = 1 << 22
 _HIGHEST_STORED_HU = np.iinfo(ARRAY_TYPES["hu"]).max
 _CUBIC_MM_PER_LITRE = 1e6
 _MOST_THREADS = 8
+_USUAL_DIAMETER_MM = 6.0
 
 
 class _Resampling(NamedTuple):
@@ -78,7 +82,8 @@ class Cache:
     def __init__(self, folder: Path | None, spacing_mm: float) -> None:
         self.folder = folder or _usual_folder()
         self.spacing_mm = spacing_mm
-        self.pipeline = load_model().pipeline()
+        self.bundled = load_model()
+        self.pipeline = self.bundled.pipeline()
 
     def contents(self, paths: list[Path]) -> list[str]:
         """Each file's digest. It is remembered by size and times, so that a start does not read 100 GB again."""
@@ -127,6 +132,7 @@ class Cache:
         _save(folder / "places", np.minimum((places + 0.5) * cell_mm / self.spacing_mm, size))
         summary = {
             "source": scan.grid.as_lists(),
+            "reference": scan.reference,
             "cells": cells.as_lists(),
             "has_lungs": bool(lungs.any()),
             "searched_litres": len(places) * cell_mm**3 / _CUBIC_MM_PER_LITRE,
@@ -134,18 +140,36 @@ class Cache:
         write_json(folder / "summary.json", summary)
 
     def _drawing(self, record: Record, source: Grid, folder: Path) -> Drawing:
-        if not (folder / "summary.json").exists():
+        summary = folder / "summary.json"
+        if not summary.exists() or json.loads(summary.read_text()).get("version") != _DRAWING_VERSION:
             labels, drawing = record.read_drawing(source)
             axial = torch.from_numpy(source.to_axial(labels).astype(np.int32))
             _save(folder / "labels", resample_nearest(axial, *self._resampling(source)).numpy())
-            write_json(folder / "summary.json", asdict(drawing))
-        stored = json.loads((folder / "summary.json").read_text())
+            write_json(summary, {"version": _DRAWING_VERSION, **asdict(drawing)})
+        stored = json.loads(summary.read_text())
         return Drawing(
             instances=tuple(map(_annotation, stored["instances"])),
             ignored=tuple(map(_annotation, stored["ignored"])),
             whole=_annotation(stored["whole"]) if stored["whole"] else None,
             is_balls=stored["is_balls"],
+            class_values=tuple(stored["class_values"]),
         )
+
+    def _with_sizes(self, record: Record, marks: Marks, voxels: Path) -> Marks:
+        """A point without a diameter gets that of the bundled model's outline there, if it finds one."""
+        points = [nodule.center_mm for nodule in marks.nodules if not nodule.has_size]
+        if not points:
+            return marks
+        stored = voxels / f"sizes-{_digest(points)}.json"
+        if not stored.exists():
+            found = {
+                each.label: each.diameter_mm
+                for each in Detector(self.bundled, "cpu").measure(record.read_scan(), points)
+            }
+            write_json(stored, [found.get(label, _USUAL_DIAMETER_MM) for label in range(1, len(points) + 1)])
+        sizes = iter(json.loads(stored.read_text()))
+        nodules = (each if each.has_size else replace(each, diameter_mm=next(sizes)) for each in marks.nodules)
+        return replace(marks, nodules=tuple(nodules))
 
     def case(self, record: Record) -> CachedCase:
         """The record's case, with whatever the cache lacks of it stored first."""
@@ -157,7 +181,9 @@ class Cache:
         summary = json.loads((voxels / "summary.json").read_text())
         source = Grid.of_lists(*summary["source"])
         if record.outlines is not None:
-            drawn = voxels / _digest(*record.drawing_settings(), self.contents(record.drawing_files()))
+            drawn = voxels / _digest(
+                *record.drawing_settings(), *record.choice_of_labels(), self.contents(record.drawing_files())
+            )
             drawing = self._drawing(record, source, drawn)
         return CachedCase(
             id=record.id,
@@ -168,24 +194,28 @@ class Cache:
             cells=Grid.of_lists(*summary["cells"]),
             has_lungs=summary["has_lungs"],
             searched_litres=summary["searched_litres"],
-            marks=record.marks(source, drawing),
+            marks=self._with_sizes(record, record.marks(source, drawing), voxels),
             rejected=record.rejected,
             partly_labelled=record.partly_labelled,
+            reference=summary.get("reference"),
         )
 
-    def cases(self, records: list[Record], advance: Callable[[], None]) -> tuple[dict[str, CachedCase], list[str]]:
-        """The cases by id, and the problems of those that cannot be used. Decoding and resampling release the GIL."""
+    def cases(
+        self, records: list[Record], advance: Callable[[], None]
+    ) -> tuple[dict[str, CachedCase], dict[str, NoduleNetError]]:
+        """By id: the cases, and why the others cannot be used. Decoding and resampling release the GIL."""
 
-        def prepare(record: Record) -> CachedCase | str:
+        def prepare(record: Record) -> CachedCase | NoduleNetError:
             if isinstance(record.image, Case) and record.image.problem:
-                return f"{record.image.path}: {record.image.problem}"
+                return DataError(f"{record.image.path}: {record.image.problem}")
             try:
                 return self.case(record)
             except NoduleNetError as error:
-                return str(error)
+                # A copy, since a traceback would keep the scan alive.
+                return (BadLabelError if isinstance(error, BadLabelError) else DataError)(str(error), error.flags)
             except OSError as error:
                 if error.filename and not Path(error.filename).is_relative_to(self.folder):
-                    return f"{error.filename}: it cannot be read ({error.strerror})."
+                    return DataError(f"{error.filename}: it cannot be read ({error.strerror}).")
                 advice = "Free space, or set data.cache."
                 raise DataError(f"{self.folder}: the cache cannot be written ({error}). {advice}") from error
             finally:
@@ -194,4 +224,4 @@ class Cache:
         with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
             results = list(pool.map(prepare, records))
         cases = {result.id: result for result in results if isinstance(result, CachedCase)}
-        return cases, [result for result in results if isinstance(result, str)]
+        return cases, {record.id: each for record, each in zip(records, results) if isinstance(each, NoduleNetError)}

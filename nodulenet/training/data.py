@@ -11,7 +11,9 @@ from nodulenet.base.errors import DataError, UsageError, listing
 from nodulenet.core.config import Config, DataConfig
 from nodulenet.core.nodule_outputs import Output
 from nodulenet.datasets import Dataset, Record
-from nodulenet.datasets.records import ALWAYS_TRAINED, MaskFile, PhantomSeed
+from nodulenet.datasets.dicom_labels import BadLabelError
+from nodulenet.datasets.masks import MaskFile
+from nodulenet.datasets.records import ALWAYS_TRAINED, PhantomSeed
 from nodulenet.io.marks import Annotation
 from nodulenet.training.cache import KEY_CHARACTERS, Cache
 from nodulenet.training.cached_case import CachedCase
@@ -154,21 +156,25 @@ def _with_dropped_balls(records: list[Record], cases: dict[str, CachedCase]) -> 
     return [case for case in allowed if any(nodule.label is None for nodule in case.nodules)]
 
 
-def _unusable(config: DataConfig, problems: list[str]) -> DataError:
+def _unusable(config: DataConfig, problems: list[str], flags: str) -> DataError:
     shown = problems[:_MOST_PROBLEMS_SHOWN]
     if len(problems) > len(shown):
         shown.append(f"And {len(problems) - len(shown)} more.")
     lines = "\n".join(f"- {problem}" for problem in shown)
-    return DataError(f"{config.root or 'phantoms'}: the data cannot be used as it is.\n{lines}")
+    return DataError(f"{config.root or 'phantoms'}: the data cannot be used as it is.\n{lines}", flags)
 
 
 def prepare_data(config: Config, dataset: Dataset, advance: Callable[[], None] = lambda: None) -> TrainingData:
     """Fills the cache, and raises one error that names everything wrong with the data."""
     train, validation = _split(dataset.records, config.data)
     cache = Cache(config.data.cache, config.model.spacing_mm)
-    cases, case_problems = cache.cases(train + validation, advance)
-    problems = dataset.problems + case_problems + _split_problems(dataset.records, train, validation)
-    notes = list(dataset.notes)
+    cases, errors = cache.cases(train + validation, advance)
+    left_out = {name: error for name, error in errors.items() if isinstance(error, BadLabelError)}
+    train = [record for record in train if record.id not in left_out]
+    validation = [record for record in validation if record.id not in left_out]
+    problems = dataset.problems + [str(error) for name, error in errors.items() if name not in left_out]
+    problems += _split_problems(dataset.records, train, validation)
+    notes = dataset.notes + [f"{error} Its scan is left out." for error in left_out.values()]
     if not problems and not any(_has_something_to_teach(cases[record.id], config) for record in train):
         problems.append("No training case has a nodule.")
 
@@ -188,7 +194,11 @@ def prepare_data(config: Config, dataset: Dataset, advance: Callable[[], None] =
             "outlines. Set data.ball_masks=true if they are true masks."
         )
     if problems:
-        raise _unusable(config.data, problems)
+        raise _unusable(
+            config.data,
+            problems + notes if left_out else problems,
+            max((error.flags for error in errors.values()), default=""),
+        )
 
     format_1_keys = [[_format_1_key(record, cache) for record in records] for records in (train, validation)]
     return TrainingData(

@@ -12,6 +12,7 @@ from nodulenet.io.marks import POSITION_COLUMNS, Annotation
 from nodulenet.io.tables import plain_name
 
 _MOST_CLASSES = 20
+_HOW_TO_RENAME = "Give the column another name, as with data.columns={malignant: label}."
 _INNER_NAMES = (
     "boxes",
     "scores",
@@ -63,7 +64,7 @@ def declare_outputs(names: Sequence[str], nodules: list[Annotation], inherited: 
     outputs = [TYPE]
     for name in dict.fromkeys(name for name in names if name != TYPE.name):
         if plain_name(name) in taken:
-            raise UsageError(f"model.outputs names '{name}', which results already have. Rename the column.")
+            raise UsageError(f"model.outputs names '{name}', which results already have. {_HOW_TO_RENAME}")
         labels = [label for nodule in nodules if (label := label_of(nodule, name)) is not None]
         if len(set(labels)) > 1:
             outputs.append(_from_labels(name, labels))

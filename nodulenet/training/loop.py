@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ from nodulenet.reporting.csv_table import write_marks
 from nodulenet.training.calibration import calibrated, calibration_for, has_masks
 from nodulenet.training.data import TrainingData
 from nodulenet.training.faults import first_fault, tap_modules
-from nodulenet.training.labels import declare_outputs
+from nodulenet.training.metrics import in_words
 from nodulenet.training.objective import Objective
 from nodulenet.training.optimisation import Optimisation
 from nodulenet.training.patch_batch import PatchBatch
@@ -35,12 +35,17 @@ from nodulenet.training.pool import EMPTY_POOL
 from nodulenet.training.run_folder import RunFolder
 from nodulenet.training.sampling import PatchSampler
 from nodulenet.training.search import mine, predict_cases
-from nodulenet.training.starting_point import starting_model, take_weights
+from nodulenet.training.starting_point import new_network, starting_model
 from nodulenet.training.validation import caveats, froc_of, old_against_new
 
 # Mining searches more widely than prediction does.
 _MINING_FLOOR_FACTOR = 0.8
 _MINING_CANDIDATES = 400
+# A model file is passed on, and these may name people or machines.
+_PATHS: Any = {
+    "data": {"root", "annotations", "excluded", "rejected", "cases", "datalist", "cache"},
+    "train": {"init_from"},
+}
 
 
 @dataclass
@@ -61,6 +66,7 @@ class _Origin(NamedTuple):
     outputs: tuple[Output, ...]
     start_calibration: Calibration | None
     credit: str  # the starting model's
+    cases_seen: tuple[str, ...]
 
 
 def _stored_origin(checkpoint: dict[str, Any]) -> _Origin:
@@ -69,15 +75,19 @@ def _stored_origin(checkpoint: dict[str, Any]) -> _Origin:
         outputs=tuple(Output(**output) for output in checkpoint["outputs"]),
         start_calibration=Calibration(**calibration) if calibration else None,
         credit=checkpoint.get("credit", ""),
+        cases_seen=tuple(checkpoint.get("cases_seen", ())),
     )
 
 
-def _new_origin(config: Config, data: TrainingData, start: StoredModel | None) -> _Origin:
-    nodules = [nodule for case in data.train for nodule in case.nodules]
+def _new_origin(outputs: tuple[Output, ...], start: StoredModel | None) -> _Origin:
     if start is None:
-        return _Origin(declare_outputs(config.model.outputs, nodules, ()), start_calibration=None, credit="")
-    outputs = declare_outputs(config.model.outputs, nodules, start.card.outputs)
-    return _Origin(outputs, start.card.calibration, start.card.credit)
+        return _Origin(outputs, start_calibration=None, credit="", cases_seen=())
+    return _Origin(outputs, start.card.calibration, start.card.credit, start.card.cases_seen)
+
+
+def _freeze(network: NoduleNet, parts: Sequence[str]) -> None:
+    for name in parts:
+        network.get_submodule(name).eval().requires_grad_(False)
 
 
 def _total_steps(train: TrainConfig, nodules: int, ranks: Ranks) -> int:
@@ -97,15 +107,17 @@ class Trainer:
         self.data = data
         self.folder = folder
         self.ranks = ranks
-        start = None if checkpoint else starting_model(config)
-        origin = _stored_origin(checkpoint) if checkpoint else _new_origin(config, data, start)
+        if checkpoint:
+            origin = _stored_origin(checkpoint)
+            network = NoduleNet(config.model, origin.outputs)
+        else:
+            network, outputs, start = new_network(config, data)
+            origin = _new_origin(outputs, start)
+        _freeze(network, config.train.freeze)
         self.outputs = origin.outputs
         self.start_calibration = origin.start_calibration
         self.credit = origin.credit
-        torch.manual_seed(config.seed)
-        network = NoduleNet(config.model, self.outputs)
-        if start:
-            take_weights(network, self.outputs, start, config)
+        self.cases_seen = sorted({*origin.cases_seen, *filter(None, (case.reference for case in data.train))})
         # More context than training ever showed would be new to the heads.
         window = config.inference.window or min(full_window(config.model, network.backbone), config.train.patch_size)
         self.inference = config.inference.model_copy(update={"window": window})
@@ -166,10 +178,11 @@ class Trainer:
         start = starting_model(self.config)
         cases = self.data.validation
         assert start is not None
-        marks = predict_cases(start.pipeline().to(self.ranks.device), cases, self.ranks)
+        marks, metrics = predict_cases(start.pipeline().to(self.ranks.device), cases, start.card.outputs, self.ranks)
 
         def record() -> None:
-            say(f"The starting model: validation CPM {froc_of(cases, marks).cpm:.3f}")
+            say(f"The starting model: validation CPM {froc_of(cases, marks).cpm:.3f}; {in_words(metrics)}")
+            self.folder.write_metrics("starting", metrics)
             write_marks(self.folder.starting_marks, {case.id: found for case, found in zip(cases, marks)})
 
         self.ranks.on_first(record)
@@ -179,12 +192,14 @@ class Trainer:
             marks = read_predictions(path, known=[case.id for case in self.data.validation])
             return froc_of(self.data.validation, [marks.get(case.id, []) for case in self.data.validation])
 
-        calibration = load_model(self.folder.model).card.calibration
+        calibration = load_model(self.folder.model, allow_import=self.config.model.backbone).card.calibration
         lines = []
         if self.start_calibration and self.folder.starting_marks.exists():
             old = scored(self.folder.starting_marks)
             new = scored(self.folder.validation)
             lines = old_against_new(old, self.start_calibration, new, calibration)
+        if lines and (metrics := self.folder.metrics("validation")):
+            lines.append(f"Of the nodules found: {in_words(metrics, self.folder.metrics('starting'))}.")
         for line in lines + caveats(self.data.validation, calibration):
             say(line)
 
@@ -278,19 +293,22 @@ class Trainer:
         state = self.state
         cases = self.data.validation
         average = self._shared_average()
-        marks = predict_cases(self._pipeline(average), cases, self.ranks)
+        marks, metrics = predict_cases(self._pipeline(average), cases, self.outputs, self.ranks)
         froc = froc_of(cases, marks)
         is_best = froc.cpm >= state.best_cpm
         state.best_cpm = max(state.best_cpm, froc.cpm)
 
         def record() -> None:
-            say(f"Step {state.step} of {self.total_steps}: validation CPM {froc.cpm:.3f}")
+            described = in_words(metrics, self.folder.metrics("starting"))
+            say(f"Step {state.step} of {self.total_steps}: validation CPM {froc.cpm:.3f}; {described}")
             curve = {
                 f"validation/sensitivity_at_{rate:g}": value
                 for rate, value in zip(RATES, froc.sensitivities().tolist())
             }
-            self.folder.log(state.step, {"validation/cpm": froc.cpm, **curve})
+            others = {f"validation/{name}": value for name, value in metrics.items()}
+            self.folder.log(state.step, {"validation/cpm": froc.cpm, **curve, **others})
             if is_best or config.train.keep == "last":
+                self.folder.write_metrics("validation", metrics)
                 self._save_model(average, froc, marks)
 
         self.ranks.on_first(record)
@@ -312,6 +330,8 @@ class Trainer:
             inference=self.inference,
             calibration=fitted,
             outputs=self.outputs,
+            training=self.config.model_dump(mode="json", exclude=_PATHS),
+            cases_seen=tuple(self.cases_seen),
         )
         save_model(self.folder.model, network, self.lungs, card, self.lobes)
         by_case = {case.id: calibrated(found, fitted) for case, found in zip(self.data.validation, marks)}
@@ -324,5 +344,6 @@ class Trainer:
             **{key: part.state_dict() for key, part in self.optimisation.parts().items()},
             "start_calibration": self.start_calibration.model_dump() if self.start_calibration else None,
             "credit": self.credit,
+            "cases_seen": self.cases_seen,
         }
         self.ranks.on_first(lambda: self.folder.save_checkpoint(name, content))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from nodulenet.base.errors import ModelError, UsageError
-from nodulenet.base.files import replacing, write_text
+from nodulenet.base.files import replacing, write_json, write_text
 from nodulenet.base.migration import FORMAT_1_SETTINGS, weights_from_format_1
 from nodulenet.core.config import Config
 from nodulenet.core.nodule_outputs import TYPE
@@ -40,6 +40,9 @@ _OWN_FILES = (
     "model.safetensors",
     "validation.csv",
     "starting.csv",
+    "validation.json",
+    "starting.json",
+    "test",
     "checkpoints",
     "tensorboard",
     "log.jsonl",
@@ -70,6 +73,7 @@ class RunFolder:
         self.model = path / "model.safetensors"
         self.validation = path / "validation.csv"
         self.starting_marks = path / "starting.csv"
+        self.test = path / "test"
         self._board: Any = None
 
     def checked(self, config: Config, resume: bool, overwrite: bool) -> Config:
@@ -135,6 +139,15 @@ class RunFolder:
         if self._board:
             for name, value in values.items():
                 self._board.add_scalar(name, value, step)
+
+    def write_metrics(self, name: str, metrics: dict[str, float]) -> None:
+        """Those of the `starting` model, or of the saved one's `validation`."""
+        write_json(self.path / f"{name}.json", {"version": LOG_VERSION, "metrics": metrics})
+
+    def metrics(self, name: str) -> dict[str, float]:
+        """As they were written; none if they were not."""
+        path = self.path / f"{name}.json"
+        return json.loads(path.read_bytes())["metrics"] if path.exists() else {}
 
     def close(self) -> None:
         """Flushes and closes TensorBoard's file."""

@@ -20,6 +20,7 @@ from nodulenet.model.network import NoduleNet
 from nodulenet.pipeline.devices import choose_device
 from nodulenet.reporting.csv_table import write_marks
 from nodulenet.training.data import TrainingData, folds_of, prepare_data, validation_folds
+from nodulenet.training.held_out import score_test_split
 from nodulenet.training.loop import Trainer
 from nodulenet.training.run_folder import RunFolder
 from nodulenet.training.search import outcome_of
@@ -43,10 +44,17 @@ def checked_data(config: Config, dataset: Dataset, shown: bool = True) -> Traini
     return data
 
 
+def check_network(config: Config) -> None:
+    """Raises `UsageError` if the config's network cannot be built, or not trained as it says."""
+    network = NoduleNet(config.model)
+    if config.train.patch_size % network.backbone.alignment:
+        raise UsageError(f"train.patch_size must be a multiple of {network.backbone.alignment} for this backbone.")
+    if set(config.train.freeze) == {name for name, _ in network.named_children()}:
+        raise UsageError("train.freeze names every part, so nothing would be learnt.")
+
+
 def _run(config: Config, dataset: Dataset, folder: RunFolder, resume: bool, ranks: Ranks) -> TrainingData:
-    alignment = NoduleNet(config.model).backbone.alignment
-    if config.train.patch_size % alignment:
-        raise UsageError(f"train.patch_size must be a multiple of {alignment} for this backbone.")
+    check_network(config)
     data = ranks.on_first(lambda: checked_data(config, dataset))
     if not ranks.is_first:  # Instant with a shared cache; on another machine, this fills its own.
         data = checked_data(config, dataset, shown=False)
@@ -103,7 +111,9 @@ def train(config: Config, output: StrPath, resume: bool = False, overwrite: bool
     folder = RunFolder(Path(output))
     with _ranks_holding(Path(output), config) as ranks:
         config = ranks.on_first(partial(folder.checked, config, resume, overwrite))
-        _run(config, read_dataset(config.data), folder, resume, ranks)
+        dataset = read_dataset(config.data)
+        _run(config, dataset, folder, resume, ranks)
+        score_test_split(config, dataset, folder, ranks)
     return folder.model
 
 

@@ -1,17 +1,23 @@
 """Running the detector over cached cases, to mine hard negatives and to validate."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from nodulenet.base.ranks import Ranks
 from nodulenet.core.config import Config
+from nodulenet.core.nodule_outputs import Output
 from nodulenet.evaluation.froc import ScanOutcome, hits, match_scan
 from nodulenet.io.marks import Prediction
 from nodulenet.model.boxes import centres_of, sizes_of
+from nodulenet.pipeline.candidates import candidate_boxes, candidate_logits
 from nodulenet.pipeline.devices import fastest_half_precision
 from nodulenet.pipeline.stages import Pipeline, within_memory
 from nodulenet.training.cached_case import CachedCase
+from nodulenet.training.metrics import Measured, measured, metrics_of
 from nodulenet.training.pool import PoolColumns
 
 POOL_SIZE = 20_000  # candidates
@@ -39,15 +45,32 @@ def outcome_of(case: CachedCase, marks: list[Prediction]) -> ScanOutcome:
     return match_scan(judged, case.nodules, case.ignored, case.counts_false_marks)
 
 
+class Predicted(NamedTuple):
+    """What a model makes of some cases."""
+
+    marks: list[list[Prediction]]  # each case's, in millimetres
+    metrics: dict[str, float]  # of the nodules that it finds
+
+
 @torch.no_grad()
-def predict_cases(pipeline: Pipeline, cases: list[CachedCase], ranks: Ranks) -> list[list[Prediction]]:
-    """Each case's marks, in millimetres. The ranks share the work, and all get the result."""
+def predict_cases(pipeline: Pipeline, cases: list[CachedCase], outputs: Sequence[Output], ranks: Ranks) -> Predicted:
+    """The ranks share the work, and all get the result."""
 
-    def predict(case: CachedCase) -> list[Prediction]:
+    def predict(case: CachedCase) -> tuple[list[Prediction], list[Measured]]:
         found = within_memory(pipeline, lambda: pipeline.detect(*_volume(case, ranks.device)))
-        return _marks(case, found["boxes"], found["scores"])
+        marks = _marks(case, found["boxes"], found["scores"])
+        del found["lungs"]
+        nodules = []
+        for nodule, is_hit in zip(case.nodules, hits(marks, case.nodules).T):
+            if is_hit.any():  # Marks come best first.
+                row = {name: values[int(is_hit.argmax())].cpu().numpy() for name, values in found.items()}
+                nodules.append(measured(case, nodule, row, outputs))
+        return marks, nodules
 
-    return ranks.map(predict, cases)
+    predicted = ranks.map(predict, cases)
+    return Predicted(
+        [marks for marks, _ in predicted], metrics_of([each for _, own in predicted for each in own], outputs)
+    )
 
 
 @torch.no_grad()
@@ -61,8 +84,8 @@ def mine(pipeline: Pipeline, cases: list[CachedCase], pool: Tensor, config: Conf
         with torch.autocast(ranks.device.type, half, enabled=half is not None):
             candidates = within_memory(pipeline, lambda: pipeline.screen(hu, spacing, pipeline.lungs(hu, spacing)))
         candidates = candidates.cpu()
-        boxes = candidates[:, 1:] / case.grid.spacing[0]
-        scores = candidates[:, 0].sigmoid()
+        boxes = candidate_boxes(candidates) / case.grid.spacing[0]
+        scores = candidate_logits(candidates).sigmoid()
         is_false = ~hits(_marks(case, boxes, scores), case.nodules + case.ignored).any(1)
         is_false &= ~case.is_unlabelled(centres_of(boxes).numpy())
         weights = scores.square() * (_CHEST_WEIGHT if case.has_lungs else 1)

@@ -1,12 +1,17 @@
 """Starting from a model's weights, though it may lack some of the new model's parts, or have more."""
 
 import json
+from typing import NamedTuple
+
+import torch
 
 from nodulenet.base.errors import UsageError, listing
 from nodulenet.core.config import Config
 from nodulenet.core.nodule_outputs import Output
 from nodulenet.inference.model_file import StoredModel, load_model
 from nodulenet.model.network import NoduleNet
+from nodulenet.training.data import TrainingData
+from nodulenet.training.labels import declare_outputs
 
 _OPTIONAL_PARTS = ("output_head.", "grain.")
 
@@ -16,14 +21,34 @@ def starting_model(config: Config) -> StoredModel | None:
     source = config.train.init_from
     if source is None:
         return None
-    return load_model() if source == "bundled" else load_model(source)
+    return load_model() if source == "bundled" else load_model(source, allow_import=config.model.backbone)
 
 
 def _is_optional(weight_name: str) -> bool:
     return any(part in weight_name for part in _OPTIONAL_PARTS)
 
 
-def take_weights(network: NoduleNet, outputs: tuple[Output, ...], start: StoredModel, config: Config) -> None:
+class NewNetwork(NamedTuple):
+    """A network before its first step."""
+
+    network: NoduleNet
+    outputs: tuple[Output, ...]
+    start: StoredModel | None
+
+
+def new_network(config: Config, data: TrainingData) -> NewNetwork:
+    """With the outputs that the config names, and the starting model's weights if there is one."""
+    start = starting_model(config)
+    nodules = [nodule for case in data.train for nodule in case.nodules]
+    outputs = declare_outputs(config.model.outputs, nodules, start.card.outputs if start else ())
+    torch.manual_seed(config.seed)
+    network = NoduleNet(config.model, outputs)
+    if start:
+        _take_weights(network, outputs, start, config)
+    return NewNetwork(network, outputs, start)
+
+
+def _take_weights(network: NoduleNet, outputs: tuple[Output, ...], start: StoredModel, config: Config) -> None:
     """Outputs are paired by name and kind. What the starting model lacks keeps its fresh weights."""
     own = network.state_dict()
     theirs = start.network.state_dict()

@@ -20,7 +20,7 @@ def _at_threshold(froc: Froc, calibration: Calibration) -> str:
     threshold = calibration.default_threshold
     found = sum(int((outcome.nodule_scores >= threshold).sum()) for outcome in froc.outcomes)
     false = sum(int((outcome.false_scores >= threshold).sum()) for outcome in froc.outcomes)
-    return f"{found} of {froc.true_positives + froc.false_negatives} nodules and {false} false marks"
+    return f"{found} of {froc.nodules} nodules and {false} false marks"
 
 
 def old_against_new(old: Froc, old_calibration: Calibration, new: Froc, calibration: Calibration) -> list[str]:

@@ -1,6 +1,6 @@
 """The check of a scan's orientation, on real scans as they are and with their voxels turned against their headers.
 
-    python scripts/benchmarks/anatomy.py SCAN... [--model FILE] [--signs]
+python scripts/benchmarks/anatomy.py SCAN... [--model FILE] [--signs]
 """
 
 import argparse
@@ -16,7 +16,13 @@ from nodulenet.inference.orientation import apex_sign, heart_sign, spine_sign
 from nodulenet.io.cases import find_cases
 from nodulenet.io.scans import read_case
 
-FLIPS = {"as it is": (), "left to right": (2,), "front to back": (1,), "both, as LPS for RAS": (1, 2), "upside down": (0,)}
+FLIPS = {
+    "as it is": (),
+    "left to right": (2,),
+    "front to back": (1,),
+    "both, as LPS for RAS": (1, 2),
+    "upside down": (0,),
+}
 
 
 def main():
@@ -36,7 +42,9 @@ def main():
             coverage = Coverage(turned, anatomy := detector.anatomy(turned))
             warned[name] += bool(coverage.doubts())
             if args.signs and coverage.found:
-                signs.append("{:5.2f} {:5.2f} {:5.2f}".format(spine_sign(coverage.cell_hu, anatomy), heart_sign(anatomy), apex_sign(anatomy)))
+                signs.append(
+                    f"{spine_sign(coverage.cell_hu, anatomy):5.2f} {heart_sign(anatomy):5.2f} {apex_sign(anatomy):5.2f}"
+                )
         for start in range(3):
             part = scan.hu[len(scan.hu) * start // 4 : len(scan.hu) * (start + 2) // 4]
             half = replace(scan, hu=part, grid=scan.grid.crop((0, 0, 0), part.shape))

@@ -174,7 +174,9 @@ def test_faster_growth_never_gets_milder_advice(rules, kind, share, steps, more)
 def test_one_more_nodule_never_gives_milder_advice(rules, drawn, is_whole):
     def urgency(sightings):
         others = [[*sightings[:index], *sightings[index + 1 :]] for index in range(len(sightings))]
-        return rules.grade_exam([rules.grade_nodule([one], rest) for one, rest in zip(sightings, others)], is_whole).urgency
+        return rules.grade_exam(
+            [rules.grade_nodule([one], rest) for one, rest in zip(sightings, others)], is_whole
+        ).urgency
 
     sightings = [sighting(*each) for each in drawn]
     assert urgency(sightings) >= urgency(sightings[1:])
@@ -213,7 +215,10 @@ def test_a_doubtful_mark_is_shown_and_sets_no_category_until_it_is_accepted():
     exam = graded(doubtful, "lung-rads")
     assert (len(exam), exam[0].category, exam.assessment["category"]) == (1, None, "1")
     assert "would raise the category to 4A" in exam.assessment["for_the_reader"][0]
-    for believed in (replace(doubtful, grading_threshold=0.1), doubtful.with_changed(doubtful[0].id, is_confirmed=True)):
+    for believed in (
+        replace(doubtful, grading_threshold=0.1),
+        doubtful.with_changed(doubtful[0].id, is_confirmed=True),
+    ):
         assert graded(believed, "lung-rads").assessment["category"] == "4A"
 
 

@@ -19,7 +19,12 @@ FINDINGS = Findings.load(RELEASE_1 / "results/chest")
     [
         # Every term is zero at 62 years, 4 mm and four nodules.
         (RiskFactors(62, "male"), {"long_axis_mm": 4, "lobe": "RML"}, 4, -6.7892),
-        (RiskFactors(72, "female"), {"long_axis_mm": 10, "lobe": "LUL"}, 1, -6.7892 + 0.287 + 0.6011 + 3.1297 + 0.6581 + 0.2472),
+        (
+            RiskFactors(72, "female"),
+            {"long_axis_mm": 10, "lobe": "LUL"},
+            1,
+            -6.7892 + 0.287 + 0.6011 + 3.1297 + 0.6581 + 0.2472,
+        ),
         (
             RiskFactors(62, "male", True, True),
             {"long_axis_mm": 40, "type": "part-solid", "spiculated": 0.9},
@@ -30,7 +35,9 @@ FINDINGS = Findings.load(RELEASE_1 / "results/chest")
     ],
 )
 def test_brock_by_the_papers_coefficients(patient, nodule, count, logit):
-    assert brock_risk(replace(FINDINGS[0], **nodule), patient, count) == pytest.approx(1 / (1 + np.exp(-logit)), rel=1e-3)
+    assert brock_risk(replace(FINDINGS[0], **nodule), patient, count) == pytest.approx(
+        1 / (1 + np.exp(-logit)), rel=1e-3
+    )
 
 
 def test_only_graded_nodules_have_a_risk_and_count():
@@ -62,7 +69,11 @@ def test_emphysema_against_counting_every_voxel():
     lungs, heights = np.stack([x >= 25, x < 25]), np.stack([z >= 15, z < 0, z < 15])
     measured = measure_emphysema(scan, Anatomy(scan.grid, 4, lungs.astype(float), heights.astype(float)))
     parts = [(measured, hu), (measured["lungs"]["left"], hu[..., 100:]), (measured["lungs"]["right"], hu[..., :100])]
-    for figures, voxels in [*parts, (measured["lobes"]["LUL"], hu[30:, :, 100:]), (measured["lobes"]["LLL"], hu[:30, :, 100:])]:
+    for figures, voxels in [
+        *parts,
+        (measured["lobes"]["LUL"], hu[30:, :, 100:]),
+        (measured["lobes"]["LLL"], hu[:30, :, 100:]),
+    ]:
         assert figures["percent"] == pytest.approx(100 * (voxels < -950).mean(), abs=0.4)
         assert figures["percentile_15_hu"] == pytest.approx(np.percentile(voxels, 15), abs=1.5)
     assert measured["lobes"]["RML"]["percent"] is None and measured["notes"] == []

@@ -20,15 +20,7 @@ from nodulenet.service.routes import node_app
 from nodulenet.service.settings import node_settings
 from nodulenet.training.runs import train
 
-DOCUMENTED = """
-    nodulenet:Detector nodulenet:Findings nodulenet:Nodule nodulenet:NoduleNetError nodulenet:Scan nodulenet:compare
-    nodulenet:read_scan nodulenet.batch:Options nodulenet.batch:predict_batch nodulenet.comparison:compare_batch
-    nodulenet.allocator:keep_freed_memory nodulenet.followup.guidelines:graded nodulenet.reporting.cohort:collect
-    nodulenet.reporting.outputs:write_results nodulenet.review.decisions:Review nodulenet.review.dataset:make_dataset
-    nodulenet.training.runs:train nodulenet.training.runs:cross_validate nodulenet.io.config_file:load_config
-    nodulenet.evaluation.summary:score_tables nodulenet.evaluation.summary:summarise nodulenet.export:export_model
-    nodulenet.diagnostics.consistency:verify nodulenet.ops:roi_align
-""".split()
+DOCUMENTED = ["nodulenet:Detector", "nodulenet:Findings", "nodulenet:Nodule", "nodulenet:NoduleNetError", "nodulenet:Scan", "nodulenet:compare", "nodulenet:read_scan", "nodulenet.batch:Options", "nodulenet.batch:predict_batch", "nodulenet.comparison:compare_batch", "nodulenet.allocator:keep_freed_memory", "nodulenet.followup.guidelines:graded", "nodulenet.reporting.cohort:collect", "nodulenet.reporting.outputs:write_results", "nodulenet.review.decisions:Review", "nodulenet.review.dataset:make_dataset", "nodulenet.training.runs:train", "nodulenet.training.runs:cross_validate", "nodulenet.io.config_file:load_config", "nodulenet.evaluation.summary:score_tables", "nodulenet.evaluation.summary:summarise", "nodulenet.export:export_model", "nodulenet.diagnostics.consistency:verify", "nodulenet.ops:roi_align"]
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +108,9 @@ def test_a_trained_model_finds_what_it_found(stored):
     findings = Detector.load(stored / "model.safetensors", "cpu")(RELEASE_1 / "data/images/case-0.nii.gz")
     old = Findings.load(stored / "own-results/case-0")
     assert len(old) > 0 and findings[0].center_mm == pytest.approx(old[0].center_mm, abs=0.2)
-    assert (findings[0].probability, findings[0].diameter_mm) == pytest.approx((old[0].probability, old[0].diameter_mm), abs=0.1)
+    assert (findings[0].probability, findings[0].diameter_mm) == pytest.approx(
+        (old[0].probability, old[0].diameter_mm), abs=0.1
+    )
 
 
 def test_a_run_resumes_from_its_middle(home):

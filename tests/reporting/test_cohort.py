@@ -59,4 +59,6 @@ def test_the_index_sorts_and_filters(tmp_path):
         assert page.title() == "its report"
         page.go_back()
         assert names.all_inner_texts() == [HOSTILE + "#?"] and page.get_by_label("With warnings").is_checked()
-        assert "mean of axes" in page.locator("thead").inner_text() and "by volume" in page.locator("thead").inner_text()
+        assert (
+            "mean of axes" in page.locator("thead").inner_text() and "by volume" in page.locator("thead").inner_text()
+        )

@@ -9,8 +9,8 @@ import highdicom as hd
 import numpy as np
 import pydicom
 import pytest
-from pydicom.sr.codedict import codes
 import SimpleITK as sitk
+from pydicom.sr.codedict import codes
 from scipy.spatial.transform import Rotation
 from support.dicom import ct_slices, enhanced, save, slices_of
 from support.paths import ROOT
@@ -120,7 +120,9 @@ def test_segmentation_and_report_read_back(tmp_path, detector, crop, source):
 def test_the_report_says_what_was_measured_how_and_where(tmp_path, detector, chest):
     scan = read_scan(save(slices_of(chest.scan, PatientAge="065Y", PatientSex="F"), tmp_path / "ct"))
     found = detector(scan)[:1]
-    (nodule,) = write_results(tmp_path, scan, found.with_changed(found[0].id, outputs={"margin": 2.5, "kind": "lobed"}), "dicom,rtstruct")
+    (nodule,) = write_results(
+        tmp_path, scan, found.with_changed(found[0].id, outputs={"margin": 2.5, "kind": "lobed"}), "dicom,rtstruct"
+    )
     report = hd.sr.srread(tmp_path / "sr.dcm")
     (group,) = report.content.get_volumetric_roi_measurement_groups()
     diameters = {each.method.meaning: each.value for each in group.get_measurements(name=codes.SCT.Diameter)}

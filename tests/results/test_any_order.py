@@ -112,7 +112,9 @@ class Folder(RuleBasedStateMachine):
     @rule(number=st.integers(0, 1000), content=st.sampled_from([None, b"", b"{"]))
     def damage_what_is_derived(self, number, content):
         facts = ("detection-", ".nodulenet.json", "review.json", "lock")
-        paths = sorted(path for path in self.out.rglob("*") if path.is_file() and not any(f in path.name for f in facts))
+        paths = sorted(
+            path for path in self.out.rglob("*") if path.is_file() and not any(f in path.name for f in facts)
+        )
         path = paths[number % len(paths)]
         path.unlink() if content is None else path.write_bytes(content)
         self.is_cut_short = True
@@ -127,7 +129,9 @@ class Folder(RuleBasedStateMachine):
 
 
 def coarse(scan):
-    return Scan(scan.hu[:, ::2, ::2], Grid(scan.hu[:, ::2, ::2].shape, scan.grid.origin, scan.grid.steps * [[1], [2], [2]]))
+    return Scan(
+        scan.hu[:, ::2, ::2], Grid(scan.hu[:, ::2, ::2].shape, scan.grid.origin, scan.grid.steps * [[1], [2], [2]])
+    )
 
 
 @pytest.mark.slow
@@ -136,7 +140,9 @@ def test_the_order_of_events_does_not_matter(tmp_path, pair, detector, other_mod
     scans = {"a": replace(earlier, hu=earlier.hu + 3), "b": earlier, "c": later}
     inputs = {name: write_scan(tmp_path / f"{name}.nii", scan) for name, scan in scans.items()}
     search = remembered(Detector.__call__, lambda detector, scan, *_: (detector.model.sha256, scan.reference))
-    monkeypatch.setattr(Detector, "__call__", lambda self, scan, *a, **k: replace(search(self, scan, *a), scan_id=scan.id))
+    monkeypatch.setattr(
+        Detector, "__call__", lambda self, scan, *a, **k: replace(search(self, scan, *a), scan_id=scan.id)
+    )
     same_pair = lambda *sketches: tuple(sketch.hu.tobytes() for sketch in sketches)  # noqa: E731
     monkeypatch.setattr(registration, "register", remembered(registration.register, same_pair))
     detectors = [detector, Detector.load(other_model, "cpu")]

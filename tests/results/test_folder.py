@@ -56,7 +56,11 @@ def with_change(out, change):
 
 def reject_the_one_that_goes(out):
     (row,) = (row for row in table(out / "followup.csv") if row["change"] == "resolved")
-    (then,) = (each for each in table(out / "followup.csv") if each["track"] == row["track"] and each is not row and each["seriesuid"] == "earlier")
+    (then,) = (
+        each
+        for each in table(out / "followup.csv")
+        if each["track"] == row["track"] and each is not row and each["seriesuid"] == "earlier"
+    )
     nodule = next(each for each in Findings.load(out / "earlier") if str(each.label) == then["label"])
     decided(out, "earlier", "reject", id=nodule.id)
 
@@ -115,7 +119,9 @@ def test_a_second_patient_and_a_late_earlier_scan_add_to_the_comparison(home, cl
     assert len({row["track"] for row in rows}) == 8 and "P-4711" not in (home / "out/followup.csv").read_text()
 
     assert cli("compare", study(pair[0], home / "oldest", "20230101"), "-o", "out", *GRADED)[0] == 0
-    assert changes(home / "out", "earlier") == ["stable"] * 3 and changes(home / "out", "20200719") == changes(home / "out")
+    assert changes(home / "out", "earlier") == ["stable"] * 3 and changes(home / "out", "20200719") == changes(
+        home / "out"
+    )
 
 
 def test_a_stranger_among_the_priors_is_set_aside(home, cli):
@@ -168,7 +174,11 @@ def test_a_run_with_nothing_new_rewrites_nothing(home, cli):
     decided(home / "out", "later", "fully read")
     cli("compare", "ct", "-o", "out", *GRADED)
     before = stamps()
-    for command in (["compare", "ct", "-o", "out", *GRADED], ["predict", "ct", "-o", "out", *GRADED], ["collect", "out"]):
+    for command in (
+        ["compare", "ct", "-o", "out", *GRADED],
+        ["predict", "ct", "-o", "out", *GRADED],
+        ["collect", "out"],
+    ):
         assert cli(*command)[0] == 0 and stamps() == before
 
 
@@ -214,7 +224,11 @@ def test_a_case_that_met_a_full_disk_succeeds_once_there_is_room(tmp_path, cli, 
 
 
 def test_a_case_keeps_its_guideline_until_another_is_given(home, cli):
-    for arguments, guideline in (([], "lung-rads"), (["--guideline", "fleischner"], "fleischner"), (["--guideline", "none"], None)):
+    for arguments, guideline in (
+        ([], "lung-rads"),
+        (["--guideline", "fleischner"], "fleischner"),
+        (["--guideline", "none"], None),
+    ):
         cli("predict", "ct/later", "-o", "out", *arguments)
         assert (Findings.load(home / "out/later").assessment or {}).get("guideline") == guideline
 
@@ -234,11 +248,19 @@ def test_the_report_is_dictated_and_follows_the_reader(home):
 def test_a_table_of_patients_gives_what_dicom_does_not(tmp_path, cli, chest):
     scan = write_scan(tmp_path / "ct.nii", replace(chest.scan))
     cli("predict", scan, "-o", tmp_path / "out", "--write", "csv,json")
-    assert all(each.brock_risk is None and "age and sex" in each.brock_inputs for each in Findings.load(tmp_path / "out/ct"))
+    assert all(
+        each.brock_risk is None and "age and sex" in each.brock_inputs for each in Findings.load(tmp_path / "out/ct")
+    )
     (tmp_path / "patients.csv").write_text("\ufeffID;Age;Sex;Family history\r\nct;70;F;yes\r\nother;55;M;\r\n")
     assert cli("predict", scan, "-o", tmp_path / "out", "--patients", tmp_path / "patients.csv")[0] == 0
     rows = table(tmp_path / "out/predictions.csv")
-    assert all(0 < float(row["brock_risk"]) < 1 and "age 70, female, family history" in row["brock_inputs"] for row in rows)
-    for content, reason in (("id,age\nCT,70", "Mend the ids"), ("id,sex\nct,2", "line 2"), ("id,years\nct,70", "none of")):
+    assert all(
+        0 < float(row["brock_risk"]) < 1 and "age 70, female, family history" in row["brock_inputs"] for row in rows
+    )
+    for content, reason in (
+        ("id,age\nCT,70", "Mend the ids"),
+        ("id,sex\nct,2", "line 2"),
+        ("id,years\nct,70", "none of"),
+    ):
         (tmp_path / "patients.csv").write_text(content)
         assert reason in cli("predict", scan, "-o", tmp_path / "out", "--patients", tmp_path / "patients.csv")[2]

@@ -92,12 +92,17 @@ def test_readers_undo_only_their_own_and_never_write_over_what_they_have_not_see
         for _ in range(2):  # as a page does that got no answer
             decide(client, "comment", id=large["id"], text="mine", seen=0, request="r1", **first)
         assert refusal("comment", id=large["id"], text="no, mine", seen=0, **second).status_code == 409
-        assert refusal("fully read", seen=0, **second).status_code == refusal("fully read", basis="old").status_code == 409
+        assert (
+            refusal("fully read", seen=0, **second).status_code == refusal("fully read", basis="old").status_code == 409
+        )
         assert "no decision" in refusal("undo", **second).text
         decide(client, "reject", id=small["id"], seen=0, **second)
         for action, comment in (("undo", ""), ("redo", "mine")):
             about = decide(client, action, **first)
-            assert [(item["comment"], item["verdict"]) for item in by_size(about)] == [(comment, "undecided"), ("", "rejected")]
+            assert [(item["comment"], item["verdict"]) for item in by_size(about)] == [
+                (comment, "undecided"),
+                ("", "rejected"),
+            ]
         decide(client, "accept", id=large["id"], seen=about["events"], **second)
         assert "Ben has changed" in refusal("undo", **first).text and about["events"] == 4
 
@@ -124,7 +129,11 @@ def test_a_stroke_reaches_the_segmentation_and_the_training_set(results, tmp_pat
     assert cli("dataset", results, "-o", tmp_path / "set")[0] == 0
     voxels = Findings.load(results / "reviewed/ct")[0].mask.sum()
     segmentation = pydicom.dcmread(results / "reviewed/ct/seg.dcm")
-    assert segmentation.pixel_array.sum() == voxels == np.count_nonzero(nibabel.load(tmp_path / "set/masks/ct.nii.gz").dataobj)
+    assert (
+        segmentation.pixel_array.sum()
+        == voxels
+        == np.count_nonzero(nibabel.load(tmp_path / "set/masks/ct.nii.gz").dataobj)
+    )
     assert segmentation.SegmentSequence[0].SegmentAlgorithmType == "SEMIAUTOMATIC"
 
 

@@ -75,7 +75,9 @@ def test_nothing_erases_a_finding_or_paints_beyond_the_scan(ball):
 
 def test_erasing_ground_glass_keeps_the_core(ball):
     scan, nodule = ball
-    is_core = np.linalg.norm(scan.grid.to_world(np.moveaxis(np.indices(scan.hu.shape), 0, -1) + 0.5) - CENTRE, axis=-1) < 3
+    is_core = (
+        np.linalg.norm(scan.grid.to_world(np.moveaxis(np.indices(scan.hu.shape), 0, -1) + 0.5) - CENTRE, axis=-1) < 3
+    )
     scan = replace(scan, hu=np.where(is_core, 30, np.minimum(scan.hu, -600)))
     nodule = replace(nodule, type="part-solid", solid_diameter_mm=6.4)
     rim, core = (editing.stroked(scan, nodule, [np.add(CENTRE, (x, 0, 0))], 8, None, paints=False) for x in (9, 0))

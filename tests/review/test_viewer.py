@@ -190,7 +190,10 @@ def test_a_key_acts_on_the_finding_that_the_reader_sees(viewer, results):
     page.locator("#type").focus()
     page.locator("#type").select_option("non-solid")
     press(page, "a")
-    assert [(item.nodule.type, item.verdict) for item in stored(results)] == [("solid", "rejected"), ("non-solid", "accepted")]
+    assert [(item.nodule.type, item.verdict) for item in stored(results)] == [
+        ("solid", "rejected"),
+        ("non-solid", "accepted"),
+    ]
 
     axial = canvas(page, "Axial")
     expect(axial).to_have_attribute("data-caption", re.compile(f"Slice {stored(results)[1].nodule.slice_number} "))
@@ -306,7 +309,10 @@ def test_an_implausible_outline_is_shown_before_it_is_added(tmp_path, cli, share
     findings = Findings.load(tmp_path / "out/4d-lung-113")
     (row,) = (row for row in table(shared / "clinic/annotations.csv") if row["seriesuid"] == "4d-lung-113")
     point = [float(row[f"coord{axis}"]) for axis in "XYZ"]
-    with started(tmp_path / "log", "review", tmp_path / "out") as app, opened(f"{app.url}/view?scan=4d-lung-113") as page:
+    with (
+        started(tmp_path / "log", "review", tmp_path / "out") as app,
+        opened(f"{app.url}/view?scan=4d-lung-113") as page,
+    ):
         axial = canvas(page, "Axial")
         steps = int(findings.grid.axial().to_voxels(point)[0]) - int(axial.get_attribute("data-shown"))
         for _ in range(abs(steps)):

@@ -264,8 +264,13 @@ def test_the_first_study_after_installation_has_its_comparison(serve, tmp_path, 
 
 
 def test_a_pacs_may_send_by_stow(serve, tmp_path, study):
-    with serve() as node, orthanc(tmp_path / "pacs", DicomWeb={"Servers": {"node": [f"{node.url}/dicom-web/"]}}) as pacs:
-        (id,) = {pacs.http.post("/instances", content=each.read_bytes()).json()["ParentStudy"] for each in study.iterdir()}
+    with (
+        serve() as node,
+        orthanc(tmp_path / "pacs", DicomWeb={"Servers": {"node": [f"{node.url}/dicom-web/"]}}) as pacs,
+    ):
+        (id,) = {
+            pacs.http.post("/instances", content=each.read_bytes()).json()["ParentStudy"] for each in study.iterdir()
+        }
         pacs.http.post("/dicom-web/servers/node/stow", json={"Resources": [id]}).raise_for_status()
         assert node.jobs(1)[0]["message"] == "Nodules: 2."
         parts = {"content-type": 'multipart/related; type="application/dicom"; boundary=b'}

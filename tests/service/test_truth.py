@@ -222,7 +222,10 @@ def test_identity_goes_out_as_it_came(node_with, archive, crop):
 def test_rules_choose_the_series(node_with, archive, crop):
     sharp = slices_of(replace(crop.scan, hu=crop.scan.hu + 1), ConvolutionKernel="B70f", SliceThickness=1)
     soft = slices_of(crop.scan, ConvolutionKernel="B30f", SliceThickness=2)
-    rules = [{"max_thickness_mm": 0.5}, {"match": {"ConvolutionKernel": "^b"}, "exclude": {"ConvolutionKernel": "[67]0"}}]
+    rules = [
+        {"max_thickness_mm": 0.5},
+        {"match": {"ConvolutionKernel": "^b"}, "exclude": {"ConvolutionKernel": "[67]0"}},
+    ]
     with node_with(series=rules) as node:
         chosen = node.receive(sharp + soft)
         unfit = node.receive(slices_of(crop.scan, StudyInstanceUID="2.25.5"))
@@ -281,14 +284,20 @@ class Hospital(RuleBasedStateMachine):
 
     def may_go_out(self, uid):
         is_signed = self.conclusion(uid).readable.sign_off is not None
-        return not self.conclusion(uid).is_outdated and (is_signed or not self.node.queue.study(self.ids[uid]).needs_review and not self.settings.hold_for_review)
+        return not self.conclusion(uid).is_outdated and (
+            is_signed or (not self.node.queue.study(self.ids[uid]).needs_review and not self.settings.hold_for_review)
+        )
 
     def is_true(self, report):
         findings = self.conclusion(report.StudyInstanceUID).read
         words = self.archive.words(report)
         is_whole = findings.grid.shape[0] == len(self.studies[report.StudyInstanceUID])
         is_reviewed_alike = ("Reviewed by" in words) == bool(findings.review)
-        return is_whole and is_reviewed_alike and all(text in words for text in (headline(findings), *remarks_on_exam(findings)))
+        return (
+            is_whole
+            and is_reviewed_alike
+            and all(text in words for text in (headline(findings), *remarks_on_exam(findings)))
+        )
 
     def teardown(self):
         try:
@@ -298,7 +307,9 @@ class Hospital(RuleBasedStateMachine):
             self.go_on(True)
             for uid in self.ids:
                 reports = self.archive.reports(uid)
-                assert list(map(self.archive.predecessor_of, reports)) == [None, *(r.SOPInstanceUID for r in reports)][:-1]
+                assert (
+                    list(map(self.archive.predecessor_of, reports)) == [None, *(r.SOPInstanceUID for r in reports)][:-1]
+                )
                 assert self.is_true(reports[-1]) if self.may_go_out(uid) else state(self.node, self.ids[uid]) == "held"
         finally:
             self.node.stop()

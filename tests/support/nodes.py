@@ -26,7 +26,9 @@ class InlineNode(Node):
         settings.state_folder.mkdir(parents=True, exist_ok=True)
         super().__init__(settings, threading.Event(), releases_held)
         results = batch_folder(settings.output, detector)
-        self.worker = mock.Mock(run=lambda study, *failure: StudyRun(study, settings, detector, results).verdict(*failure))
+        self.worker = mock.Mock(
+            run=lambda study, *failure: StudyRun(study, settings, detector, results).verdict(*failure)
+        )
 
     def __enter__(self):
         return self

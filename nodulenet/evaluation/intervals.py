@@ -1,0 +1,26 @@
+"""Intervals that hold 95%, also of few nodules."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+_SDS = 1.959964
+PERCENTILES = (2.5, 97.5)
+
+
+def wilson(shares: ArrayLike, count: int) -> np.ndarray:
+    """`[..., 2]`: Wilson's interval for each share of `count` trials. Four of four gives 0.51 to 1."""
+    shares = np.asarray(shares, float)
+    pull = _SDS**2 / max(count, 1)
+    middle = (shares + pull / 2) / (1 + pull)
+    margin = np.sqrt(shares * (1 - shares) * pull + pull**2 / 4) / (1 + pull)
+    return np.stack([middle - margin, middle + margin], -1).clip(0, 1).round(12)
+
+
+def of_sensitivity(samples: np.ndarray, sensitivities: ArrayLike, nodules: int) -> np.ndarray:
+    """`[..., 2]`: that of bootstrap `samples[N, ...]`, but no narrower than so few nodules allow.
+
+    Resampling scans in which every nodule was found can never give a miss.
+    """
+    low, high = np.percentile(samples, PERCENTILES, axis=0)
+    least = wilson(sensitivities, nodules)
+    return np.stack([np.minimum(low, least[..., 0]), np.maximum(high, least[..., 1])], -1)

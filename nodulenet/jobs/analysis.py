@@ -1,0 +1,222 @@
+"""Scoring a results folder against a data set's labels, lesion by lesion."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nodulenet.base.errors import DataError, NoduleNetError, UsageError, listing
+from nodulenet.base.files import StrPath
+from nodulenet.core.config import DataConfig
+from nodulenet.core.findings import Findings
+from nodulenet.core.nodule import Nodule
+from nodulenet.core.scan import Grid
+from nodulenet.datasets import Record, read_dataset
+from nodulenet.datasets.choosing import AmbiguousError
+from nodulenet.evaluation.froc import Froc
+from nodulenet.evaluation.lesions import Fate, JudgedScan, Lesion, judge_scan, sensitivity_by
+from nodulenet.evaluation.roc import Roc, roc_of
+from nodulenet.evaluation.summary import summarise
+from nodulenet.io.cases import Case
+from nodulenet.io.marks import Prediction, read_predictions
+from nodulenet.io.model_header import cases_seen_by
+from nodulenet.io.volumes import open_volume
+from nodulenet.reporting.error_page import MOST_PICTURED, Pictured, pictured, write_error_files
+from nodulenet.reporting.froc_files import write_evaluation
+from nodulenet.results.case import Facts
+from nodulenet.results.folder import ResultsFolder
+
+_FIRST_CHANNEL = "_0000"
+_ALL_PARTLY = (
+    "Marks on no lesion were not counted, so there are no false positives, and the CPM is a plain sensitivity."
+)
+
+
+class _Result(NamedTuple):
+    name: str
+    marks: Sequence[Nodule | Prediction]
+    facts: Facts | None = None  # None for a table's rows
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """Of some results."""
+
+    froc: Froc
+    lesions: list[Lesion]
+    scan_roc: Roc | None
+    records: dict[str, Record]  # by the results' ids
+    warnings: list[str]
+
+    def summary(self) -> dict[str, Any]:
+        """The content of `evaluation.json`."""
+        dice = [lesion.dice for lesion in self.lesions if lesion.dice is not None]
+        errors = [lesion.size_error_mm for lesion in self.lesions if lesion.size_error_mm is not None]
+        return summarise(self.froc) | {
+            "warnings": self.warnings,
+            "lesions": {str(fate): sum(lesion.fate == fate for lesion in self.lesions) for fate in Fate},
+            "mean_dice": float(np.mean(dice)) if dice else None,
+            "size_bias_mm": float(np.mean(errors)) if errors else None,
+            "sensitivity_by": sensitivity_by(self.lesions),
+            "scan_auc": self.scan_roc.area if self.scan_roc else None,
+        }
+
+    def _pictures(self, lesions: list[Lesion]) -> list[Pictured]:
+        """Each scan is read once."""
+        made = {}
+        for name in dict.fromkeys(lesion.scan_id for lesion in lesions):
+            with suppress(NoduleNetError):
+                case = self.records[name].load()
+                own = (lesion for lesion in lesions if lesion.scan_id == name)
+                made |= {id(lesion): pictured(lesion, case.scan, case.labels) for lesion in own}
+        return [made.get(id(lesion), Pictured(lesion, [])) for lesion in lesions]
+
+    def write(self, folder: Path, summary: dict[str, Any]) -> None:
+        """`evaluation.json`, `froc.png`, `lesions.csv` and `errors.html`."""
+        missed = sorted(
+            (each for each in self.lesions if each.fate == Fate.MISSED), key=lambda each: -(each.diameter_mm or 0)
+        )
+        false = sorted(
+            (each for each in self.lesions if each.fate == Fate.FALSE), key=lambda each: -(each.probability or 0)
+        )
+        write_evaluation(folder, self.froc, summary)
+        pictures = self._pictures([*missed[:MOST_PICTURED], *false[:MOST_PICTURED]])
+        write_error_files(folder, self.lesions, summary, pictures, self.scan_roc)
+
+
+def _results_in(path: Path, known: list[str], warnings: list[str]) -> list[_Result]:
+    if not path.is_dir():
+        marks = read_predictions(path, known=known)
+        warnings.append("A table does not say which scans were run, so only those with a mark are scored.")
+        return [_Result(name, found) for name, found in marks.items()]
+    folder = ResultsFolder(path)
+    results = []
+    for name, entry in folder.catalogue.entries().items():
+        try:
+            facts = entry.case.facts(entry.case.header())
+            results.append(_Result(name, facts.findings.nodules, facts))
+        except DataError as error:
+            warnings.append(f"{name} is left out: {error}")
+    if failed := sorted(folder.attempts.all().keys() - {result.name for result in results}):
+        warnings.append(f"These scans could not be processed, and are not scored: {listing(failed)}.")
+    return results
+
+
+def _keys_of(result: _Result) -> list[str]:
+    """The surest first: its series or its file, and only then its name."""
+    names = [result.name, result.name.removesuffix(_FIRST_CHANNEL)]
+    if result.facts is None:
+        return names
+    return [result.facts.findings.source.get("series_uid") or "", *map(os.path.realpath, result.facts.places), *names]
+
+
+def _paired(results: list[_Result], records: list[Record]) -> list[tuple[_Result, Record]]:
+    by_key = {record.id: record for record in records}
+    files = [record for record in records if isinstance(record.image, Case) and not record.image.locations]
+    by_key |= {os.path.realpath(path): record for record in files for path in record.image_files()[:1]}
+    pairs = {}
+    for result in results:
+        if record := next((by_key[key] for key in _keys_of(result) if key in by_key), None):
+            if record.id in pairs:
+                raise DataError(
+                    f"{pairs[record.id][0].name} and {result.name} are both results of {record.id}. Remove one."
+                )
+            pairs[record.id] = result, record
+    return list(pairs.values())
+
+
+def _grid_of(record: Record, findings: Findings | None) -> Grid:
+    """It reads no voxel of a volume file, nor of DICOM that a result describes."""
+    image = record.image
+    if isinstance(image, Case) and not image.locations and not image.problem:
+        own = open_volume(image.path).grid
+        if findings and not findings.grid.axial().matches(own.axial()):
+            raise DataError(f"{findings.scan_id}: its result is of another image than {image.path}.")
+        return findings.grid if findings else own
+    return findings.grid if findings else record.read_scan().grid
+
+
+def _judged(result: _Result, record: Record, threshold: float) -> JudgedScan:
+    facts = result.facts
+    grid = _grid_of(record, facts.findings if facts else None)
+    labels, marks = record.read_marks(grid)
+    kept = [mark for mark in result.marks if mark.probability >= threshold]
+    judged = judge_scan(result.name, kept, marks.nodules, marks.ignored, labels, record.partly_labelled)
+    anatomy = facts.case.cache.anatomy(facts.key, grid) if facts else None
+
+    def with_place(lesion: Lesion) -> Lesion:
+        lobe = anatomy.site_of(np.array(lesion.center_mm), lesion.diameter_mm or 0)["lobe"] if anatomy else None
+        step_mm = round(float(grid.axial().spacing[0]), 3)
+        return replace(
+            lesion, lobe=lobe and str(lobe), slice_step_mm=step_mm, values={**record.values, **lesion.values}
+        )  # type: ignore[arg-type]
+
+    return judged._replace(lesions=list(map(with_place, judged.lesions)))
+
+
+def _on_seen_cases(results: Sequence[_Result]) -> list[str]:
+    facts = [result.facts for result in results if result.facts]
+    models = {(each.detection.model_path, each.findings.model_sha256) for each in facts}
+    seen = {sha256: cases_seen_by(path, sha256) for path, sha256 in models}
+    names = [
+        each.case.name for each in facts if each.findings.source.get("reference") in seen[each.findings.model_sha256]
+    ]
+    if not names:
+        return []
+    return [f"The model was trained on {len(names)} of these scans, so the figures flatter it: {listing(names)}."]
+
+
+def analyse(
+    results: StrPath,
+    data: DataConfig,
+    threshold: float = 0.0,
+    progress: Callable[[str, int, int], object] = lambda stage, done, total: None,
+) -> Analysis:
+    """Scores a results folder, or a table of predictions, on the labelled scans that it has results for.
+
+    A scan whose labels cannot be read is named in a warning, and left out.
+    """
+    if not 0 <= threshold <= 1:
+        raise UsageError(f"The threshold is a probability from 0 to 1, not {threshold}.")
+    dataset = read_dataset(data)
+    if dataset.problems:
+        raise DataError(f"{data.root}: {' '.join(dataset.problems)}")
+    warnings = list(dataset.notes)
+    found = _results_in(Path(results), [record.id for record in dataset.records], warnings)
+    pairs = _paired(found, dataset.records)
+    if not pairs:
+        ours, theirs = listing([each.name for each in found]), listing([record.id for record in dataset.records])
+        raise DataError(f"{results}: no result ({ours or 'none'}) is of a labelled scan ({theirs or 'none'}).")
+    if unlabelled := [result.name for result in found if not any(result is paired for paired, _ in pairs)]:
+        warnings.append(f"These results have no labels, and are not scored: {listing(unlabelled)}.")
+    if len(pairs) < len(dataset.records):
+        warnings.append(f"{len(dataset.records) - len(pairs)} labelled scans have no result, and are not scored.")
+    scans = []
+    left_out = []
+    for done, (result, record) in enumerate(pairs):
+        progress(f"{result.name}: scoring", done, len(pairs))
+        try:
+            scans.append(_judged(result, record, threshold))
+        except AmbiguousError:
+            raise
+        except NoduleNetError as error:
+            left_out.append(f"{result.name} is left out: {error}")
+    if not any(len(scan.outcome.nodule_scores) for scan in scans):
+        cause = " ".join(left_out[:1]) or "None of them has a lesion, so there is no sensitivity."
+        raise DataError(f"{data.root}: no labelled scan can be scored. {cause}")
+    warnings += left_out + _on_seen_cases([result for result, _ in pairs])
+    if not any(scan.outcome.is_whole for scan in scans):
+        warnings.append(_ALL_PARTLY)
+    whole = [scan for scan in scans if scan.outcome.is_whole]
+    scores = [max((lesion.probability or 0 for lesion in scan.lesions), default=0) for scan in whole]
+    return Analysis(
+        froc=Froc([scan.outcome for scan in scans]),
+        lesions=[lesion for scan in scans for lesion in scan.lesions],
+        scan_roc=roc_of(scores, [len(scan.outcome.nodule_scores) > 0 for scan in whole]),
+        records={result.name: record for result, record in pairs},
+        warnings=warnings,
+    )
