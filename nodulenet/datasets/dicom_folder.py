@@ -78,7 +78,7 @@ class _Index:
                 except Exception as error:  # pydicom raises whatever the broken bytes lead to.
                     self.damaged[location.folder].append(f"'{location}' is damaged ({error}).")
             elif is_ct_slice(file):
-                known = _Series(*map(file.text, ("PatientID", "StudyInstanceUID", "FrameOfReferenceUID")))
+                known = _Series(file.text("PatientID"), file.text("StudyInstanceUID"), file.text("FrameOfReferenceUID"))
                 self.series.setdefault(file.text("SeriesInstanceUID"), known).locations.append(location)
 
     def series_of(self, file: _LabelFile) -> str | None:

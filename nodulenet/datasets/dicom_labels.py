@@ -61,9 +61,30 @@ def labels_in(header: "Dataset") -> list[Label]:
     return [label for label in labels if label.value]  # 0 is a label map's background.
 
 
+def _tidy_for_highdicom(dataset: "Dataset") -> None:
+    """Published files list their images twice, and do not index their frames by segment. highdicom refuses both."""
+    from pydicom import Dataset
+
+    if "ReferencedSeriesSequence" in dataset:
+        dataset.pop("StudiesContainingOtherReferencedInstancesSequence", None)
+    if text_of(dataset, "SegmentationType") == "LABELMAP":
+        return
+    by_segment = Dataset()
+    by_segment.DimensionIndexPointer = "ReferencedSegmentNumber"
+    by_segment.FunctionalGroupPointer = "SegmentIdentificationSequence"
+    dataset.DimensionIndexSequence = [by_segment]
+    shared = dataset.SharedFunctionalGroupsSequence[0].pop("SegmentIdentificationSequence", None)
+    for frame in dataset.PerFrameFunctionalGroupsSequence:
+        if shared:
+            frame.add(shared)
+        number = frame.SegmentIdentificationSequence[0].ReferencedSegmentNumber
+        frame.FrameContentSequence[0].DimensionIndexValues = number
+
+
 def _segment(dataset: "Dataset", number: int, grid: Grid) -> np.ndarray:
     import highdicom
 
+    _tidy_for_highdicom(dataset)
     volume = highdicom.seg.Segmentation.from_dataset(dataset, copy=False).get_volume(segment_numbers=[number])
     shares = volume.array[..., 0]
     piece = Piece(*tight_mask(shares >= 0.5 * max(shares.max(), 1e-6), (0, 0, 0)))

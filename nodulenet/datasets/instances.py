@@ -92,7 +92,10 @@ def check_no_organ(mask: np.ndarray, grid: Grid, read_hu: Callable[[], np.ndarra
 
 
 def separate_places(mask: np.ndarray, grid: Grid) -> np.ndarray:
-    """Numbers the parts of `mask[D, H, W]` from 1, the largest first. Near parts are one, and specks go with the largest."""
+    """Numbers the parts of `mask[D, H, W]` from 1, the largest first.
+
+    Near parts are one, and specks go with the largest.
+    """
     reach = np.maximum(np.round(_NEAR_MM / grid.spacing), 1).astype(int)
     places, count = ndimage.label(ndimage.maximum_filter(mask, reach), _TOUCHING)
     sizes = np.bincount(places[mask], minlength=count + 1)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,12 +90,11 @@ def _reference_row(
     )
     if not isinstance(mark, Nodule):
         return row
-    has_outlines = labels is not None and reference.label is not None and mark.mask.size
-    return replace(
-        row,
-        dice=_dice(mark, labels, reference.label) if has_outlines else None,  # type: ignore[arg-type]
-        size_error_mm=round(mark.diameter_mm - reference.diameter_mm, 2) if reference.has_size else None,
-    )
+    if labels is not None and reference.label is not None and mark.mask.size:
+        row = replace(row, dice=_dice(mark, labels, reference.label))
+    if reference.has_size:
+        row = replace(row, size_error_mm=round(mark.diameter_mm - reference.diameter_mm, 2))
+    return row
 
 
 def _false_row(name: str, mark: Nodule | Prediction) -> Lesion:
@@ -123,16 +123,16 @@ def judge_scan(
         for reference, own in zip(references, on_lesion.T)
     ]
     if is_partly_labelled:
-        points = [point for point, is_hit in zip(points, on_lesion.any(1)) if is_hit]
+        points = [point for point, own in zip(points, on_lesion) if own.any()]
     else:
-        is_false = ~on_lesion.any(1) & ~hits(points, ignored).any(1)
-        lesions += [_false_row(name, mark) for mark, counts in zip(marks, is_false) if counts]
+        on_anything = np.hstack([on_lesion, hits(points, ignored)])
+        lesions += [_false_row(name, mark) for mark, own in zip(marks, on_anything) if not own.any()]
     return JudgedScan(match_scan(points, reaches, ignored, not is_partly_labelled), lesions)
 
 
 def _bands(values: Sequence[Value | None], edges: Sequence[float], unit: str = "") -> list[tuple[int, str]]:
     """For each value, its band's place in order and its name."""
-    names = [f"under {edges[0]:g}", *(f"{low:g} to under {high:g}" for low, high in zip(edges, edges[1:]))]
+    names = [f"under {edges[0]:g}", *(f"{low:g} to under {high:g}" for low, high in pairwise(edges))]
     names.append(f"{edges[-1]:g} or more")
     places = [None if value is None else int(np.digitize(float(value), edges)) for value in values]
     return [(len(names), _UNKNOWN) if place is None else (place, names[place] + unit) for place in places]

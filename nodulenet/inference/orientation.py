@@ -50,7 +50,9 @@ def spine_sign(hu: np.ndarray, anatomy: Anatomy) -> float:
     front, back = np.percentile(y, [_STRAY_PERCENT, 100 - _STRAY_PERCENT])
     reach = _SPINE_REACH_MM / anatomy.cell_mm
     middle = _midline(anatomy.is_lung)
-    is_bone = hu[z.min() : z.max() + 1, :, max(round(middle - reach), 0) : round(middle + reach) + 1] > _BONE_HU
+    is_bone = (
+        hu[int(z.min()) : int(z.max()) + 1, :, max(round(middle - reach), 0) : round(middle + reach) + 1] > _BONE_HU
+    )
 
     def bone_between(shares: tuple[float, float]) -> float:
         first, last = (max(int(front + share * (back - front)), 0) for share in shares)
@@ -58,7 +60,7 @@ def spine_sign(hu: np.ndarray, anatomy: Anatomy) -> float:
 
     bone = _contrast(bone_between(_SPINE_DEPTHS), bone_between(_STERNUM_DEPTHS), _USUAL_BONE_MM2 / anatomy.cell_mm**2)
     quarter = (back - front) / 4
-    bulk = _contrast(np.count_nonzero(y > back - quarter), np.count_nonzero(y < front + quarter), floor=1)
+    bulk = _contrast(int(np.sum(y > back - quarter)), int(np.sum(y < front + quarter)), floor=1)
     return bone + _BULK_WEIGHT * bulk
 
 

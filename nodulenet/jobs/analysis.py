@@ -67,7 +67,7 @@ class Analysis:
 
     def _pictures(self, lesions: list[Lesion]) -> list[Pictured]:
         """Each scan is read once."""
-        made = {}
+        made: dict[int, Pictured] = {}
         for name in dict.fromkeys(lesion.scan_id for lesion in lesions):
             with suppress(NoduleNetError):
                 case = self.records[name].load()
@@ -118,7 +118,7 @@ def _paired(results: list[_Result], records: list[Record]) -> list[tuple[_Result
     by_key = {record.id: record for record in records}
     files = [record for record in records if isinstance(record.image, Case) and not record.image.locations]
     by_key |= {os.path.realpath(path): record for record in files for path in record.image_files()[:1]}
-    pairs = {}
+    pairs: dict[str, tuple[_Result, Record]] = {}
     for result in results:
         if record := next((by_key[key] for key in _keys_of(result) if key in by_key), None):
             if record.id in pairs:
@@ -151,9 +151,8 @@ def _judged(result: _Result, record: Record, threshold: float) -> JudgedScan:
     def with_place(lesion: Lesion) -> Lesion:
         lobe = anatomy.site_of(np.array(lesion.center_mm), lesion.diameter_mm or 0)["lobe"] if anatomy else None
         step_mm = round(float(grid.axial().spacing[0]), 3)
-        return replace(
-            lesion, lobe=lobe and str(lobe), slice_step_mm=step_mm, values={**record.values, **lesion.values}
-        )  # type: ignore[arg-type]
+        values = {**record.values, **lesion.values}
+        return replace(lesion, lobe=str(lobe) if lobe else None, slice_step_mm=step_mm, values=values)
 
     return judged._replace(lesions=list(map(with_place, judged.lesions)))
 

@@ -20,7 +20,32 @@ from nodulenet.service.routes import node_app
 from nodulenet.service.settings import node_settings
 from nodulenet.training.runs import train
 
-DOCUMENTED = ["nodulenet:Detector", "nodulenet:Findings", "nodulenet:Nodule", "nodulenet:NoduleNetError", "nodulenet:Scan", "nodulenet:compare", "nodulenet:read_scan", "nodulenet.batch:Options", "nodulenet.batch:predict_batch", "nodulenet.comparison:compare_batch", "nodulenet.allocator:keep_freed_memory", "nodulenet.followup.guidelines:graded", "nodulenet.reporting.cohort:collect", "nodulenet.reporting.outputs:write_results", "nodulenet.review.decisions:Review", "nodulenet.review.dataset:make_dataset", "nodulenet.training.runs:train", "nodulenet.training.runs:cross_validate", "nodulenet.io.config_file:load_config", "nodulenet.evaluation.summary:score_tables", "nodulenet.evaluation.summary:summarise", "nodulenet.export:export_model", "nodulenet.diagnostics.consistency:verify", "nodulenet.ops:roi_align"]
+DOCUMENTED = [
+    "nodulenet:Detector",
+    "nodulenet:Findings",
+    "nodulenet:Nodule",
+    "nodulenet:NoduleNetError",
+    "nodulenet:Scan",
+    "nodulenet:compare",
+    "nodulenet:read_scan",
+    "nodulenet.batch:Options",
+    "nodulenet.batch:predict_batch",
+    "nodulenet.comparison:compare_batch",
+    "nodulenet.allocator:keep_freed_memory",
+    "nodulenet.followup.guidelines:graded",
+    "nodulenet.reporting.cohort:collect",
+    "nodulenet.reporting.outputs:write_results",
+    "nodulenet.review.decisions:Review",
+    "nodulenet.review.dataset:make_dataset",
+    "nodulenet.training.runs:train",
+    "nodulenet.training.runs:cross_validate",
+    "nodulenet.io.config_file:load_config",
+    "nodulenet.evaluation.summary:score_tables",
+    "nodulenet.evaluation.summary:summarise",
+    "nodulenet.export:export_model",
+    "nodulenet.diagnostics.consistency:verify",
+    "nodulenet.ops:roi_align",
+]
 
 
 @pytest.fixture(scope="module")

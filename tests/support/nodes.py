@@ -54,7 +54,8 @@ class InlineNode(Node):
     def send(self):
         """One try of all that is owed, however long its pause is."""
         self._database.change("UPDATE deliveries SET due = 0")
-        return any([self.deliver_one(destination) for destination in self.destinations for _ in self.queue.studies()])
+        tried = [self.deliver_one(destination) for destination in self.destinations for _ in self.queue.studies()]
+        return any(tried)
 
     def settle(self):
         self.work()
