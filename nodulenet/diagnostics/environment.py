@@ -40,7 +40,10 @@ def environment() -> dict[str, Any]:
 
 
 def model_card(path: Path) -> dict[str, Any]:
-    """A model file's card and SHA-256, ready for JSON. `bundled`, unless a file has that name, is the bundled model."""
+    """A model file's card and SHA-256, ready for JSON, with the cases seen only counted.
+
+    `bundled`, unless a file has that name, is the bundled model.
+    """
     is_bundled = str(path) == "bundled" and not path.exists()
     model = load_model(None if is_bundled else path)
-    return {"sha256": model.sha256, **model.card.model_dump(mode="json")}
+    return {"sha256": model.sha256, **model.card.model_dump(mode="json"), "cases_seen": len(model.card.cases_seen)}

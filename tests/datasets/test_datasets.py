@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -99,7 +100,8 @@ def test_luna16s_subsets_are_its_folds(tmp_path, prepare):
 def test_the_check_names_every_problem_at_once(tmp_path, prepare):
     folder(tmp_path)
     write_table(tmp_path, ["001"], shift=500)
-    write_scan(tmp_path / "masks/002.nii.gz", PHANTOM.scan, PHANTOM.labels[1:])
+    shifted = PHANTOM.scan.grid.crop((0.5, 0, 0), PHANTOM.labels.shape)
+    write_scan(tmp_path / "masks/002.nii.gz", replace(PHANTOM.scan, grid=shifted), PHANTOM.labels)
     (tmp_path / "cases.csv").write_text("seriesuid,patient,split\n001,a,train\n002,a,val\n003,b,train\n004,c,val")
     with pytest.raises(DataError) as caught:
         prepare()

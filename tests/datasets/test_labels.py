@@ -102,7 +102,7 @@ def test_any_column_is_learnt_by_naming_it(tmp_path, config, cli):
         "--write",
         "csv",
     )
-    assert (tmp_path / "out/predictions.csv").read_text().splitlines()[0].endswith(",Is big,grade,Histology")
+    assert ",Is big,grade,Histology," in (tmp_path / "out/predictions.csv").read_text().splitlines()[0]
 
 
 @pytest.mark.parametrize(

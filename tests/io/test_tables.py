@@ -9,9 +9,9 @@ EXPECTED = {"007": [Annotation((-1.5, 2.25, 3), 4.5)], "ü.1": [Annotation((10, 
 REVERSED = "\n".join(",".join(line.split(",")[::-1]) for line in CLEAN.splitlines())
 VARIANTS = {
     "clean": CLEAN.encode(),
-    "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ",").replace("ü,", "ü.").encode("cp1252"),
-    "tabs in UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "UTF-16 without a mark": CLEAN.encode("utf-16-le"),
+    "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ",").replace("ü,", "ü.").encode(),
+    "tabs": CLEAN.replace(",", "\t").encode(),
+    "a typographic minus": CLEAN.replace("-", "\u2212").encode(),
     "BOM and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "CR": CLEAN.replace("\n", "\r").encode(),
     "letter case": CLEAN.replace("seriesuid", "Series UID").replace("coord", "COORD").encode(),
@@ -40,13 +40,24 @@ def test_reads_as_the_clean_file(tmp_path, variant):
         ("ü.1", "Total", "line 3: 'Total' looks like"),
         ("coordY", "y", "line 1: no column named coordY"),
         ("_mm", "_mm,COORDX", "two columns"),
-        ("seriesuid", "PK\x03\x04", "workbook"),
     ],
 )
 def test_errors_name_the_line_and_the_cause(tmp_path, old, new, message):
     (tmp_path / "t.csv").write_text(CLEAN.replace(old, new), encoding="utf-8")
     with pytest.raises(DataError, match=message):
         read_annotations(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize("content", [*map(CLEAN.encode, ("cp1252", "utf-16", "utf-16-le")), b"PK\x03\x04\x14\0"])
+def test_what_is_not_utf_8_says_how_to_save_it(tmp_path, content):
+    (tmp_path / "t.csv").write_bytes(content)
+    with pytest.raises(DataError, match='Save the table as "CSV UTF-8"'):
+        read_annotations(tmp_path / "t.csv")
+
+
+def test_a_short_cyrillic_name_is_not_garbled(tmp_path):
+    (tmp_path / "t.csv").write_text(CLEAN.replace("ü.1", "Ли"), encoding="utf-8")
+    assert list(read_annotations(tmp_path / "t.csv")) == ["007", "Ли"]
 
 
 @pytest.mark.parametrize("text", ["01\r\na b\r\n\r\n01\r\n", "status;SeriesUID\nx;01\ny;a b\n"])
