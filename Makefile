@@ -6,7 +6,7 @@ READY := $(VENV)/.nodulenet-installed
 # One thread for each of two test processes is faster than two threads for one.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 
-.PHONY: install demo test test-all test-oldest lint
+.PHONY: install demo wheel test test-all test-oldest lint
 
 install: $(READY)
 
@@ -19,6 +19,13 @@ $(READY): pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*/*)
 
 demo: $(READY)
 	$(BIN)/nodulenet demo -o out/demo
+
+# setup.py lets a failed build pass, which a wheel for others must not.
+wheel: $(READY)
+	rm -rf build/lib.* dist/nodulenet-*.whl
+	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
+	$(BIN)/python -m zipfile --list dist/nodulenet-*.whl | grep libnodulenet_cpu.so \
+		|| { rm dist/nodulenet-*.whl; echo "The operators did not compile, so there is no wheel." >&2; exit 1; }
 
 test: $(READY)
 	$(PYTEST) -m "not slow"
@@ -35,7 +42,7 @@ test-oldest: $(READY)
 	$(BIN)/uv venv --quiet --python $(OLDEST_PYTHON) build/oldest/.venv
 	cd build/oldest && export VIRTUAL_ENV=$$PWD/.venv && uv="$(abspath $(BIN))/uv pip install --quiet" \
 		&& $$uv --resolution lowest-direct -r pyproject.toml --extra dicom --extra onnx --extra serve --extra tensorboard \
-		&& $$uv "setuptools>=77" pytest pytest-xdist dcmqi playwright httpx && $$uv --no-build-isolation --no-deps --editable . \
+		&& $$uv "setuptools>=77" pytest pytest-xdist hypothesis dcmqi playwright && $$uv --no-build-isolation --no-deps --editable . \
 		&& NODULENET_TEST_DATA=$${NODULENET_TEST_DATA:-$(abspath ../shared/data)} OMP_NUM_THREADS=1 \
 		.venv/bin/python -m pytest -n 2 -m "not slow or lowest_versions"
 

@@ -12,7 +12,7 @@ import torch
 from nodulenet import Detector
 from nodulenet.core.phantom import make_phantom
 from nodulenet.export import export_model
-from nodulenet.inference.detector import volume_tensors
+from nodulenet.inference.measuring import volume_tensors
 from nodulenet.ops import layernorm, nms, roi_align
 
 CHEST = (3, (14.0, 9.0), (110.0, 130.0, 190.0), (2.0, 0.9, 1.1))

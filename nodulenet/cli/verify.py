@@ -16,7 +16,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--inputs", type=Path, metavar="NPZ", help="the graph's inputs, by node id")
     add("--weights", type=Path, metavar="NPZ", help="the graph's weights, as ID.weight and so on (default: random)")
     add("--device", default="auto", metavar="D", help="the GPU to compare with the CPU, or cpu for none")
-    add("--backends", metavar="LIST", help="of fallback,torchscript,compile,recompute,cuda,autocast-ops,autocast")
+    add(
+        "--backends",
+        metavar="LIST",
+        help="of fallback,torchscript,compile,recompute,cuda,autocast-ops,autocast,findings",
+    )
     add("--tolerance", type=float, default=1e-3, metavar="R", help="relative, for float32 (default: %(default)s)")
     add("--json", action="store_true", help="print JSON")
 
@@ -27,13 +31,23 @@ def run(args: Namespace) -> int:
 
     from nodulenet.base.terminal import say
     from nodulenet.diagnostics import subjects
-    from nodulenet.diagnostics.consistency import verify
+    from nodulenet.diagnostics.consistency import BACKENDS, verify
+    from nodulenet.diagnostics.deviations import Report
+    from nodulenet.diagnostics.exported import FINDINGS, findings_section
 
     if args.graph:
         module, calls = subjects.from_graph(args.graph, args.inputs, args.weights)
     else:
         module, calls = subjects.from_config(args.config) if args.config else subjects.from_model(args.model)
-    backends = args.backends.split(",") if args.backends else None
-    report = verify(module, *calls, backends=backends, device=args.device, tolerance=args.tolerance)
+    has_model_file = not (args.graph or args.config)
+    wanted = args.backends.split(",") if args.backends else [*BACKENDS, FINDINGS]
+    if args.backends and FINDINGS in wanted and not has_model_file:
+        raise UsageError(f"The check '{FINDINGS}' needs a model file.")
+    sections = []
+    if backends := [name for name in wanted if name != FINDINGS]:
+        sections += verify(module, *calls, backends=backends, device=args.device, tolerance=args.tolerance).sections
+    if FINDINGS in wanted and has_model_file:
+        sections.append(findings_section(args.model))
+    report = Report(sections)
     print(json.dumps(report.as_dict(), allow_nan=False)) if args.json else say(str(report))
     return int(not report.ok)

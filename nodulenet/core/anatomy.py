@@ -10,8 +10,8 @@ from nodulenet.core.scan import Grid
 
 SIDES = ("left", "right")
 SHARE_STEPS = 255  # Shares are rounded to bytes at once, so that a stored anatomy gives just the same.
-_NEAR_MM = 25  # A finding farther than this from any lung has no side.
-_NEARNESS_POWER = 4  # The nearest cells count the most.
+NEAR_MM = 25  # A finding farther than this from any lung has no side.
+NEARNESS_POWER = 4  # The nearest cells count the most.
 _UPPER, _MIDDLE, _LOWER = range(3)
 
 
@@ -51,12 +51,12 @@ class Anatomy:
     def site_of(self, center_mm: np.ndarray, diameter_mm: float) -> dict[str, str | float | None]:
         """A nodule's `lung`, `lobe` and `lobe_probability`, by the lung around it. Each is None if that is unknown."""
         centre = self.cells.to_voxels(center_mm)
-        reach = (diameter_mm / 2 + _NEAR_MM) / self.cell_mm
+        reach = (diameter_mm / 2 + NEAR_MM) / self.cell_mm
         low = np.maximum(centre - reach, 0).astype(int)
         region = (slice(None), *map(slice, low, np.maximum(centre + reach + 1, 0).astype(int)))
         left, right = self.lungs[region]
         distances = np.linalg.norm(np.moveaxis(np.indices(left.shape), 0, -1) + low + 0.5 - centre, axis=-1)
-        weights = (left + right > 0.5) * (distances < reach) / (1 + distances**_NEARNESS_POWER)
+        weights = (left + right > 0.5) * (distances < reach) / (1 + distances**NEARNESS_POWER)
         site: dict[str, str | float | None] = dict.fromkeys(("lung", "lobe", "lobe_probability"))
         if not weights.any():
             return site

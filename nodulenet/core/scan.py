@@ -77,6 +77,13 @@ class Grid:
         """In cubic millimetres."""
         return abs(float(np.linalg.det(self.steps)))
 
+    @property
+    def ras_affine(self) -> np.ndarray:
+        """`[4, 4]`, as NIfTI has it: from a voxel's indices x, y, z to RAS millimetres."""
+        affine = np.eye(4)
+        affine[:3] = np.column_stack([self.steps[::-1].T, self.origin]) * RAS_TO_LPS[:, None]
+        return affine
+
     def to_world(self, voxels: ArrayLike) -> np.ndarray:
         """From voxel coordinates `[..., 3]`, z, y, x, to LPS millimetres, x, y, z."""
         return self.origin + (np.asarray(voxels, float) - 0.5) @ self.steps

@@ -1,20 +1,60 @@
-"""The whole detector as one file: TorchScript, `torch.export` or ONNX."""
+"""The whole detector as one file, or as a folder that MONAI or Triton takes."""
 
 import json
 from pathlib import Path
 
 from nodulenet.base.errors import NoduleNetError, UsageError
 from nodulenet.base.files import StrPath, replacing
-from nodulenet.core.nodule import NODULE_TYPES
 from nodulenet.export.check import Agreement, check_export
-from nodulenet.export.formats import WRITERS, NamedOutputs, output_names
-from nodulenet.inference.model_file import load_model
-from nodulenet.ops import library, use_fallback_ops
+from nodulenet.export.formats import WRITERS
+from nodulenet.export.packages import PACKAGES
+from nodulenet.export.portable import make_portable
+from nodulenet.export.whole_scan import Candidates, FindingsInOrder, NamedCandidates, NamedFindings, WholeScan
+from nodulenet.inference.model_file import StoredModel, load_model
+from nodulenet.ops import library
 
 __all__ = ["export_model"]
 
 EXPORT_VERSION = 1
+FORMATS = (*WRITERS, *PACKAGES)
 _FORMAT_OF_SUFFIX = {".pt2": "pt2", ".onnx": "onnx"}
+
+
+def _check_wishes(path: Path, format: str, native_ops: bool) -> None:
+    if format not in FORMATS:
+        raise UsageError(f"There is no export format '{format}'. Choose from {', '.join(FORMATS)}.")
+    if format in PACKAGES and path.is_file():
+        raise UsageError(f"{path}: that is a file, and this format is a folder. Give another name.")
+    if format not in PACKAGES and (path.is_dir() or path.suffix == ".safetensors"):
+        raise UsageError(f"{path}: that is a folder or a model file's name. Give a name such as model.pt.")
+    if native_ops and format != "torchscript":
+        raise UsageError(
+            "Native ops are for TorchScript; the other formats use standard operators only.", "--native-ops"
+        )
+    if native_ops and not library.CPU:
+        raise UsageError(f"Native ops must be compiled, and {library.PROBLEMS['cpu']}.", "--native-ops")
+
+
+def _kind_of(format: str, all_outputs: bool, findings: bool) -> type[WholeScan]:
+    if format == "triton":
+        return FindingsInOrder
+    if findings or format == "monai":
+        return NamedFindings
+    return NamedCandidates if all_outputs else Candidates
+
+
+def _metadata(stored: StoredModel, module: WholeScan, native_ops: bool) -> str:
+    own = {
+        "export_version": EXPORT_VERSION,
+        "model_sha256": stored.sha256,
+        "types": module.type_names,
+        "lobes": module.lobe_names,
+        "warnings": module.warning_names,
+        "native_ops": native_ops,
+        "input_names": module.input_names,
+        "output_names": module.output_names(),
+    }
+    return json.dumps(stored.card.model_dump(mode="json", exclude={"cases_seen"}) | own)
 
 
 def export_model(
@@ -23,43 +63,36 @@ def export_model(
     format: str | None = None,
     native_ops: bool = False,
     all_outputs: bool = False,
+    findings: bool = False,
 ) -> Agreement:
-    """Exports a model file, by default the bundled one. The file appears only if it agrees with `Detector`.
+    """Exports a model file, by default the bundled one. The export appears only if it agrees with `Detector`.
 
     Args:
         format: "torchscript", "pt2" or "onnx"; by default what the suffix says, or else TorchScript.
+            With "monai" or "triton", `path` is a folder: a bundle, or a model repository.
         native_ops: keep the compiled operators, whose library must then be loaded first.
-        all_outputs: return a dictionary with every output of the model, and not a tuple of four.
+        all_outputs: `forward` returns a dictionary with every output of the model, and not a tuple of four.
+        findings: `forward` is the whole call, which TorchScript also has as the method `findings`.
     """
     path = Path(path)
     format = format or _FORMAT_OF_SUFFIX.get(path.suffix.lower(), "torchscript")
-    if format not in WRITERS:
-        raise UsageError(f"There is no export format '{format}'. Choose from {', '.join(WRITERS)}.")
-    if path.is_dir() or path.suffix == ".safetensors":
-        raise UsageError(f"{path}: that is a folder or a model file's name. Give a name such as model.pt.")
-    if native_ops and format != "torchscript":
-        raise UsageError(
-            "Native ops are for TorchScript; the other formats use standard operators only.", "--native-ops"
-        )
-    if native_ops and not library.CPU:
-        raise UsageError(f"Native ops must be compiled, and {library.PROBLEMS['cpu']}.", "--native-ops")
-    stored = load_model(model)
-    module = NamedOutputs(stored.pipeline()) if all_outputs else stored.pipeline()
-    metadata = stored.card.model_dump(mode="json") | {
-        "export_version": EXPORT_VERSION,
-        "model_sha256": stored.sha256,
-        "types": NODULE_TYPES,
-        "native_ops": native_ops,
-        "output_names": output_names(module),
-    }
+    _check_wishes(path, format, native_ops)
+    stored = load_model(model, "fused" if native_ops else "torch")
+    module = _kind_of(format, all_outputs, findings)(stored)
     if not native_ops:
-        use_fallback_ops(module)
-    content = WRITERS[format](module, json.dumps(metadata))
+        make_portable(module)
+    package = PACKAGES.get(format)
+    file_format = "torchscript" if package else format
+    content = WRITERS[file_format](module, _metadata(stored, module, native_ops))
     try:
-        with replacing(path) as partial:
+        with replacing(path / package.model_file if package else path) as partial:
             partial.write_bytes(content)
-            return check_export(partial, format, stored, library.PATHS["cpu"] if native_ops else None)
+            library_path = library.PATHS["cpu"] if native_ops else None
+            agreement = check_export(partial, file_format, load_model(model), library_path, takes=module.input_names)
+        if package:
+            package.write(path, stored, module)
     except OSError as error:
         raise NoduleNetError(
             f"{path}: it cannot be written ({error.strerror}). Free space, or give another."
         ) from error
+    return agreement

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +15,10 @@ from scipy.optimize import linear_sum_assignment
 from nodulenet.base.errors import NoduleNetError
 from nodulenet.core.phantom import make_phantom
 from nodulenet.core.scan import Scan
-from nodulenet.export.formats import NamedOutputs
-from nodulenet.inference.detector import volume_tensors
+from nodulenet.export.whole_call import as_nibabel, beyond_tolerance, differences, turned_chest
+from nodulenet.export.whole_scan import AXIAL_INPUTS, NamedCandidates
+from nodulenet.inference.detector import Detector
+from nodulenet.inference.measuring import volume_tensors
 from nodulenet.inference.model_file import StoredModel
 
 SCORE_TOLERANCE = 1e-4
@@ -25,11 +28,12 @@ _PAST_ONE_TILE_MM = 50
 _LONGEST_CHEST_MM = 300
 _AIR_HU = -1000
 _QUOTED_ERROR_CHARACTERS = 2000
+Arrays = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """The largest differences over all candidates."""
+    """The largest differences over all candidates; or of an export that gives only findings, over those."""
 
     candidates: int
     score: float
@@ -59,12 +63,16 @@ def _examples(tile_mm: float) -> list[Scan]:
     return [chest.scan, crop.scan, air]
 
 
-def _run_standalone(path: Path, format: str, library: Path | None, scans: Sequence[Scan]) -> list[list[np.ndarray]]:
+def _as_axial(scan: Scan) -> Arrays:
+    hu, spacing = volume_tensors(scan.axial())
+    return {"hu": hu.float().numpy(), "spacing": spacing.numpy()}
+
+
+def _run_standalone(path: Path, format: str, library: Path | None, calls: Sequence[Arrays]) -> list[Arrays]:
     with tempfile.TemporaryDirectory() as folder:
-        inputs = [Path(folder, f"{index}.npz") for index in range(len(scans))]
-        for name, scan in zip(inputs, scans):
-            hu, spacing = volume_tensors(scan.axial())
-            np.savez(name, hu=hu.float().numpy(), spacing=spacing.numpy())
+        inputs = [Path(folder, f"{index}.npz") for index in range(len(calls))]
+        for name, arrays in zip(inputs, calls):
+            np.savez(name, **arrays)
         command = [
             sys.executable,
             str(Path(__file__).with_name("standalone.py")),
@@ -76,7 +84,7 @@ def _run_standalone(path: Path, format: str, library: Path | None, scans: Sequen
         if result.returncode:
             cause = result.stderr[-_QUOTED_ERROR_CHARACTERS:]
             raise NoduleNetError(f"The export does not run on its own, so it was not written: {cause}")
-        return [list(np.load(name.with_suffix(".out.npz")).values()) for name in inputs]
+        return [dict(np.load(name.with_suffix(".out.npz"))) for name in inputs]
 
 
 def _largest(*differences: np.ndarray) -> float:
@@ -110,25 +118,64 @@ def _compare(expected: list[np.ndarray], actual: list[np.ndarray], spacing: np.n
     )
 
 
-def check_export(
-    path: Path, format: str, model: StoredModel, library: Path | None = None, scans: Sequence[Scan] = ()
-) -> Agreement:
-    """Raises unless the export agrees with the detector on `scans`, by default generated ones."""
-    scans = scans or _examples(model.card.inference.tile[0] * model.card.model.spacing_mm)
-    module = NamedOutputs(model.pipeline())
-    by_scan = []
-    for scan, actual in zip(scans, _run_standalone(path, format, library, scans)):
-        hu, spacing = volume_tensors(scan.axial())
-        with torch.no_grad():
-            every_output = [tensor.numpy() for tensor in module(hu, spacing).values()]
-        expected = every_output[: len(actual)]  # A default export has only the first four.
-        by_scan.append(_compare(expected, actual, spacing.numpy()))
-    agreement = Agreement(  # numpy's maximum, since Python's may pass over a NaN
+def _worst(by_scan: Sequence[Agreement]) -> Agreement:
+    return Agreement(  # numpy's maximum, since Python's may pass over a NaN
         candidates=sum(each.candidates for each in by_scan),
         score=float(np.max([each.score for each in by_scan])),
         box_mm=float(np.max([each.box_mm for each in by_scan])),
         mask=float(np.max([each.mask for each in by_scan])),
     )
+
+
+def _check_candidates(model: StoredModel, scans: Sequence[Scan], outputs: Sequence[Arrays]) -> Agreement:
+    module = NamedCandidates(model)
+    by_scan = []
+    for scan, actual in zip(scans, outputs):
+        hu, spacing = volume_tensors(scan.axial())
+        with torch.no_grad():
+            every_output = [tensor.numpy() for tensor in module(hu, spacing).values()]
+        expected = every_output[: len(actual)]  # A default export has only the first four.
+        by_scan.append(_compare(expected, list(actual.values()), spacing.numpy()))
+    agreement = _worst(by_scan)
     if not agreement.is_close_enough:
         raise NoduleNetError(f"The export is not exact enough, so it was not written: {agreement}.")
+    return agreement
+
+
+def _check_findings(model: StoredModel, scans: Sequence[Scan], outputs: Sequence[Arrays]) -> Agreement:
+    detector = Detector(model, "cpu", "float32")
+    by_scan = []
+    for scan, actual in zip(scans, outputs):
+        found = differences(detector(scan), actual)
+        if wrong := beyond_tolerance(found):
+            how = ", ".join(f"{name} by {found[name]:.2g}" for name in wrong)
+            raise NoduleNetError(
+                f"The export is not exact enough, so it was not written: its findings differ in {how}."
+            )
+        largest = (found.get(name, 0.0) for name in ("probability", "center_mm", "mask"))
+        by_scan.append(Agreement(len(actual["probability"]), *largest))
+    return _worst(by_scan)
+
+
+def check_export(
+    path: Path,
+    format: str,
+    model: StoredModel,
+    library: Path | None = None,
+    scans: Sequence[Scan] = (),
+    takes: Sequence[str] = AXIAL_INPUTS,
+) -> Agreement:
+    """Raises unless the export, whose `forward` `takes` those inputs, agrees with the detector on `scans`.
+
+    By default they are generated ones.
+    """
+    examples = scans or _examples(model.card.inference.tile[0] * model.card.model.spacing_mm)
+    if takes != AXIAL_INPUTS:
+        whole = scans or [turned_chest(), *examples[1:]]
+        return _check_findings(model, whole, _run_standalone(path, format, library, list(map(as_nibabel, whole))))
+    whole = (scans or [turned_chest()]) if format == "torchscript" else []
+    outputs = _run_standalone(path, format, library, [*map(_as_axial, examples), *map(as_nibabel, whole)])
+    agreement = _check_candidates(model, examples, outputs[: len(examples)])
+    if whole:
+        _check_findings(model, whole, outputs[len(examples) :])
     return agreement

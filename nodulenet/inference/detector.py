@@ -22,7 +22,7 @@ from nodulenet.core.nodule import Nodule
 from nodulenet.core.risk_factors import RiskFactors
 from nodulenet.core.scan import Scan
 from nodulenet.inference.coverage import Coverage, anatomy_of
-from nodulenet.inference.measuring import border_warnings, measure_nodule
+from nodulenet.inference.measuring import border_warnings, measure_nodule, volume_tensors
 from nodulenet.inference.model_file import StoredModel, load_model
 from nodulenet.inference.points import same_nodule_warnings, sort_out
 from nodulenet.io.scans import read_scan
@@ -48,12 +48,6 @@ def _announce(stage: nn.Module, name: str) -> None:
     stage.register_forward_pre_hook(hook)
 
 
-def volume_tensors(axial: Scan) -> tuple[Tensor, Tensor]:
-    """The HU and spacing that `Pipeline`, and every export, takes."""
-    hu = np.require(axial.hu, requirements=["C_CONTIGUOUS", "WRITEABLE"])  # torch warns of any other
-    return torch.from_numpy(hu), torch.tensor(axial.grid.spacing, dtype=torch.float32)
-
-
 def _on_host(tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:
     """In one copy, since each would wait for a GPU."""
     joined = torch.cat([tensor.flatten() for tensor in tensors.values()]).cpu()
@@ -65,12 +59,12 @@ def _rows_of(found: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
     return [{name: values[index] for name, values in found.items()} for index in range(len(found["scores"]))]
 
 
-def _lobe_segmenter(model: StoredModel, device: torch.device) -> LobeSegmenter | None:
+def lobe_segmenter_of(model: StoredModel) -> LobeSegmenter | None:
     """A model from before lobes borrows the bundled segmenter, which needs only the lungs' outline."""
     if model.lungs is None:
         return None
     network = model.lobes or load_model().lobes
-    return LobeSegmenter(fold_norms(copy.deepcopy(network))).to(device) if network else None
+    return LobeSegmenter(fold_norms(copy.deepcopy(network))) if network else None
 
 
 class Detector:
@@ -94,7 +88,9 @@ class Detector:
         self.pipeline = model.pipeline().to(self.device)
         self.precision = choose_precision(precision, self.device)
         self.pipeline.use_precision(self.precision)
-        self.lobes = _lobe_segmenter(model, self.device)
+        self.lobes = lobe_segmenter_of(model)
+        if self.lobes:
+            self.lobes.to(self.device)
         _announce(self.pipeline.lungs, "finding the lungs")
         _announce(self.pipeline.screeners[0], "screening")
         _announce(self.pipeline.glance, "judging candidates")
@@ -157,8 +153,8 @@ class Detector:
     def _concluded(
         self, scan: Scan, anatomy: Anatomy, nodules: tuple[Nodule, ...], threshold: float, whole_volume: bool
     ) -> Findings:
-        coverage = Coverage(scan, anatomy)
-        gaps = coverage.gaps(nodules)
+        coverage = Coverage(scan, anatomy, nodules)
+        gaps = coverage.gaps()
         if len(nodules) >= self.model.card.inference.crowded_from:
             gaps.append(_CROWDED)
         notes = list(scan.notes)
@@ -223,7 +219,9 @@ class Detector:
 
     def _anatomy(self, scan: Scan, found: dict[str, np.ndarray]) -> Anatomy:
         """Takes the lungs and the lobes out of `found`, which then has only a row for each finding."""
-        return anatomy_of(scan, self.pipeline.lungs.cell_mm, found.pop("lungs"), found.pop("lobes", None))
+        lungs = found.pop("lungs")
+        heights = found.pop("lobes", None)
+        return anatomy_of(scan, self.pipeline.lungs.cell_mm, lungs, heights if lungs.any() else None)
 
     def _findings(
         self, scan: Scan, anatomy: Anatomy, nodules: tuple[Nodule, ...], threshold: float, warnings: Sequence[str]
@@ -251,7 +249,7 @@ class Detector:
         with torch.no_grad():
             hu, spacing = (tensor.to(self.device) for tensor in volume_tensors(scan.axial()))
             found = within_memory(self.pipeline, lambda: stages(hu, spacing))
-            if self.lobes and found["lungs"].any():
+            if self.lobes:
                 found["lobes"] = self.lobes(hu, spacing, found["lungs"])
         progress("measuring")
         arrays = _on_host(found)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nodulenet.core.anatomy import Anatomy
 from nodulenet.core.nodule import Nodule, sphere_diameter
@@ -14,6 +15,13 @@ from nodulenet.core.shape import measure_shape
 from nodulenet.core.solid_core import with_measured_core
 from nodulenet.inference.model_file import ModelCard
 from nodulenet.ops import roi_align
+from nodulenet.pipeline.measures import centroids_of
+
+
+def volume_tensors(axial: Scan) -> tuple[Tensor, Tensor]:
+    """The HU and spacing that `Pipeline`, and every export, takes."""
+    hu = np.require(axial.hu, requirements=["C_CONTIGUOUS", "WRITEABLE"])  # torch warns of any other
+    return torch.from_numpy(hu), torch.tensor(axial.grid.spacing, dtype=torch.float32)
 
 
 def _voxel_mask(box: np.ndarray, shares: np.ndarray, count: int, scan: Scan) -> tuple[np.ndarray, np.ndarray]:
@@ -60,9 +68,7 @@ def measure_nodule(scan: Scan, anatomy: Anatomy, card: ModelCard, label: int, ro
     shares = row["masks"]
     cell = (box[3:] - box[:3]) / shares.shape
     shape = measure_shape(shares, cell * axial.spacing)
-    weights = shares.astype(float) ** 2 + np.finfo(np.float32).tiny
-    centroid = (np.indices(shares.shape) * weights).sum((1, 2, 3)) / weights.sum() + 0.5
-    centre = axial.to_world(box[:3] + centroid * cell)
+    centre = axial.to_world(centroids_of(torch.tensor(shares[None]).double(), torch.tensor(box[None]))[0].numpy())
     mask, start = _voxel_mask(box, shares, round(shape.volume_mm3 / axial.voxel_volume), scan)
     said = anatomy.site_of(centre, sphere_diameter(shape.volume_mm3)) | _said_of(row, card)
     nodule = Nodule.from_mask(scan, mask, start, label=label, shape=shape, center_mm=centre, **said)

@@ -15,8 +15,8 @@ MAX_SPACING_MM = 15.0
 THICK_SLICE_MM = 3.0
 CHECK_SPACING = "If its spacing is wrong, so is every size, and nodules may be missed."
 MM3_IN_A_LITRE = 1e6
-_MAX_AXIS_COSINE = 0.6  # between any two axes; a tilted gantry gives up to 0.5
-_SPACING_ROUNDING_MM = 0.01
+MAX_AXIS_COSINE = 0.6  # between any two axes; a tilted gantry gives up to 0.5
+SPACING_ROUNDING_MM = 0.01
 # What scanners reconstruct.
 _NARROWEST_FIELD_MM = 100
 _WIDEST_FIELD_MM = 820
@@ -57,14 +57,14 @@ def check_grid(grid: Grid) -> None:
             f"it spans {sides_text(extent)} mm; the limits are {MAX_EXTENT_MM} mm a side "
             f"and {MAX_VOLUME_LITRES} litres. Check the spacing in its header."
         )
-    if np.abs(grid.axes @ grid.axes.T - np.eye(3)).max() > _MAX_AXIS_COSINE:
+    if np.abs(grid.axes @ grid.axes.T - np.eye(3)).max() > MAX_AXIS_COSINE:
         raise ScanError("its axes are far from perpendicular. Mend the header's direction matrix.")
 
 
 def grid_warnings(grid: Grid) -> tuple[str, ...]:
     """What is doubtful about a grid that `check_grid` accepts: thick slices, or a size that no chest CT has."""
     warnings = []
-    if grid.spacing.max() > THICK_SLICE_MM + _SPACING_ROUNDING_MM:
+    if grid.spacing.max() > THICK_SLICE_MM + SPACING_ROUNDING_MM:
         warnings.append(
             f"The slices are {grid.spacing.max():.3g} mm apart: small nodules may be missed, and sizes are less exact."
         )

@@ -8,16 +8,20 @@ from nodulenet.ops.amp import float_function, to_float32
 from nodulenet.ops.gradient_tap import debug_fn
 from nodulenet.ops.layer_norm import FusedLayerNorm, layernorm
 from nodulenet.ops.library import use_fallback_ops
-from nodulenet.ops.nms import NMS, box_iou, nms
+from nodulenet.ops.nms import NMS, batched_nms, nms
+from nodulenet.ops.overlap import box_iou, generalized_box_iou, generalized_box_iou_loss
 from nodulenet.ops.roi_align import ROIAlign3D, roi_align
 
 __all__ = [
     "NMS",
     "FusedLayerNorm",
     "ROIAlign3D",
+    "batched_nms",
     "box_iou",
     "debug_fn",
     "float_function",
+    "generalized_box_iou",
+    "generalized_box_iou_loss",
     "layernorm",
     "nms",
     "roi_align",

@@ -115,7 +115,7 @@ def layernorm(
             raise ValueError("output must have the input's shape, dtype and device")
 
     tracked = _tracks_gradient([input, weight, bias, output])
-    if library.CPU and (input.is_cpu or (library.CUDA and input.is_cuda)):
+    if library.CPU and (input.is_cpu or (library.CUDA and input.is_cuda)) and not library.is_transformed():
         if output is not None and not tracked and output.is_contiguous():
             torch.ops.nodulenet.layer_norm_into(output.view_as(rows), rows, weight, bias, eps, code)
             if not torch.jit.is_scripting():  # noqa: SIM102

@@ -69,6 +69,13 @@ if MODE != "fallback" and (not CPU or (not CUDA and torch.cuda.is_available())):
     warnings.warn(f"{_message}; slower PyTorch fallbacks run instead. See `nodulenet info`.", stacklevel=2)
 
 
+def is_transformed() -> bool:
+    """Whether a transform of `torch.func` is running. Those need plain PyTorch, which has a rule for each."""
+    if not torch.jit.is_scripting():
+        return torch._C._are_functorch_transforms_active()
+    return False
+
+
 class OpModule(nn.Module):
     """A module around an operator. With `fallback` set, it runs and scripts as plain PyTorch."""
 

@@ -1,48 +1,20 @@
-"""Overlap of 3D boxes, and greedy non-maximum suppression."""
+"""Greedy non-maximum suppression of 3D boxes."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nodulenet.ops import library
-from nodulenet.ops.amp import float_function, to_float32
-
-
-def _check_boxes(boxes: Tensor) -> None:
-    if not torch.jit.is_tracing() and (boxes.dim() != 2 or boxes.size(1) != 6):
-        raise ValueError(f"boxes must have shape [K, 6] (z1, y1, x1, z2, y2, x2), not {list(boxes.shape)}")
-
-
-def _volume(low: Tensor, high: Tensor) -> Tensor:
-    side = (high - low).clamp(min=0)
-    return side[..., 0] * side[..., 1] * side[..., 2]
-
-
-def _shared_and_union(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    a = first[:, None]
-    b = second[None]
-    shared = _volume(torch.maximum(a[..., :3], b[..., :3]), torch.minimum(a[..., 3:], b[..., 3:]))
-    return shared, _volume(a[..., :3], a[..., 3:]) + _volume(b[..., :3], b[..., 3:]) - shared
-
-
-@float_function
-def box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    """Intersection over union of each pair: `[K1, K2]`. It is 0 for an empty or inverted box.
-
-    >>> box_iou(torch.tensor([[0.0, 0, 0, 2, 2, 2]]), torch.tensor([[0.0, 0, 0, 2, 2, 1]]))
-    tensor([[0.5000]])
-    """
-    _check_boxes(boxes1)
-    _check_boxes(boxes2)
-    shared, union = _shared_and_union(to_float32(boxes1), to_float32(boxes2))
-    return shared / torch.where(union > 0, union, torch.ones_like(union))
+from nodulenet.ops.amp import to_float32
+from nodulenet.ops.overlap import check_boxes, shared_and_union
 
 
 def _keep_next(boxes: Tensor, threshold: float, undecided: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
     """Keeps the best undecided box, and rules out those that it overlaps."""
     best = undecided & (undecided.cumsum(0) == 1)
     box = torch.where(best[:, None], boxes, torch.zeros_like(boxes)).sum(0, keepdim=True)
-    shared, union = _shared_and_union(box, boxes)
-    overlaps_best = (shared > threshold * union)[0]
+    shared, union = shared_and_union(box, boxes)
+    overlaps_best = shared > threshold * union
     return undecided & ~best & ~overlaps_best, kept | best
 
 
@@ -71,7 +43,7 @@ def _keep_fallback(boxes: Tensor, threshold: float) -> Tensor:
 
 def _best_first(boxes: Tensor, scores: Tensor, iou_threshold: float) -> tuple[Tensor, Tensor]:
     """The order `[K]` of falling score, and the boxes `[K, 6]` in it."""
-    _check_boxes(boxes)
+    check_boxes(boxes)
     if not torch.jit.is_tracing():
         if scores.dim() != 1 or scores.size(0) != boxes.size(0):
             raise ValueError(f"scores must have shape [{boxes.size(0)}], one for each box, not {list(scores.shape)}")
@@ -97,6 +69,18 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     if library.CPU and (boxes.is_cpu or (library.CUDA and boxes.is_cuda)):
         return order[torch.ops.nodulenet.nms_3d(ranked, float(iou_threshold))]
     return order[_keep_fallback(ranked, float(iou_threshold))]
+
+
+def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    """`nms` in which only boxes with the same class or image, `idxs[K]`, suppress each other."""
+    check_boxes(boxes)
+    if not torch.jit.is_tracing() and (idxs.dim() != 1 or idxs.size(0) != boxes.size(0)):
+        raise ValueError(f"idxs must have shape [{boxes.size(0)}], one for each box, not {list(idxs.shape)}")
+    # Each group is moved along z, clear of the others; in float64, so that the move costs no precision.
+    z1, y1, x1, z2, y2, x2 = boxes.detach().double().unbind(1)
+    reach = F.pad(torch.cat([z1, z2]).nan_to_num(0.0, 0.0, 0.0).abs(), [0, 1]).max()
+    shifts = idxs * (2 * reach + 1)
+    return nms(torch.stack([z1 + shifts, y1, x1, z2 + shifts, y2, x2], 1), scores, iou_threshold)
 
 
 class NMS(library.OpModule):

@@ -1,6 +1,6 @@
 """3D ROIAlign."""
 
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Optional, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,10 +24,26 @@ def _triple(size: BroadcastingList3[int]) -> list[int]:
     return sizes
 
 
-def _check(input: Tensor, rois: Tensor, spatial_scale: float, sampling_ratio: int) -> None:
+def _scales(scale: BroadcastingList3[float]) -> list[float]:
+    scales = [float(scale)] * 3 if isinstance(scale, (int, float)) else [float(each) for each in scale]
+    largest = 1e30  # safely finite in float32
+    if len(scales) != 3 or not all([each > 0 and each < largest for each in scales]):  # noqa: C419
+        raise ValueError(f"spatial_scale must be positive and finite, or three such, not {scale}")
+    return scales
+
+
+def _with_one_scale(rois: Tensor, scales: list[float]) -> tuple[Tensor, float]:
+    """The kernels take one scale, so one for each axis goes into the RoIs."""
+    if scales[0] == scales[1] and scales[0] == scales[2]:
+        return rois, scales[0]
+    index, z1, y1, x1, z2, y2, x2 = to_float32(rois).unbind(1)
+    z, y, x = scales
+    return torch.stack([index, z1 * z, y1 * y, x1 * x, z2 * z, y2 * y, x2 * x], 1), 1.0
+
+
+def _check(input: Tensor, rois: Tensor, sampling_ratio: int) -> None:
     if torch.jit.is_tracing():
         return
-    largest_scale = 1e30  # safely finite in float32
     largest_ratio = 64
     if input.dim() != 5 or input.size(2) == 0 or input.size(3) == 0 or input.size(4) == 0:
         raise ValueError(f"input must have shape [N, C, D, H, W] and hold voxels, not {list(input.shape)}")
@@ -37,8 +53,6 @@ def _check(input: Tensor, rois: Tensor, spatial_scale: float, sampling_ratio: in
         raise TypeError(f"input and rois must be floating point, not {input.dtype} and {rois.dtype}")
     if input.device != rois.device:
         raise ValueError(f"input and rois must be on the same device, not {input.device} and {rois.device}")
-    if not (spatial_scale > 0 and spatial_scale < largest_scale):
-        raise ValueError(f"spatial_scale must be positive and finite, not {spatial_scale}")
     if sampling_ratio > largest_ratio:
         raise ValueError(f"sampling_ratio must be at most {largest_ratio}, not {sampling_ratio}")
 
@@ -59,11 +73,12 @@ def _as_rois(rois: Tensor | list[Tensor]) -> Tensor:
 
 def roi_align(
     input: Tensor,
-    rois: Tensor | list[Tensor],
-    output_size: BroadcastingList3[int],
-    spatial_scale: float,
-    sampling_ratio: int,
+    rois: Tensor | list[Tensor] | None = None,
+    output_size: Optional[BroadcastingList3[int]] = None,  # noqa: UP045
+    spatial_scale: BroadcastingList3[float] = 1.0,
+    sampling_ratio: int = -1,
     aligned: bool = True,
+    boxes: Tensor | list[Tensor] | None = None,
 ) -> Tensor:
     """Pools each RoI of `input[N, C, D, H, W]` to `[K, C, d, h, w]`, in the input's dtype.
 
@@ -71,33 +86,43 @@ def roi_align(
         rois: `[K, 7]`, as batch index, z1, y1, x1, z2, y2, x2; or a list with boxes `[K, 6]` for each image.
             They get no gradient. A RoI whose batch index is not in the batch, or with a scaled coordinate that is
             not finite or is past 2**20, gives NaN.
-        spatial_scale: cells of `input` to one unit of the RoIs: 0.25 for a map at stride 4.
+        spatial_scale: cells of `input` to one unit of the RoIs: 0.25 for a map at stride 4. Or three: z, y, x.
         sampling_ratio: trilinear samples along each side of a bin; at most 0 takes the bin's length, rounded up.
-        aligned: voxel `i` spans `[i, i + 1)`. False gives the older op, which is half a voxel off.
+        aligned: voxel `i` spans `[i, i + 1)`. False gives the older op, which is half a voxel off, and is
+            torchvision's default.
+        boxes: torchvision's name for `rois`.
 
     >>> ramp = torch.arange(4.0).expand(1, 1, 1, 1, 4)
     >>> roi_align(ramp, torch.tensor([[0.0, 0, 0, 1, 1, 1, 3]]), (1, 1, 2), 1.0, 2).flatten()
     tensor([1., 2.])
     """
+    given = boxes if rois is None else rois
+    if given is None or output_size is None or (rois is not None and boxes is not None):
+        raise TypeError("roi_align needs `output_size`, and either `rois` or `boxes`")
     size = _triple(output_size)
-    rows = _as_rois(rois)
-    _check(input, rows, spatial_scale, sampling_ratio)
-    if library.CPU and (input.is_cpu or (library.CUDA and input.is_cuda)):
+    rows = _as_rois(given)
+    _check(input, rows, sampling_ratio)
+    rows, scale = _with_one_scale(rows, _scales(spatial_scale))
+    if library.CPU and (input.is_cpu or (library.CUDA and input.is_cuda)) and not library.is_transformed():
         return torch.ops.nodulenet.roi_align_3d_forward(
-            input, rows.detach(), float(spatial_scale), size[0], size[1], size[2], sampling_ratio, aligned
+            input, rows.detach(), scale, size[0], size[1], size[2], sampling_ratio, aligned
         )
-    return roi_align_fallback(input, rows, size, float(spatial_scale), sampling_ratio, aligned)
+    return roi_align_fallback(input, rows, size, scale, sampling_ratio, aligned)
 
 
 class ROIAlign3D(library.OpModule):
     """`roi_align` as a module. It is a `float_function`: half-precision features are pooled to float32."""
 
     def __init__(
-        self, output_size: BroadcastingList3[int], spatial_scale: float, sampling_ratio: int, aligned: bool = True
+        self,
+        output_size: BroadcastingList3[int],
+        spatial_scale: BroadcastingList3[float] = 1.0,
+        sampling_ratio: int = -1,
+        aligned: bool = True,
     ) -> None:
         super().__init__()
         self.output_size = _triple(output_size)
-        self.spatial_scale = float(spatial_scale)
+        self.spatial_scale = float(spatial_scale) if isinstance(spatial_scale, int | float) else _scales(spatial_scale)
         self.sampling_ratio = sampling_ratio
         self.aligned = aligned
 
@@ -107,12 +132,12 @@ class ROIAlign3D(library.OpModule):
         input = to_float32(input)
         rows = _as_rois(rois)
         size = self.output_size
-        scale = self.spatial_scale
         ratio = self.sampling_ratio
         if self.fallback:
-            _check(input, rows, scale, ratio)
+            _check(input, rows, ratio)
+            rows, scale = _with_one_scale(rows, _scales(self.spatial_scale))
             return roi_align_fallback(input, rows, size, scale, ratio, self.aligned)
-        return roi_align(input, rows, size, scale, ratio, self.aligned)
+        return roi_align(input, rows, size, self.spatial_scale, ratio, self.aligned)
 
     def extra_repr(self) -> str:
         """The settings, as `print(module)` shows them."""

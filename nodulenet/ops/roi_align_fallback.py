@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from nodulenet.ops.amp import to_float32
+from nodulenet.ops.library import is_transformed
 
 
 def _positions(start: Tensor, length: Tensor, bins: int) -> Tensor:
@@ -57,7 +58,7 @@ def _gather(input: Tensor, batch: Tensor, start: Tensor, length: Tensor, size: l
     return total.permute(0, 4, 1, 2, 3)
 
 
-def _matrix(start: Tensor, length: Tensor, bins: int, size: int, ratio: int) -> Tensor:
+def bin_weights(start: Tensor, length: Tensor, bins: int, size: int, ratio: int) -> Tensor:
     """The weight of every cell in every bin: `[K, bins, size]`."""
     # Adaptive samples lie more than half a cell apart, so a run of six covers all that can touch a cell.
     least_step_cells = 0.5
@@ -90,6 +91,8 @@ def _matrix(start: Tensor, length: Tensor, bins: int, size: int, ratio: int) -> 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """A batched matrix product. Autocast leaves in-place operations alone, in TorchScript too."""
+    if is_transformed():  # `vmap` cannot widen a tensor in place.
+        return left @ right
     return left.new_zeros(left.size(0), left.size(1), right.size(2)).baddbmm_(left, right)
 
 
@@ -100,10 +103,10 @@ def _multiply(volume: Tensor, batch: Tensor, start: Tensor, length: Tensor, size
     width = volume.size(3)
     channels = volume.size(4)
     own_item = batch[:, None] == torch.arange(volume.size(0), device=batch.device)
-    z = _matrix(start[:, 0], length[:, 0], size[0], volume.size(1), ratio)
+    z = bin_weights(start[:, 0], length[:, 0], size[0], volume.size(1), ratio)
     z = (z.unsqueeze(2) * own_item[:, None, :, None]).flatten(2)  # over the slices of the whole batch
-    y = _matrix(start[:, 1], length[:, 1], size[1], height, ratio)
-    x = _matrix(start[:, 2], length[:, 2], size[2], width, ratio)
+    y = bin_weights(start[:, 1], length[:, 1], size[1], height, ratio)
+    x = bin_weights(start[:, 2], length[:, 2], size[2], width, ratio)
     planes: list[Tensor] = []
     for d in range(size[0]):
         plane = _product(z[None, :, d], volume.flatten(2).flatten(0, 1)[None]).view(count, height, width * channels)

@@ -40,7 +40,8 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
 def fastest_half_precision(device: torch.device) -> torch.dtype | None:
     """None on a CPU that would only emulate bfloat16, which is slower than float32."""
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        with torch.cuda.device(device):  # torch asks the current GPU, which may be of another kind.
+            return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else None
 
 

@@ -52,7 +52,7 @@ class LungSegmenter(nn.Module):
         """`[2, D, H, W]`: the left and the right lung's share of each cell; all zero in a crop, or with no lungs."""
         extent = extent_of(hu) * spacing
         block = self.network.alignment
-        blocks = (extent / (self.cell_mm * block)).ceil().long().clamp(min=2)
+        blocks = (extent / (self.cell_mm * block)).ceil().long().clamp(min=2).cpu()
         size = [size_from(blocks[axis], 2) * block for axis in range(3)]
         coarse = eight_point_means(hu, self.cell_mm / spacing, size)[None]
 

@@ -44,6 +44,14 @@ def box_of_mask(masks: Tensor, boxes: Tensor) -> Ellipsoids:
     return Ellipsoids(centres, (squared_diameter_per_variance * variances).sqrt())
 
 
+def centroids_of(masks: Tensor, boxes: Tensor) -> Tensor:
+    """Each mask's centre `[K, 3]`, in the unit of `boxes[K, 6]`. Its shares are squared, so that haze counts less."""
+    least_weight = 1e-30  # so that an empty mask has a centre
+    weights = masks.square() + least_weight
+    profiles = torch.stack([weights.sum([2, 3]), weights.sum([1, 3]), weights.sum([1, 2])], 1)
+    return (profiles * _cell_centres(boxes, masks.size(1))).sum(2) / profiles.sum(2)
+
+
 def ellipsoids(shares: Tensor, side: int) -> Tensor:
     """For a model trained without masks: `[K, side, side, side]`, with ellipsoids that fill `shares[K, 3]` of it."""
     edge_cells = 2  # over which an ellipsoid that fills its mask fades from 1 to 0

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nodulenet.core.config import InferenceConfig, ModelConfig
-from nodulenet.model.backbone import round_up
 from nodulenet.model.boxes import box_around, centres_of, sizes_of
 from nodulenet.model.heads import grain_of, screening_codes, screening_logits
 from nodulenet.model.network import NoduleNet
@@ -19,9 +18,7 @@ from nodulenet.pipeline.region import SearchRegion
 from nodulenet.pipeline.resample import LEAST_DYNAMIC_SIZE, Sampler, extent_of, size_from, unravel
 from nodulenet.pipeline.tiling import Tile, TilePlan, locate_tile, plan_tiles
 
-# A deep network may see farther, but training patches never show it that much, and tiles must be able to shrink.
-WIDEST_HALO = 64  # voxels
-_SMALLEST_TILE_HALOS = 3  # one on each side, and as much between them
+_SMALLEST_TILE_HALOS = 3  # one on each side, and as much between them; so a deep network takes a chest whole
 _SHORTLIST_PER_CANDIDATE = 8  # More than can be kept, since some will lie outside the lungs.
 # From afar, the liver's dome and the heart look like masses, and their boxes touch lung. Their cores do not.
 _MASS_CORE_SHARE = 0.4  # of a box's sides
@@ -59,10 +56,10 @@ class Screener(nn.Module):
         self.floor = math.log(config.screening_floor / (1 - config.screening_floor))
         # A loop's state has a fixed shape. A row filled with this ranks last, and its empty box suppresses nothing.
         self.vacant = -1e4
-        self.tile = list(config.tile)
+        self.halo = network.backbone.halo
+        self.tile = [max(side, _SMALLEST_TILE_HALOS * self.halo) for side in config.tile]
         self.least_tile_blocks = LEAST_DYNAMIC_SIZE
         self.alignment = network.backbone.alignment
-        self.halo = min(network.backbone.halo, round_up(WIDEST_HALO, self.alignment))
 
     def forward(self, hu: Tensor, spacing: Tensor, bounds: Tensor, table: Tensor) -> Tensor:
         """Candidates `[K, 7]` in `hu[D, H, W]`, best first, near the cells that the region's `table` counts.

@@ -7,14 +7,13 @@ import nibabel
 import numpy as np
 
 from nodulenet.base.files import replacing
-from nodulenet.core.scan import RAS_TO_LPS, Grid
+from nodulenet.core.scan import Grid
 from nodulenet.reporting.result import NotWritten, Result
 
 
 def write_nifti(path: Path, values: np.ndarray, grid: Grid, description: str = "") -> None:
     """`values` are z, y, x. The file is compressed, and the same values give the same bytes."""
-    affine = np.eye(4)
-    affine[:3] = np.column_stack([grid.steps[::-1].T, grid.origin]) * RAS_TO_LPS[:, None]
+    affine = grid.ras_affine
     image = nibabel.Nifti1Image(values.T, affine)
     image.set_sform(affine, code="scanner")
     image.set_qform(affine, code="scanner")

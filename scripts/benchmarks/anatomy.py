@@ -1,6 +1,6 @@
 """The check of a scan's orientation, on real scans as they are and with their voxels turned against their headers.
 
-python scripts/benchmarks/anatomy.py SCAN... [--model FILE] [--signs]
+python scripts/benchmarks/anatomy.py SCAN... [--model FILE]
 """
 
 import argparse
@@ -12,7 +12,6 @@ import numpy as np
 
 from nodulenet import Detector
 from nodulenet.inference.coverage import Coverage
-from nodulenet.inference.orientation import apex_sign, heart_sign, spine_sign
 from nodulenet.io.cases import find_cases
 from nodulenet.io.scans import read_case
 
@@ -29,30 +28,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scans", nargs="+", type=Path)
     parser.add_argument("--model", type=Path)
-    parser.add_argument("--signs", action="store_true", help="print those of the spine, the heart and the apex")
     args = parser.parse_args()
     detector = Detector.load(args.model)
     cases = [case for path in args.scans for case in find_cases(path)]
     warned = Counter()
     for case in cases:
         scan = read_case(case).axial()
-        signs = []
         for name, axes in FLIPS.items():
             turned = replace(scan, hu=np.flip(scan.hu, axes))
-            coverage = Coverage(turned, anatomy := detector.anatomy(turned))
-            warned[name] += bool(coverage.doubts())
-            if args.signs and coverage.found:
-                signs.append(
-                    f"{spine_sign(coverage.cell_hu, anatomy):5.2f} {heart_sign(anatomy):5.2f} {apex_sign(anatomy):5.2f}"
-                )
+            warned[name] += bool(Coverage(turned, detector.anatomy(turned)).doubts())
         for start in range(3):
             part = scan.hu[len(scan.hu) * start // 4 : len(scan.hu) * (start + 2) // 4]
             half = replace(scan, hu=part, grid=scan.grid.crop((0, 0, 0), part.shape))
             if doubts := Coverage(half, detector.anatomy(half)).doubts():
                 print(f"{case.id}, from quarter {start}: {doubts[0]}")
                 warned["half"] += 1
-        if args.signs:
-            print(f"{case.id:22}", " | ".join(signs), flush=True)
     for name in FLIPS:
         print(f"{name}: a warning on {warned[name]} of {len(cases)}")
     print(f"half of a scan, as it is: a warning on {warned['half']} of {3 * len(cases)}")

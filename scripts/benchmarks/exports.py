@@ -1,6 +1,8 @@
-"""Eager mode against each export, on one scan."""
+"""Eager mode against each export, on one scan, all in float32; and how long each takes to make."""
 
 import argparse
+import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -11,23 +13,39 @@ from nodulenet import Detector, read_scan
 from nodulenet.base.allocator import keep_freed_memory
 from nodulenet.export import export_model
 from nodulenet.export.standalone import load
-from nodulenet.inference.detector import volume_tensors
+from nodulenet.export.whole_call import as_nibabel
+from nodulenet.inference.measuring import volume_tensors
 
-FILES = {"native.pt": "torchscript", "portable.pt": "torchscript", "model.pt2": "pt2", "model.onnx": "onnx"}
+FORMATS = {"native": "torchscript", "torchscript": "torchscript", "pt2": "pt2", "onnx": "onnx"}
+
+
+def exported(path: Path, name: str, findings: bool):
+    if not path.exists():
+        started = time.perf_counter()
+        export_model(path, format=FORMATS[name], native_ops=name == "native", findings=findings)
+        print(f"making {path.name}: {time.perf_counter() - started:.0f} s", flush=True)
+    return load(FORMATS[name], str(path), "")
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scan")
-    parser.add_argument("--exports", type=Path, default=Path("out/exports"), help="those missing here are made")
+    parser.add_argument("--exports", type=Path, help="keep them here, and make only those that are missing")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--findings", action="store_true", help="time the whole call, and not `forward`")
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     keep_freed_memory()
-    hu, spacing = (tensor.float() for tensor in volume_tensors(read_scan(args.scan).axial()))
-    rivals = {"eager": partial(Detector.load(device="cpu", precision="float32").pipeline, hu, spacing)}
-    for name, format in FILES.items():
-        if not (args.exports / name).exists():
-            export_model(args.exports / name, native_ops=name == "native.pt")
-        rivals[name] = partial(load(format, str(args.exports / name), ""), hu.numpy(), spacing.numpy())
+    scan = read_scan(args.scan)
+    detector = Detector.load(device="cpu", precision="float32")
+    hu, spacing = (tensor.float() for tensor in volume_tensors(scan.axial()))
+    inputs = as_nibabel(scan) if args.findings else {"hu": hu.numpy(), "spacing": spacing.numpy()}
+    rivals = {"eager": partial(detector, scan) if args.findings else partial(detector.pipeline, hu, spacing)}
+    with tempfile.TemporaryDirectory() as folder:
+        for name in args.formats:
+            path = Path(args.exports or folder, f"{'findings' if args.findings else 'forward'}.{name}")
+            rivals[name] = partial(exported(path, name, args.findings), inputs)
     with torch.no_grad():
-        seconds = median_seconds(rivals, rounds=5)
+        seconds = median_seconds(rivals, args.rounds)
     for name, value in seconds.items():
         print(f"{name}: {value:.2f} s, {value / seconds['eager']:.2f} times eager")

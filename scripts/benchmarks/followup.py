@@ -19,11 +19,11 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from sizes import central_nodule
 
-from nodulenet import Scan, read_scan
+from nodulenet import Scan, compare, read_scan
 from nodulenet.base.allocator import keep_freed_memory
 from nodulenet.core.scan import Grid
-from nodulenet.followup.registration import CELL_MM, Mapping, sketch_of
-from nodulenet.followup.tracking import Visit, date_of, follow
+from nodulenet.followup.registration import register
+from nodulenet.followup.sketch import CELL_MM, sketch_of
 
 DAYS = 366
 # What becomes of a nodule: its volume in the two scans, over its own, and what the second row should say.
@@ -84,8 +84,8 @@ def free_places(scan, is_lung, count, rng):
     return np.array([*places, options[np.abs(np.linalg.norm(options - places[0], axis=1) - 13).argmin()]])
 
 
-def simulated_pair(scan, detector, crops, step_mm, rng):
-    places = free_places(scan, detector.lung_cells(scan, CELL_MM), 2 * len(FATES), rng)
+def simulated_pair(scan, detector, crops, step_mm, rng, count):
+    places = free_places(scan, detector.lung_cells(scan, CELL_MM), count, rng)
     fates = [FATES[index % len(FATES)] for index in rng.permutation(len(places))]
     small = [crop for crop in crops if 5 < central_nodule(crop).diameter_mm < 9]
     volumes = [scan.hu.astype(np.float32) for _ in range(2)]
@@ -112,21 +112,21 @@ def simulated_pair(scan, detector, crops, step_mm, rng):
     return earlier, later, places, fates, to_source
 
 
-def show_tracks(chests, crops, rng):
+def show_tracks(chests, crops, rng, is_tiny):
     right = Counter()
     doubling_errors = []
     seconds = []
     agreements = []
-    for (detector, case), step_mm in ((chest, step) for chest in chests for step in (1.25, 3)):
-        earlier, later, places, fates, to_source = simulated_pair(case.scan.axial(), detector, crops, step_mm, rng)
-        findings = [detector(scan) for scan in (earlier, later)]
+    for (detector, case), step_mm in ((chest, step) for chest in chests for step in ((3,) if is_tiny else (1.25, 3))):
+        count = 3 if is_tiny else 2 * len(FATES)
+        pair = simulated_pair(case.scan.axial(), detector, crops, step_mm, rng, count)
+        earlier, later, places, fates, to_source = pair
         started = time.perf_counter()
-        days = [date_of(earlier, day) for day in ("2024-01-01", "2025-01-01")]
-        visits = [
-            Visit.of(*each, detector, lambda scan=each[0]: scan) for each in zip((earlier, later), findings, days)
-        ]
-        followup = follow(visits, detector)
-        seconds.append(time.perf_counter() - started)
+        followup = compare([earlier, later], detector, ["2024-01-01", "2025-01-01"])
+        compared = time.perf_counter()
+        detector(earlier)
+        detector(later)
+        seconds.append((compared - started) - (time.perf_counter() - compared))
         agreements += followup.agreements
         for place, fate in zip(places, fates):
             tracks = [
@@ -191,7 +191,7 @@ def show_real_pairs(detector, paths):
     sketches = {scan.id: sketch_of(scan, detector.lung_cells(scan, CELL_MM)) for scan in scans}
     for first, second in combinations(sketches, 2):
         print(
-            f"{first}, {second}: vessels agree by {Mapping(sketches[first], sketches[second]).agreement:.2f}",
+            f"{first}, {second}: vessels agree by {register(sketches[first], sketches[second]).agreement:.2f}",
             flush=True,
         )
 
@@ -202,6 +202,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", type=Path, help="a model file")
     parser.add_argument("--only", choices=("measuring", "repeatability", "tracks"))
     parser.add_argument("--register", nargs="+", metavar="SCAN", help="instead, register each two of these")
+    parser.add_argument("--tiny", action="store_true", help="only check that it runs")
     args = parser.parse_args()
     keep_freed_memory()
     trials = held_out(args.data, args.model)
@@ -218,4 +219,4 @@ if __name__ == "__main__":
         pasted = [
             crop for crop in crops if central_nodule(crop).type == "solid" and 5 < central_nodule(crop).diameter_mm < 16
         ]
-        show_tracks([trial for trial in trials if is_whole(trial[1])], pasted, rng)
+        show_tracks([trial for trial in trials if is_whole(trial[1])], pasted, rng, args.tiny)

@@ -17,8 +17,9 @@ from nodulenet.io.config_file import load_config
 from nodulenet.jobs.batch import Options, predict_batch
 from nodulenet.reporting.nifti import write_nifti
 from nodulenet.review.dataset import make_dataset
+from nodulenet.review.requests import Decision
 from nodulenet.training.runs import train
-from nodulenet.web.desk import Decision, Desk
+from nodulenet.web.desk import Desk
 
 NODULES = 3
 
@@ -48,7 +49,7 @@ def show(name: str, detector: Detector, phantoms: list[Phantom]) -> None:
 def review(results: Path, phantoms: list[Phantom]) -> None:
     desk = Desk(results, "the benchmark")
     for phantom in phantoms:
-        for item in desk.review(phantom.scan.id).items:
+        for item in desk.conclusion(phantom.scan.id).readable.items:
             action = "accept" if ball_at(phantom, item.nodule.center_mm) in range(NODULES) else "reject"
             desk.decide(phantom.scan.id, Decision(action=action, id=item.nodule.id))
         desk.decide(phantom.scan.id, Decision(action="fully read"))
@@ -58,17 +59,22 @@ def review(results: Path, phantoms: list[Phantom]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--output", type=Path, help="keep the fine-tuned model here")
-    output = parser.parse_args().output
+    parser.add_argument("--tiny", action="store_true", help="only check that it runs")
+    args = parser.parse_args()
+    count = 2 if args.tiny else 8
+    shorter = ["train.steps=1", "train.batch_size=2", "train.workers=0"] if args.tiny else []
     keep_freed_memory()
-    reviewed = [chest(seed) for seed in range(8)]
-    others = [chest(seed) for seed in range(8, 16)]
+    reviewed = [chest(seed) for seed in range(count)]
+    others = [chest(seed) for seed in range(count, 3 if args.tiny else 2 * count)]
     start = Detector.load()
     with tempfile.TemporaryDirectory() as name:
         for each in reviewed:
             write_nifti(Path(name, "scans", f"{each.scan.id}.nii.gz"), each.scan.hu, each.scan.grid)
         predict_batch(Path(name, "scans"), Path(name, "out"), start, Options(write="json"))
         review(Path(name, "out"), reviewed)
-        config = load_config(make_dataset(Path(name, "out"), Path(name, "set")).config, [f"data.cache={name}/cache"])
-        tuned = Detector.load(train(config, output or Path(name, "run")))
+        config = load_config(
+            make_dataset(Path(name, "out"), Path(name, "set")).config, [f"data.cache={name}/cache", *shorter]
+        )
+        tuned = Detector.load(train(config, args.output or Path(name, "run")))
     show("before", start, others)
     show("after", tuned, others)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from nodulenet import Detector, Findings, Nodule, Scan
+from nodulenet.assessment.credence import DEFAULT_GRADING_THRESHOLD
 from nodulenet.base.allocator import keep_freed_memory
 from nodulenet.core.config import DataConfig
 from nodulenet.core.nodule_outputs import BUILT_IN
@@ -75,6 +76,15 @@ def show_measurements(trials: list[Trial], results: list[Findings]) -> None:
     for name, pairs in said.items():
         yes, no = (np.array([score for truth, score in pairs if truth == value]) for value in (1, 0))
         print(f"{name}: AUC {np.mean(np.sign(yes[:, None] - no) / 2 + 0.5):.3f} ({len(yes)} yes, {len(no)} no)")
+
+
+def show_grading(trials: list[Trial], results: list[Findings]) -> None:
+    """What the grading threshold rests on."""
+    outcomes = [match_scan(marks(found), case.nodules, case.ignored) for (_, case), found in zip(trials, results)]
+    false = [outcome.false_scores for (_, case), outcome in zip(trials, outcomes) if is_whole(case)]
+    scores = np.concatenate([outcome.nodule_scores for outcome in outcomes])
+    graded = f"{(scores >= DEFAULT_GRADING_THRESHOLD).sum()} of {len(scores)} nodules are graded"
+    print(f"grading: the whole chests' best false mark scores {np.concatenate(false).max(initial=0):.3f}; {graded}")
 
 
 def noisy(scan: Scan) -> Scan:
@@ -151,6 +161,7 @@ if __name__ == "__main__":
     results = [detector(case.scan, 0) for detector, case in trials]
     show_curve("both stages", trials, results)
     show_measurements(trials, results)
+    show_grading(trials, results)
     if args.robustness:
         show_robustness(trials)
     for detector, _ in trials:

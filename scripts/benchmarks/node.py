@@ -68,12 +68,22 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scan", help="a chest CT, which is resampled to 300 slices")
     parser.add_argument("--studies", type=int, default=200)
+    parser.add_argument("--tiny", action="store_true", help="only check that it runs")
     args = parser.parse_args()
-    chest = on_the_benchmark_grid(read_scan(args.scan), slices=300)
+    chest = read_scan(args.scan) if args.tiny else on_the_benchmark_grid(read_scan(args.scan), slices=300)
     with tempfile.TemporaryDirectory() as name, orthanc(Path(name, "pacs")) as pacs:
-        settings = ("-o", Path(name, "out"), "--dicom-port", 0, "--settle", 3, "--send-to", pacs.address)
+        settings = (
+            "-o",
+            Path(name, "out"),
+            "--dicom-port",
+            0,
+            "--settle",
+            0.5 if args.tiny else 3,
+            "--send-to",
+            pacs.address,
+        )
         with started(Path(name, "log"), "serve", *settings) as node:
-            for count in (1, 2, 3):
+            for count in (1,) if args.tiny else (1, 2, 3):
                 show_one_study(node, chest, Path(name), count)
             if args.studies:
-                show_many_studies(node, pacs, Path(name), args.studies)
+                show_many_studies(node, pacs, Path(name), 1 if args.tiny else args.studies)

@@ -116,22 +116,24 @@ if __name__ == "__main__":
     parser.add_argument("scan", nargs="?", help="a chest CT to put on the benchmark's grid (default: a phantom)")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="another version, with its operators built")
     parser.add_argument("--scaling", type=int, metavar="N", help="also time a long scan, and a batch of N")
+    parser.add_argument("--tiny", action="store_true", help="only check that it runs")
     args = parser.parse_args()
     keep_freed_memory()
-    chest = on_the_benchmark_grid(read_scan(args.scan) if args.scan else make_phantom(extent_mm=(330, 280, 400)).scan)
+    given = read_scan(args.scan) if args.scan else make_phantom(extent_mm=(330, 280, 400)).scan
+    chest = given if args.tiny else on_the_benchmark_grid(given)
+    count = 2 if args.tiny else BATCH
     versions = {"": None} | ({", the other version": args.against} if args.against else {})
     with tempfile.TemporaryDirectory() as name:
         series = save(slices_of(chest), Path(name, "series"))
         runs = {f"one scan{label}": partial(predict, [series], checkout) for label, checkout in versions.items()}
         runs["with the HTML report"] = partial(predict, [series], write="csv,json,mask,html")
         runs[f"importing torch {torch.__version__}"] = partial(process, "-c", "import os, torch; os._exit(0)")
-        single = in_turns(runs, 7)[0]
-        batch = copies(series, BATCH)
-        in_turns(
-            {f"{BATCH} scans{label}": partial(predict, batch, checkout) for label, checkout in versions.items()}, 3
-        )
+        single = in_turns(runs, 1 if args.tiny else 7)[0]
+        batch = copies(series, count)
+        runs = {f"{count} scans{label}": partial(predict, batch, checkout) for label, checkout in versions.items()}
+        in_turns(runs, 1 if args.tiny else 3)
         show_stages(series, Path(name))
-        if find_spec("monai") and find_spec("torchvision"):
+        if not args.tiny and find_spec("monai") and find_spec("torchvision"):
             peer = peer_seconds()
             print(f"MONAI's network, scaled from one patch: {peer:.0f} s, {peer / single:.0f} times ours")
         if args.scaling:

@@ -1,8 +1,6 @@
-"""`nodulenet review` in headless Chromium, and `collect`, on a large scan and on 10,000 results. Linux only."""
+"""`nodulenet review` in headless Chromium, on a large scan among 3,000 results. Linux only."""
 
 import argparse
-import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -10,13 +8,15 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 from node import resident_gb
 from predict import on_the_benchmark_grid
+from store import copy_case
 
-from nodulenet import read_scan
+from nodulenet import Findings, read_scan
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
-from support.browser import opened
+from support.browser import opened, pixel_of
 from support.dicom import save, slices_of
 from support.servers import started
 
@@ -42,20 +42,46 @@ def seconds_until(page, address: str, selector: str) -> float:
     return time.perf_counter() - before
 
 
+def stroke_seconds(page, findings: Findings, angle: float) -> float:
+    """From lifting the brush, after a stroke out of the first finding, until its new size is shown."""
+    axial = page.locator("canvas").first
+    before = page.locator("#findings").inner_text()
+    centre = np.array(findings[0].center_mm)
+    outside = centre + findings[0].diameter_mm * np.array([np.cos(angle), np.sin(angle), 0])
+    page.mouse.move(*pixel_of(axial, findings.grid, centre))
+    page.mouse.down()
+    page.mouse.move(*pixel_of(axial, findings.grid, outside), steps=4)
+    started = time.perf_counter()
+    page.mouse.up()
+    page.wait_for_function("before => document.getElementById('findings').innerText !== before", arg=before)
+    return time.perf_counter() - started
+
+
+def show(name: str, values: list[float], unit: str) -> None:
+    print(f"{name}: {statistics.median(values):.3g} {unit}, and {max(values):.3g} at worst of {len(values)}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scan", help="a chest CT, which is resampled to 300 slices")
-    chest = on_the_benchmark_grid(read_scan(parser.parse_args().scan), slices=300)
+    parser.add_argument("scan", help="a chest CT with a nodule, which is resampled to 300 slices")
+    parser.add_argument("--tiny", action="store_true", help="only check that it runs")
+    args = parser.parse_args()
+    chest = read_scan(args.scan) if args.tiny else on_the_benchmark_grid(read_scan(args.scan), slices=300)
+    results, visited = (3, 2) if args.tiny else (3000, 20)
     with tempfile.TemporaryDirectory() as name:
         out = Path(name, "out")
-        command("predict", save(slices_of(chest), Path(name, "ct")), "-o", out, "--write", "json")
-        for index in range(9999):
-            shutil.copytree(out / "ct", out / f"ct{index}", copy_function=os.link)
-        print(f"collecting 10,000 results: {command('collect', out):.1f} s")
+        series = save(slices_of(chest), Path(name, "ct"))
+        command("predict", series, "-o", out, "--write", "json", "--guideline", "lung-rads")
+        copy_case(out / "ct", results - 1)
+        print(f"collecting {results} results from their facts: {command('collect', out):.1f} s")
         with started(Path(name, "log"), "review", out) as app, opened("about:blank") as page:
             print("the worklist, twice:", [round(seconds_until(page, app.url, "tbody tr"), 1) for _ in range(2)], "s")
-            firsts = [seconds_until(page, f"{app.url}/view?scan=ct{index}", "[data-shown]") for index in range(20)]
-            print(f"a scan's first picture: {statistics.median(firsts):.2f} s, and {max(firsts):.2f} s at worst")
-            steps = [page.locator("canvas").first.evaluate(SCROLL_STEP) for _ in range(60)]
-            print(f"a scroll step: {statistics.median(steps):.0f} ms, and {max(steps):.0f} ms at worst")
-            print(f"after 20 scans: {resident_gb(app.process):.2f} GB")
+            addresses = [f"{app.url}/view?scan=ct{index}" for index in range(visited)]
+            show("a scan's first picture", [seconds_until(page, each, "[data-shown]") for each in addresses], "s")
+            page.keyboard.press("b")
+            strokes = [stroke_seconds(page, Findings.load(out / "ct"), angle) for angle in range(visited // 2)]
+            show("a stroke, until its size is shown", strokes, "s")
+            show(
+                "a scroll step", [page.locator("canvas").first.evaluate(SCROLL_STEP) for _ in range(3 * visited)], "ms"
+            )
+            print(f"after {visited} scans: {resident_gb(app.process):.2f} GB")

@@ -76,11 +76,11 @@ def fine_points():
     return (np.moveaxis(np.indices((160, 160, 160), np.float32), 0, -1) + 0.5 - 80) * FINE_MM
 
 
-def show_known_shapes(detector):
+def show_known_shapes(detector, kinds):
     rng = np.random.default_rng(0)
     points = fine_points()
     rows = []
-    for kind in ("ellipsoid", "lobulated", "spiculated"):
+    for kind in kinds:
         for diameter in (10, 20):
             shape = inside(kind, diameter, points, rng)
             wall = points[..., 2] > 0.55 * diameter if kind == "spiculated" else points[..., 2] > 24
@@ -116,10 +116,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a LUNA16-style folder whose `val` split has crops around nodules")
     parser.add_argument("--model", type=Path, help="a model file")
+    parser.add_argument("--tiny", action="store_true", help="only check that it runs")
     args = parser.parse_args()
     keep_freed_memory()
     crops = [(detector, case) for detector, case in held_out(args.data, args.model) if not is_whole(case)]
     show_shifts(crops)
     show_thick_slices(crops)
-    show_known_shapes(crops[0][0])
+    show_known_shapes(crops[0][0], ["ellipsoid"] if args.tiny else ["ellipsoid", "lobulated", "spiculated"])
     show_solid_cores(crops[0][0])

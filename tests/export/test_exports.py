@@ -13,7 +13,7 @@ from nodulenet import Detector
 from nodulenet.base.errors import NoduleNetError
 from nodulenet.export import export_model, formats
 from nodulenet.export.check import check_export
-from nodulenet.inference.detector import volume_tensors
+from nodulenet.inference.measuring import volume_tensors
 from nodulenet.inference.model_file import load_model
 from nodulenet.ops import library, use_fallback_ops
 

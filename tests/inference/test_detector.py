@@ -11,7 +11,7 @@ from nodulenet import Detector, Scan
 from nodulenet.base.errors import NoduleNetError, UsageError
 from nodulenet.core.phantom import ellipsoid_share, make_phantom
 from nodulenet.core.scan import Grid
-from nodulenet.inference.detector import volume_tensors
+from nodulenet.inference.measuring import volume_tensors
 from nodulenet.inference.model_file import load_model
 
 REAL_NODULE_MM = (56.2, 86.3, -115.9)

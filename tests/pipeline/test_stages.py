@@ -9,7 +9,7 @@ from support.paths import CONFIGS, RELEASE_1
 from nodulenet import read_scan
 from nodulenet.core.config import Calibration
 from nodulenet.core.nodule_outputs import TYPE
-from nodulenet.inference.detector import volume_tensors
+from nodulenet.inference.measuring import volume_tensors
 from nodulenet.inference.model_file import load_model
 from nodulenet.io.config_file import load_config
 from nodulenet.io.graph_file import with_graph_inlined

@@ -13,7 +13,7 @@ from support.paths import CONFIGS, RELEASE_1, ROOT
 
 from nodulenet import Detector, Findings, read_scan
 from nodulenet.evaluation.summary import score_tables, summarise
-from nodulenet.inference.detector import volume_tensors
+from nodulenet.inference.measuring import volume_tensors
 from nodulenet.inference.model_file import load_model
 from nodulenet.io.config_file import load_config
 from nodulenet.training.runs import train

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
-from support.browser import HOSTILE, opened
+from support.browser import HOSTILE, opened, pixel_of
 from support.results import decided, table
 from support.scans import AXIAL_STEPS, BALL_MM, ball_volume, write_scan
 from support.servers import eventually, started
@@ -34,14 +34,6 @@ def canvas(page, plane, role="current"):
 
 def position(page, id="focus"):
     return np.array(re.findall(r"-?\d+\.\d", page.locator(f"#{id}").inner_text()), float)
-
-
-def pixel_of(axial, grid, point):
-    """On the page, while the axial plane is not zoomed."""
-    box, extent = axial.bounding_box(), (grid.spacing * grid.shape)[:0:-1]
-    size = np.array([box["width"], box["height"]])
-    within = (grid.to_voxels(point) * grid.spacing)[:0:-1]
-    return (box["x"], box["y"]) + size / 2 + (within - extent / 2) * (size / extent).min()
 
 
 def drag(page, axial, grid, *points):

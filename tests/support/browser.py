@@ -2,6 +2,7 @@ import os
 import shutil
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
 HOSTILE = "<img src=x onerror=document.title='ran'>"
@@ -27,3 +28,11 @@ def opened(address, width=1280, height=900, reader="Ada"):
         page.goto(address)
         yield page
         assert errors == [] and page.title() != "ran"
+
+
+def pixel_of(axial, grid, point):
+    """On the page, while the axial plane is not zoomed."""
+    box, extent = axial.bounding_box(), (grid.spacing * grid.shape)[:0:-1]
+    size = np.array([box["width"], box["height"]])
+    within = (grid.to_voxels(point) * grid.spacing)[:0:-1]
+    return (box["x"], box["y"]) + size / 2 + (within - extent / 2) * (size / extent).min()

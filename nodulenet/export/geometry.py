@@ -1,0 +1,85 @@
+"""`Grid.axial` for tensors: from an array and its affine as nibabel gives them, to the order that the detector takes."""
+
+from itertools import permutations
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nodulenet.export.input_checks import is_plausible_grid
+from nodulenet.pipeline.resample import extent_of, size_from
+
+
+class Frame(NamedTuple):
+    """The axial volume's axes z, y, x, within the given array and in the world."""
+
+    axes: Tensor  # [3]: the array's axis that each is
+    shape: Tensor  # [3]
+    strides: Tensor  # [3]: in the flattened array; negative where it runs the other way
+    first: Tensor  # the first voxel's place in the flattened array
+    origin: Tensor  # [3]: the first voxel's centre, in LPS millimetres
+    steps: Tensor  # [3, 3]: from a voxel to the next along each, likewise
+    is_plausible: Tensor  # If not, the geometry is a stand-in.
+
+
+def to_world(frame: Frame, voxels: Tensor) -> Tensor:
+    """LPS millimetres `[K, 3]`, from places in the axial volume, where voxel `i` spans `[i, i + 1)`."""
+    return frame.origin + ((voxels - 0.5)[:, :, None] * frame.steps).sum(1)
+
+
+def flat_indices(frame: Frame, low: Tensor, size: list[int]) -> Tensor:
+    """`size`: where the axial voxels from `low[3]` on lie in the flattened array. Past the border, the edge repeats."""
+    z, y, x = [
+        torch.minimum(torch.arange(size[axis], device=low.device) + low[axis], frame.shape[axis] - 1)
+        * frame.strides[axis]
+        for axis in range(3)
+    ]
+    return (z + frame.first).int()[:, None, None] + y.int()[:, None] + x.int()
+
+
+class Reorient(nn.Module):
+    """Turns an array to the nearest axial order, with no resampling."""
+
+    orders: Tensor
+    to_lps: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        # From the last axis on, so that a tie goes as it does in `Grid`.
+        self.register_buffer("orders", torch.tensor(list(permutations([2, 1, 0]))))
+        self.register_buffer("to_lps", torch.tensor([-1.0, -1.0, 1.0]))
+
+    def frame(self, voxels: Tensor, affine: Tensor) -> Frame:
+        """Of `voxels[I, J, K]`, whose `affine[4, 4]` leads to RAS millimetres."""
+        affine = affine.to(voxels.device, torch.float32)
+        sides = extent_of(voxels)
+        is_plausible = is_plausible_grid(affine[:3, :3].t(), affine[:3, 3], sides)
+        steps = torch.where(is_plausible, affine[:3, :3].t(), torch.eye(3, device=voxels.device)) * self.to_lps
+        origin = torch.where(is_plausible, affine[:3, 3], 0.0) * self.to_lps
+        along = (steps / steps.square().sum(1, keepdim=True).sqrt()).flip(1)
+        cosines = along.gather(0, self.orders)
+        best = cosines.abs().sum(1).argmax(0, keepdim=True)
+        axes = self.orders.index_select(0, best)[0]
+        is_flipped = cosines.index_select(0, best)[0] < 0
+        counts = sides.long()
+        strides = torch.stack([counts[1] * counts[2], counts[2], torch.ones_like(counts[2])]).index_select(0, axes)
+        shape = counts.index_select(0, axes)
+        steps = steps.index_select(0, axes)
+        start = (shape - 1) * is_flipped
+        signs = 1 - 2 * is_flipped.long()
+        origin = origin + (start[:, None] * steps).sum(0)
+        return Frame(
+            axes, shape, strides * signs, (start * strides).sum(), origin, steps * signs[:, None], is_plausible
+        )
+
+    def forward(self, voxels: Tensor, frame: Frame) -> Tensor:
+        """The axial volume `[D, H, W]`, in float32."""
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if torch.compiler.is_compiling():  # A graph cannot choose its transposition.
+                size = [size_from(frame.shape[axis], 2) for axis in range(3)]
+                indices = flat_indices(frame, torch.zeros_like(frame.shape), size)
+                return voxels.flatten().index_select(0, indices.flatten()).view(size)
+        axes: list[int] = frame.axes.tolist()
+        flips: list[int] = (frame.strides < 0).nonzero()[:, 0].tolist()
+        volume = voxels.permute(axes).to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+        return volume.flip(flips) if len(flips) > 0 else volume

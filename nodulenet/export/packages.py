@@ -1,0 +1,116 @@
+"""The files around a TorchScript export that make it a MONAI bundle, or a Triton model repository."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from nodulenet import NOTICE, __version__
+from nodulenet.base.files import write_json, write_text
+from nodulenet.export.whole_scan import MAIN_NAMES, WARNINGS, WholeScan
+from nodulenet.inference.model_file import StoredModel
+
+_TEMPLATES = Path(__file__).with_name("bundle")
+_SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
+_OLDEST_MONAI = "1.4.0"
+_TASK = "Finds, outlines and measures lung nodules and masses in chest CT."
+_BUNDLE_README = f"""# nodulenet
+
+{_TASK} {NOTICE}
+
+```sh
+python -m monai.bundle run --config_file configs/inference.json --dataset_dir SCANS --output_dir OUT
+```
+
+Run it in this folder. For each NIfTI file in Hounsfield units, `OUT/NAME/` gets the nodules' labels on the scan's own
+grid, and `findings.json`: positions in LPS millimetres, sizes, types, lobes and warnings. Read the warnings first.
+"""
+_TRITON_NAME = "nodulenet"
+_ANY = -1
+_TRITON_INPUTS = {"voxels": ("FP32", [_ANY] * 3), "affine": ("FP32", [4, 4])}
+_TRITON_OUTPUTS = dict.fromkeys(MAIN_NAMES, ("FP32", [_ANY])) | {
+    "center_mm": ("FP32", [_ANY, 3]),
+    "type": ("INT64", [_ANY]),
+    "lobe": ("INT64", [_ANY]),
+    "mask": ("INT16", [_ANY] * 3),
+    "warnings": ("BOOL", [len(WARNINGS)]),
+}
+
+
+class Package(NamedTuple):
+    """Where in the folder the export goes, and what writes the rest."""
+
+    model_file: str
+    write: Callable[[Path, StoredModel, WholeScan], None]
+
+
+def _volume_format(format: str, dtype: str, meaning: str) -> dict[str, object]:
+    return {
+        "type": "image",
+        "format": format,
+        "modality": "CT",
+        "num_channels": 1,
+        "spatial_shape": ["*", "*", "*"],
+        "dtype": dtype,
+        "value_range": [],
+        "is_patch_data": False,
+        "channel_def": {"0": meaning},
+    }
+
+
+def _write_bundle(folder: Path, stored: StoredModel, module: WholeScan) -> None:
+    metadata = {
+        "schema": _SCHEMA,
+        "version": __version__,
+        "name": "nodulenet",
+        "monai_version": _OLDEST_MONAI,
+        "pytorch_version": torch.__version__.split("+")[0],
+        "numpy_version": np.__version__,
+        "required_packages_version": {"nibabel": "5.2.0", "fire": "0.5.0"},
+        "task": "Lung nodule detection",
+        "description": _TASK,
+        "authors": "The nodulenet project",
+        "copyright": "Apache-2.0",
+        "data_source": stored.card.credit,
+        "intended_use": NOTICE,
+        "network_data_format": {
+            "inputs": {"image": _volume_format("hounsfield", "float32", "a chest CT in any orientation")},
+            "outputs": {"pred": _volume_format("segmentation", "int16", "each nodule's label")},
+        },
+    }
+    write_json(folder / "configs/metadata.json", metadata)
+    write_text(folder / "configs/inference.json", (_TEMPLATES / "inference.json").read_text(encoding="utf-8"))
+    write_text(folder / "scripts/detection.py", (_TEMPLATES / "detection.py").read_text(encoding="utf-8"))
+    write_text(folder / "scripts/__init__.py", "")
+    write_text(folder / "docs/README.md", f"{_BUNDLE_README}\n{stored.card.credit}\n")
+    write_text(
+        folder / "LICENSE", "The code is under the Apache License 2.0: https://www.apache.org/licenses/LICENSE-2.0\n"
+    )
+
+
+def _triton_tensor(role: str, name: str, kind: tuple[str, list[int]]) -> str:
+    dtype, dims = kind
+    return f'{role} {{ name: "{name}" data_type: TYPE_{dtype} dims: {dims} }}'
+
+
+def _write_repository(folder: Path, stored: StoredModel, module: WholeScan) -> None:
+    """Triton's PyTorch back end finds an input by its argument's name, and an output by the index that ends its own."""
+    names = {"warnings": module.warning_names, "types": module.type_names, "lobes": module.lobe_names}
+    lines = [
+        f"# {NOTICE}",
+        f'name: "{_TRITON_NAME}"',
+        'platform: "pytorch_libtorch"',
+        "max_batch_size: 0",
+        *(_triton_tensor("input", *pair) for pair in _TRITON_INPUTS.items()),
+        *(_triton_tensor("output", f"{name}__{index}", _TRITON_OUTPUTS[name]) for index, name in enumerate(MAIN_NAMES)),
+        *(f'parameters {{ key: "{key}" value {{ string_value: "{",".join(each)}" }} }}' for key, each in names.items()),
+    ]
+    write_text(folder / _TRITON_NAME / "config.pbtxt", "\n".join(lines) + "\n")
+
+
+PACKAGES = {
+    "monai": Package("models/model.ts", _write_bundle),
+    "triton": Package(f"{_TRITON_NAME}/1/model.pt", _write_repository),
+}

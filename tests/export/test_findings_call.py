@@ -1,0 +1,122 @@
+"""`findings(voxels, affine)`, against generated truth and against the detector."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import nibabel
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.transform import Rotation
+from support.scans import write_scan
+
+from nodulenet import Detector, NoduleNetError, Scan
+from nodulenet.core.scan import Grid
+from nodulenet.export import export_model
+from nodulenet.export.portable import WindowPool
+from nodulenet.export.whole_call import as_nibabel, beyond_tolerance, differences
+from nodulenet.export.whole_scan import MAIN_NAMES, WARNINGS, NamedFindings
+from nodulenet.inference.model_file import load_model
+from nodulenet.ops import ROIAlign3D
+
+
+@pytest.fixture(scope="module")
+def module():
+    return NamedFindings(load_model())
+
+
+def flags(module, scan, **changes):
+    inputs = {name: torch.as_tensor(values) for name, values in (as_nibabel(scan) | changes).items()}
+    return {name for name, is_set in zip(WARNINGS, module.findings(**inputs)["warnings"]) if is_set}
+
+
+@pytest.mark.parametrize("codes", ["RAS", "SLA", "PIR"])
+def test_any_orientation_gives_the_true_places(module, chest, tmp_path, codes):
+    turn = Rotation.from_euler("zx", (12, -7), degrees=True).as_matrix()
+    grid = Grid(chest.scan.grid.shape, turn @ chest.scan.grid.origin, chest.scan.grid.steps @ turn.T)
+    image = nibabel.load(write_scan(tmp_path / "a.nii", replace(chest.scan, grid=grid)))
+    axes = nibabel.orientations
+    image = image.as_reoriented(axes.ornt_transform(nibabel.io_orientation(image.affine), axes.axcodes2ornt(codes)))
+    image.to_filename(tmp_path / "b.nii")
+    found = module.findings(torch.from_numpy(image.get_fdata().copy()), torch.from_numpy(image.affine))
+    by_size = found["diameter_mm"].argsort(descending=True)
+    np.testing.assert_allclose(found["center_mm"][by_size], chest.centers_mm @ turn.T, atol=0.7)
+    np.testing.assert_allclose(found["diameter_mm"][by_size], chest.diameters_mm, rtol=0.08)
+    expected = Detector.load(device="cpu", precision="float32")(tmp_path / "b.nii")
+    assert not beyond_tolerance(differences(expected, {name: values.numpy() for name, values in found.items()}))
+    assert not found["warnings"].any() and not expected.warnings
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda hu: hu + 1024,
+        lambda hu: hu - 1024,
+        lambda hu: hu / 1000,
+        lambda hu: hu.clip(-160, 240),
+        lambda hu: hu * np.nan,
+    ],
+    ids=["raised", "lowered", "normalised", "windowed", "nan"],
+)
+def test_values_that_the_reader_refuses_set_a_flag(module, chest, change):
+    hu = change(chest.scan.hu[::2].astype(np.float32))
+    with pytest.raises(NoduleNetError):
+        Scan.from_array(hu, spacing_zyx=chest.scan.grid.spacing)
+    assert "not_hounsfield" in flags(module, chest.scan, voxels=hu.T)
+
+
+def test_what_was_not_searched_sets_a_flag(module, chest, crop):
+    assert flags(module, crop.scan) == {"no_lungs"}
+    end = int(chest.scan.grid.to_voxels(chest.centers_mm[0])[0]) + 2
+    assert {"lungs_cut_off", "nodule_at_edge"} <= flags(module, chest.scan, voxels=chest.scan.hu[:end].T)
+    assert "thick_slices" in flags(module, crop.scan, affine=np.diag([1.0, 1, 5, 1]))
+    for affine in (np.diag([0.001, 0.001, 0.002, 1]), np.diag([900.0, 900, 900, 1]), np.full((4, 4), np.nan)):
+        assert "implausible_affine" in flags(module, crop.scan, affine=affine)
+
+
+def test_mirrored_voxels_of_a_real_scan_set_a_flag(module, detector, real_scan):
+    coarse = Grid(real_scan.hu[:, ::3, ::3].shape, real_scan.grid.origin, real_scan.grid.steps * [[1], [3], [3]])
+    for flips in ((), (0,), (1, 2)):
+        scan = Scan(np.flip(real_scan.hu[:, ::3, ::3], flips), coarse, "a")
+        assert any("stated orientation" in warning for warning in detector(scan, 0.9).warnings) == bool(flips)
+    assert "orientation_disagrees" in flags(module, scan)
+
+
+@pytest.mark.parametrize("channels", [1, 5])
+def test_the_portable_pool_is_roi_align(channels):
+    pool, cubes = ROIAlign3D(6, 0.5, 1), torch.randn(7, channels, 9, 9, 9)
+    low = 20 * torch.rand(7, 3) - 6
+    rois = torch.cat([torch.arange(7.0)[:, None], low, low + 14 * torch.rand(7, 3)], 1)
+    torch.testing.assert_close(WindowPool(pool)(cubes, rois), pool(cubes, rois), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_monai_runs_the_bundle(cli, chest, tmp_path):
+    pytest.importorskip("monai")
+    assert cli("export", "-o", tmp_path / "bundle", "--format", "monai")[0] == 0
+    scan = nibabel.load(write_scan(tmp_path / "scans/a.nii.gz", chest.scan))
+    (tmp_path / "bundle/sitecustomize.py").write_text("import sys; sys.modules['nodulenet'] = None")
+    command = f"-m monai.bundle run --config_file configs/inference.json --dataset_dir {tmp_path}/scans"
+    subprocess.run([sys.executable, *command.split()], cwd=tmp_path / "bundle", env={"PYTHONPATH": "."}, check=True)
+    said = json.loads((tmp_path / "bundle/eval/a/findings.json").read_text())
+    largest = max(said["nodules"], key=lambda nodule: nodule["diameter_mm"])
+    assert largest["center_mm"] == pytest.approx(chest.centers_mm[0], abs=0.7)
+    assert (largest["type"], said["warnings"]) == ("solid", [])
+    mask = nibabel.load(tmp_path / "bundle/eval/a/a_nodules.nii.gz")
+    np.testing.assert_allclose(mask.affine, scan.affine, atol=1e-4)
+    assert np.mean(mask.get_fdata().T[chest.labels == 1] == largest["label"]) > 0.85
+
+
+@pytest.mark.slow
+def test_a_triton_repository_describes_its_model(crop, tmp_path):
+    export_model(tmp_path, format="triton")
+    model = torch.jit.load(tmp_path / "nodulenet/1/model.pt")
+    outputs = model(**{name: torch.from_numpy(values) for name, values in as_nibabel(crop.scan).items()})
+    lines = [line for line in (tmp_path / "nodulenet/config.pbtxt").read_text().splitlines() if line[:6] == "output"]
+    kinds = {torch.float32: "FP32", torch.int64: "INT64", torch.int16: "INT16", torch.bool: "BOOL"}
+    for index, (name, output, line) in enumerate(zip(MAIN_NAMES, outputs, lines, strict=True)):
+        assert f'"{name}__{index}" data_type: TYPE_{kinds[output.dtype]} ' in line
+        dims = json.loads(line.split("dims: ")[1].rstrip("}"))
+        assert all(stated in (-1, side) for stated, side in zip(dims, output.shape, strict=True))
