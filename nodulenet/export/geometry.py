@@ -1,4 +1,4 @@
-"""`Grid.axial` for tensors: from an array and its affine as nibabel gives them, to the order that the detector takes."""
+"""`Grid.axial` for tensors: from an array and its affine as nibabel gives them, to the detector's order."""
 
 from itertools import permutations
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Where the findings lie: their lobes, and their voxels on the input's own grid."""
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -59,7 +57,7 @@ class Painter(nn.Module):
         count = torch.ones_like(boxes[:, 0], dtype=torch.long).sum()
         if not torch.jit.is_scripting():  # noqa: SIM102
             if torch.compiler.is_compiling():
-                return repeat_in_graph(count, partial(self._with_one, frame, boxes, masks), labels).view_as(voxels)
+                return repeat_in_graph(count, self._with_one, (frame, boxes, masks), labels).view_as(voxels)
         for index in torch.arange(boxes.size(0), device=voxels.device).unbind(0):
             indices, values = self._changes(frame, boxes, masks, index, labels)
             labels.index_put_([indices], values)

@@ -7,7 +7,7 @@ from nodulenet.ops import ROIAlign3D, use_fallback_ops
 
 
 class WindowPool(nn.Module):
-    """`ROIAlign3D` with one sample a bin, where RoI k lies in cube k, as in the second look: a product for each axis."""
+    """`ROIAlign3D` with one sample a bin, where RoI k lies in cube k, as in the second look."""
 
     def __init__(self, pool: ROIAlign3D) -> None:
         super().__init__()

@@ -13,8 +13,11 @@ from nodulenet.ops.roi_align_fallback import roi_align_fallback
 if TYPE_CHECKING:
     T = TypeVar("T")
     BroadcastingList3: TypeAlias = tuple[T, T, T] | list[T] | T
+    Scale: TypeAlias = BroadcastingList3[float]
 else:
     from torch.jit.annotations import BroadcastingList3
+
+    Scale = float | int | list[float]
 
 
 def _triple(size: BroadcastingList3[int]) -> list[int]:
@@ -24,8 +27,13 @@ def _triple(size: BroadcastingList3[int]) -> list[int]:
     return sizes
 
 
-def _scales(scale: BroadcastingList3[float]) -> list[float]:
-    scales = [float(scale)] * 3 if isinstance(scale, (int, float)) else [float(each) for each in scale]
+def _scales(scale: Scale) -> list[float]:
+    if isinstance(scale, int):
+        scales = [float(scale)] * 3
+    elif isinstance(scale, float):
+        scales = [scale] * 3
+    else:
+        scales = [float(each) for each in scale]
     largest = 1e30  # safely finite in float32
     if len(scales) != 3 or not all([each > 0 and each < largest for each in scales]):  # noqa: C419
         raise ValueError(f"spatial_scale must be positive and finite, or three such, not {scale}")
@@ -75,7 +83,7 @@ def roi_align(
     input: Tensor,
     rois: Tensor | list[Tensor] | None = None,
     output_size: Optional[BroadcastingList3[int]] = None,  # noqa: UP045
-    spatial_scale: BroadcastingList3[float] = 1.0,
+    spatial_scale: Scale = 1.0,
     sampling_ratio: int = -1,
     aligned: bool = True,
     boxes: Tensor | list[Tensor] | None = None,
@@ -116,7 +124,7 @@ class ROIAlign3D(library.OpModule):
     def __init__(
         self,
         output_size: BroadcastingList3[int],
-        spatial_scale: BroadcastingList3[float] = 1.0,
+        spatial_scale: Scale = 1.0,
         sampling_ratio: int = -1,
         aligned: bool = True,
     ) -> None:

@@ -1,7 +1,5 @@
 """Finding the lungs by their air. Model files of format 1 have no segmenter, and were calibrated with this."""
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -35,7 +33,7 @@ def _grow(within: Tensor, step: Tensor, region: Tensor) -> Tensor:
 def _grown(region: Tensor, within: Tensor, steps: int) -> Tensor:
     if not torch.jit.is_scripting():  # noqa: SIM102
         if torch.compiler.is_compiling():
-            return repeat_in_graph(torch.full([], steps), partial(_grow, within), region)
+            return repeat_in_graph(torch.full([], steps), _grow, (within,), region)
     for step in torch.arange(steps).unbind(0):
         region = _grow(within, step, region)
     return region

@@ -1,19 +1,37 @@
 """Loops that `torch.export` can follow, though their length is unknown."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 
-def repeat_in_graph(count: Tensor, body: Callable[[Tensor, Tensor], Tensor], state: Tensor) -> Tensor:
-    """`state = body(index, state)` for each index below `count`."""
-    _, final = torch.while_loop(
-        lambda index, _: index < count,
-        lambda index, state: (index + 1, body(index, state)),
-        (torch.zeros_like(count), state),
-    )
+def repeat_in_graph(
+    count: Tensor, body: Callable[..., Tensor], constants: Sequence[Any], state: Tensor, owner: nn.Module | None = None
+) -> Tensor:
+    """`state = body(*constants, index, state)` for each index below `count`. It may use the weights of `owner`.
+
+    `torch.while_loop` would find the tensors that a body uses by tracing it once more, which doubles an export's time.
+    """
+    module = owner or nn.Module()
+    weights = dict(module.named_parameters()) | dict(module.named_buffers())
+    flat, structure = tree_flatten((tuple(constants), weights))
+
+    def step(index: Tensor, state: Tensor, count: Tensor, *given: Tensor) -> tuple[Tensor, Tensor]:
+        own_constants, own_weights = tree_unflatten(given, structure)
+        # The body's tracer knows none of our modules, and must see only their operators.
+        plain_calls = patch.object(nn.Module, "__call__", nn.Module._wrapped_call_impl)
+        with plain_calls, _reparametrize_module(module, own_weights, tie_weights=True):
+            return index + 1, body(*own_constants, index, state)
+
+    def goes_on(index: Tensor, state: Tensor, count: Tensor, *given: Tensor) -> Tensor:
+        return index < count
+
+    _, final = torch.ops.higher_order.while_loop(goes_on, step, (torch.zeros_like(count), state), (count, *flat))
     return final
 
 
@@ -37,7 +55,7 @@ class RowMap(nn.Module):
         if not torch.jit.is_scripting():  # noqa: SIM102
             if torch.compiler.is_compiling():
                 count = torch.ones_like(rows[:, 0], dtype=torch.long).sum()
-                return repeat_in_graph(count, partial(self._with_row, volume, spacing, rows), results)
+                return repeat_in_graph(count, self._with_row, (volume, spacing, rows), results, self)
         batch = self.cpu_batch if volume.is_cpu else self.gpu_batch
         for first in range(0, rows.size(0), batch):
             results[first : first + batch] = self.map(volume, spacing, rows[first : first + batch])

@@ -104,7 +104,10 @@ class Outliner(RowMap):
     def _settled_in_graph(self, hu: Tensor, spacing: Tensor, boxes: Tensor) -> Tensor:
         count = torch.full([], self.settle, device=hu.device)
         boxes = boxes.clone(memory_format=torch.contiguous_format)  # A loop's state must keep its strides.
-        return repeat_in_graph(count, lambda _, state: self._centred_on_mask(hu, spacing, state), boxes)
+        return repeat_in_graph(count, self._settling_step, (hu, spacing), boxes, self)
+
+    def _settling_step(self, hu: Tensor, spacing: Tensor, index: Tensor, boxes: Tensor) -> Tensor:
+        return self._centred_on_mask(hu, spacing, boxes)
 
     def _centred_on_mask(self, hu: Tensor, spacing: Tensor, boxes: Tensor) -> Tensor:
         """Many steps with one view come nearer to rest than a few with all."""

@@ -1,7 +1,6 @@
 """The dense pass: tiles of the volume in, the best candidates out."""
 
 import math
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -97,7 +96,7 @@ class Screener(nn.Module):
         count = plan.counts[0] * plan.counts[1] * plan.counts[2]
         if not torch.jit.is_scripting():  # noqa: SIM102
             if torch.compiler.is_compiling():
-                return repeat_in_graph(count, partial(self._add_tile, hu, spacing, table, plan), best)
+                return repeat_in_graph(count, self._add_tile, (hu, spacing, table, plan), best, self)
         for index in torch.arange(int(count)).unbind(0):
             best = self._add_tile(hu, spacing, table, plan, index, best)
         return best

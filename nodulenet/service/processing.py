@@ -32,6 +32,7 @@ from nodulenet.service.studies import State, Study, Transfer, Verdict
 
 _CELL_MM = 4.0
 _AERATED_HU = -400
+_PLAIN_AIR_HU = -950  # Where there are no lungs, their outline may stray outside the body.
 _LEAST_LUNG_MM3 = 10e3
 _BROKEN_OFF = "Its transfer broke off, and part of the scan seems to be missing."
 _FEWER_SLICES = "Part of it came again after its images were deleted. The result from the whole scan stands."
@@ -55,7 +56,8 @@ def _lacks_lungs(scan: Scan, findings: Findings) -> bool:
         return False
     cells = np.argwhere(findings.anatomy.lung_cells(_CELL_MM))
     voxels = np.minimum((cells + 0.5) * _CELL_MM / axial.grid.spacing, np.subtract(axial.grid.shape, 1))
-    aerated = np.count_nonzero(axial.hu[tuple(voxels.astype(int).T)] < _AERATED_HU)
+    hu = axial.hu[tuple(voxels.astype(int).T)]
+    aerated = np.count_nonzero((hu > _PLAIN_AIR_HU) & (hu < _AERATED_HU))
     return bool(aerated * _CELL_MM**3 < _LEAST_LUNG_MM3)
 
 

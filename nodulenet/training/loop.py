@@ -41,10 +41,12 @@ from nodulenet.training.validation import caveats, froc_of, old_against_new
 # Mining searches more widely than prediction does.
 _MINING_FLOOR_FACTOR = 0.8
 _MINING_CANDIDATES = 400
-# A model file is passed on, and these may name people or machines.
-_PATHS: Any = {
+# A model file is passed on, and paths may name people or machines. The others may change when a run is resumed.
+_NOT_RECORDED: Any = {
     "data": {"root", "annotations", "excluded", "rejected", "cases", "datalist", "cache"},
-    "train": {"init_from"},
+    "device": True,
+    "model": {"recompute_segment", "layer_norm"},
+    "train": {"init_from", "workers", "tap", "log_every", "checkpoint_every", "max_bad_steps"},
 }
 
 
@@ -330,7 +332,7 @@ class Trainer:
             inference=self.inference,
             calibration=fitted,
             outputs=self.outputs,
-            training=self.config.model_dump(mode="json", exclude=_PATHS),
+            training=self.config.model_dump(mode="json", exclude=_NOT_RECORDED),
             cases_seen=tuple(self.cases_seen),
         )
         save_model(self.folder.model, network, self.lungs, card, self.lobes)

@@ -12,7 +12,7 @@ import torch
 from scipy.spatial.transform import Rotation
 from support.scans import write_scan
 
-from nodulenet import Detector, NoduleNetError, Scan
+from nodulenet import Detector, NoduleNetError, Scan, read_scan
 from nodulenet.core.scan import Grid
 from nodulenet.export import export_model
 from nodulenet.export.portable import WindowPool
@@ -63,7 +63,7 @@ def test_any_orientation_gives_the_true_places(module, chest, tmp_path, codes):
 def test_values_that_the_reader_refuses_set_a_flag(module, chest, change):
     hu = change(chest.scan.hu[::2].astype(np.float32))
     with pytest.raises(NoduleNetError):
-        Scan.from_array(hu, spacing_zyx=chest.scan.grid.spacing)
+        read_scan(Scan.from_array(hu, spacing_zyx=chest.scan.grid.spacing))
     assert "not_hounsfield" in flags(module, chest.scan, voxels=hu.T)
 
 

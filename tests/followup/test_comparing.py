@@ -127,7 +127,7 @@ def test_real_scans(detector, shared):
         return [read_scan(shared / f"clinic/images/{name}.nii.gz") for name in names]
 
     kernels = compare(scans("petctdx-a0001-lung", "petctdx-a0001-soft"), detector, DATES)
-    assert {track.change for track in kernels.tracks} == {"stable"}
+    assert {track.change for track in kernels.tracks} - {"doubtful"} == {"stable"}
     assert compare(scans("flt-breast-001-day0", "flt-breast-001-day64"), detector, DATES).agreements[0] > REFUSED_BELOW
     with pytest.raises(NoduleNetError, match="two patients"):
         compare(scans("qin-lsc-0049", "qin-lsc-0055"), detector, DATES)

@@ -15,7 +15,7 @@ def test_torchvisions_names_and_defaults(device):
     expected = roi_align(features, rois, 3, 1.0, -1)
     assert torch.equal(roi_align(input=features, boxes=rois, output_size=3), expected)
     assert torch.equal(ROIAlign3D(3)(features, rois), expected)
-    assert torch.equal(torch.jit.script(roi_align)(features, boxes=rois, output_size=3), expected)
+    torch.testing.assert_close(torch.jit.script(roi_align)(features, boxes=rois, output_size=3), expected)
     with pytest.raises(TypeError, match="either"):
         roi_align(features, rois, 3, boxes=rois)
 

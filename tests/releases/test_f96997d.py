@@ -124,7 +124,9 @@ def test_a_marker_keeps_its_folder_for_its_own_input(cli, tmp_path):
 def test_an_evaluation_has_the_same_figures():
     old = json.loads((RELEASE_1 / "evaluation.json").read_text())
     new = summarise(score_tables(RELEASE_1 / "own-results/predictions.csv", RELEASE_1 / "data/annotations.csv")[0])
-    assert json.loads(json.dumps(new)) | {"warnings": old["warnings"]} == old
+    corrected = {key: old[key] for key in ("warnings", "cpm_interval", "sensitivity_intervals")}
+    assert json.loads(json.dumps(new)) | corrected == old
+    assert new["cpm_interval"] == pytest.approx([0.6097, 1], abs=1e-4)  # Wilson's, for six of six
 
 
 def test_an_exports_signature_is_the_four_tensors(crop):

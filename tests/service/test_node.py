@@ -84,7 +84,7 @@ def test_a_study_from_the_pacs_comes_back_into_it_once(serve, tmp_path, study, c
         assert kinds(ours) == WHOLE_RESULT and pacs.http.get("/studies").json() == [id]
         assert_valid(ours, tmp_path)
         (report,) = (one for one in ours if one.Modality == "SR")
-        points = [element.value for element in report.iterall() if element.keyword == "GraphicData"]
+        points = [element.value for element in report.iterall() if element.keyword == "GraphicData" and element.VM == 3]
         np.testing.assert_allclose(sorted(points), sorted(chest.centers_mm.tolist()), atol=1)
 
         # Again, now with our own results in it, and in another transfer syntax.
