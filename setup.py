@@ -67,6 +67,7 @@ def compile_command(extension: Extension) -> list[str]:
         return [
             *compiler,
             "-fno-tree-vectorize",
+            "-ffp-contract=fast",  # as GCC does unasked
             "-fPIC",
             "-fvisibility=hidden",
             "-fno-math-errno",

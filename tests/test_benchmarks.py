@@ -15,6 +15,7 @@ FOLDER = ROOT / "scripts/benchmarks"
 # Each one's arguments, and the start of the last figure that it prints.
 RUNS = {
     "anatomy": ("{chest}", "half of a scan"),
+    "compilers": (f"{ROOT}/nodulenet/ops/libnodulenet_cpu.so --rounds 1", "geometric mean"),
     "exports": ("{crop} --formats native --findings --rounds 1", "native:"),
     "followup": ("{data} --tiny", "beyond detection"),
     "learning": ("--tiny", "after:"),

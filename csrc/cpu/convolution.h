@@ -11,6 +11,7 @@
 #include "simd.h"
 
 namespace nodulenet::cpu::winograd {
+NODULENET_BEGIN_KERNELS
 
 constexpr int kPoints = 64;  // of a transformed tile or filter
 constexpr int kTiles = 12;   // that are multiplied together: as many sums as the registers hold
@@ -241,4 +242,5 @@ inline void convolve(Volume<const float> input, const float* weight, const float
   parallel_rows<float>(convolution.tile_count(), kTiles, std::gcd(input.size[1], output.size[1]), task);
 }
 
+NODULENET_END_KERNELS
 }  // namespace nodulenet::cpu::winograd

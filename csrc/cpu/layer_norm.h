@@ -9,6 +9,7 @@
 #include "simd.h"
 
 namespace nodulenet::cpu {
+NODULENET_BEGIN_KERNELS
 
 constexpr int kRowGroup = 4;
 constexpr int64_t kElementsPerTask = 16384;
@@ -24,11 +25,13 @@ void with_activation(Activation activation, const Body& body) {
   body(activation);
 }
 
+NODULENET_END_KERNELS
 // Out of line, or every copy of the kernels would hold these slow functions again.
 template <class A>
 __attribute__((noinline)) void activate_each(Activation activation, A* x, const A* grad, size_t count) {
   for (size_t i = 0; i < count; ++i) x[i] = grad ? activate_backward(activation, x[i], grad[i]) : activate(activation, x[i]);
 }
+NODULENET_BEGIN_KERNELS
 
 // The activation of `x`; or, given the gradient at its output, that at its input.
 template <class A, class V>
@@ -224,4 +227,5 @@ void layer_norm_backward(const Rows<T>& given, const T* grad, T* grad_input, A* 
   }
 }
 
+NODULENET_END_KERNELS
 }  // namespace nodulenet::cpu

@@ -8,6 +8,7 @@
 #include "simd.h"
 
 namespace nodulenet::cpu {
+NODULENET_BEGIN_KERNELS
 
 // The boxes kept so far, one a lane. Unused lanes hold empty boxes, which overlap nothing.
 template <class A>
@@ -71,4 +72,5 @@ void nms(const A* boxes, int64_t count, A threshold, bool* keep) {
   }
 }
 
+NODULENET_END_KERNELS
 }  // namespace nodulenet::cpu

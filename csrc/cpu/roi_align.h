@@ -11,6 +11,7 @@
 #include "simd.h"
 
 namespace nodulenet::cpu {
+NODULENET_BEGIN_KERNELS
 
 // The weights of one axis of one RoI, as a sparse matrix from the cells it touches to its bins.
 template <class A>
@@ -221,4 +222,5 @@ void roi_align_backward(const Volume<const T>& grad, const A* rois, const Volume
   });
 }
 
+NODULENET_END_KERNELS
 }  // namespace nodulenet::cpu

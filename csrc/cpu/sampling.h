@@ -7,6 +7,7 @@
 #include "simd.h"
 
 namespace nodulenet::cpu {
+NODULENET_BEGIN_KERNELS
 
 // The voxels on either side of a position along one axis, as offsets in memory, and the share of the second.
 struct Between {
@@ -74,4 +75,5 @@ void sample_linear(const T* volume, const std::vector<Between>& z, const std::ve
   });
 }
 
+NODULENET_END_KERNELS
 }  // namespace nodulenet::cpu

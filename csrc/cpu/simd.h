@@ -9,7 +9,18 @@
 
 #include "../common/scalars.h"
 
+// A kernel is compiled for an instruction set by being inlined into a function that has it as its target. GCC's
+// `flatten` inlines to any depth, and Clang's only direct calls. So for Clang, every function between these two is.
+#if defined(__clang__)
+#define NODULENET_BEGIN_KERNELS _Pragma("clang attribute push(__attribute__((always_inline)), apply_to = function)")
+#define NODULENET_END_KERNELS _Pragma("clang attribute pop")
+#else
+#define NODULENET_BEGIN_KERNELS
+#define NODULENET_END_KERNELS
+#endif
+
 namespace nodulenet::cpu {
+NODULENET_BEGIN_KERNELS
 
 template <class T, int kCount>
 struct VectorOf {
@@ -88,6 +99,8 @@ struct Sum {
   }
 };
 
+NODULENET_END_KERNELS
+
 #if defined(__x86_64__)
 enum class Instructions { kPortable, kAvx2, kAvx512 };
 
@@ -135,7 +148,9 @@ void parallel_rows(int64_t count, int64_t grain, [[maybe_unused]] int64_t width,
     }
   }
 #endif
-  parallel(count, grain, [&](int64_t begin, int64_t end) { body(std::integral_constant<int, 32>{}, begin, end); });
+  parallel(count, grain, [&](int64_t begin, int64_t end) __attribute__((always_inline)) {
+    body(std::integral_constant<int, 32>{}, begin, end);
+  });
 }
 
 }  // namespace nodulenet::cpu

@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from nodulenet.base.allocator import long_lived
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
@@ -19,7 +21,8 @@ def run(args: Namespace) -> None:
     from nodulenet.base.terminal import say
     from nodulenet.export import export_model
 
-    agreement = export_model(args.output, args.model, args.format, args.native_ops, args.all_outputs, args.findings)
+    with long_lived():
+        agreement = export_model(args.output, args.model, args.format, args.native_ops, args.all_outputs, args.findings)
     say(f"Wrote {args.output}. In a process without nodulenet, {agreement}.")
     if args.native_ops:
         from nodulenet.ops import library

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 _SDS = 1.959964
-PERCENTILES = (2.5, 97.5)
+_PERCENTILES = (2.5, 97.5)
 
 
 def wilson(shares: ArrayLike, count: int) -> np.ndarray:
@@ -21,6 +21,13 @@ def of_sensitivity(samples: np.ndarray, sensitivities: ArrayLike, nodules: int) 
 
     Resampling scans in which every nodule was found can never give a miss.
     """
-    low, high = np.percentile(samples, PERCENTILES, axis=0)
+    low, high = np.percentile(samples, _PERCENTILES, axis=0)
     least = wilson(sensitivities, nodules)
     return np.stack([np.minimum(low, least[..., 0]), np.maximum(high, least[..., 1])], -1)
+
+
+def of_difference(samples: np.ndarray, difference: float, nodules: int) -> np.ndarray:
+    """`[2]`: that of bootstrap `samples[N]`, but allowing for as many exceptions as so few nodules could hide."""
+    low, high = np.percentile(samples, _PERCENTILES)
+    unseen_share = wilson(0.0, nodules)[1]
+    return np.array([min(low, difference - unseen_share), max(high, difference + unseen_share)]).clip(-1, 1)

@@ -132,10 +132,10 @@ def judge_scan(
 
 def _bands(values: Sequence[Value | None], edges: Sequence[float], unit: str = "") -> list[tuple[int, str]]:
     """For each value, its band's place in order and its name."""
-    names = [f"under {edges[0]:g}", *(f"{low:g} to under {high:g}" for low, high in pairwise(edges))]
-    names.append(f"{edges[-1]:g} or more")
+    names = [f"under {edges[0]:g}{unit}", *(f"{low:g} to under {high:g}{unit}" for low, high in pairwise(edges))]
+    names.append(f"{edges[-1]:g}{unit} or more")
     places = [None if value is None else int(np.digitize(float(value), edges)) for value in values]
-    return [(len(names), _UNKNOWN) if place is None else (place, names[place] + unit) for place in places]
+    return [(len(names), _UNKNOWN) if place is None else (place, names[place]) for place in places]
 
 
 def _kinds(values: Sequence[Value | None]) -> list[tuple[int, str]] | None:

@@ -9,7 +9,7 @@ import numpy as np
 from nodulenet.base.errors import DataError, listing
 from nodulenet.base.files import StrPath
 from nodulenet.evaluation.froc import MAX_MARKS, RATES, Froc, match_scan
-from nodulenet.evaluation.intervals import PERCENTILES, of_sensitivity
+from nodulenet.evaluation.intervals import of_difference, of_sensitivity
 from nodulenet.io.marks import UNKNOWN_DIAMETER_MM, read_annotations, read_predictions
 from nodulenet.io.tables import NO_ALIASES, Aliases, nearly_known, read_ids
 
@@ -131,7 +131,7 @@ def paired_difference(old: Froc, new: Froc) -> dict[str, Any]:
     return {
         "other_cpm": old.cpm,
         "cpm": new.cpm,
-        "difference_interval": np.percentile(differences, PERCENTILES).tolist(),
+        "difference_interval": of_difference(differences, new.cpm - old.cpm, new.nodules).tolist(),
     }
 
 

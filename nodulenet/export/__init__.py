@@ -80,7 +80,7 @@ def export_model(
     stored = load_model(model, "fused" if native_ops else "torch")
     module = _kind_of(format, all_outputs, findings)(stored)
     if not native_ops:
-        make_portable(module)
+        make_portable(module, runs_in_torch=format != "onnx")
     package = PACKAGES.get(format)
     file_format = "torchscript" if package else format
     content = WRITERS[file_format](module, _metadata(stored, module, native_ops))

@@ -6,8 +6,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from unittest.mock import patch
 
 import torch
+import torch.fx.config
 
 from nodulenet.base.errors import NoduleNetError, UsageError
 from nodulenet.export.whole_scan import WholeScan
@@ -41,7 +43,8 @@ def _program(module: WholeScan) -> torch.export.ExportedProgram:
     sides = dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)
     example = (torch.zeros(_EXAMPLE_SHAPE), torch.eye(4) if "affine" in module.input_names else torch.ones(3))
     try:
-        return torch.export.export(module, example, dynamic_shapes=(sides, None), strict=False)
+        with patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True):  # Those are slow.
+            return torch.export.export(module, example, dynamic_shapes=(sides, None), strict=False)
     except RuntimeError as error:
         if torch.__version__ >= GRAPH_TORCH:
             raise
@@ -69,6 +72,7 @@ def _as_onnx(module: WholeScan, metadata: str) -> bytes:
         input_names=list(module.input_names),
         output_names=module.output_names(),
         custom_translation_table=RULES,
+        optimize=False,  # It would take a fifth of the time, and runtimes do it again.
         verbose=False,
     )
     assert program is not None

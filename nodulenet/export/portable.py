@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from nodulenet.ops import ROIAlign3D, use_fallback_ops
+from nodulenet.ops.convolution import WinogradConv3d
 
 
 class WindowPool(nn.Module):
@@ -32,10 +33,31 @@ class WindowPool(nn.Module):
         return cells.view(-1, bins, bins, bins, channels).movedim(4, 1)
 
 
-def make_portable(detector: nn.Module) -> None:
+class PairedConv3d(nn.Module):
+    """A `WinogradConv3d` in plain PyTorch, which takes a slow path on a CPU for one small volume, but not for two."""
+
+    def __init__(self, conv: WinogradConv3d) -> None:
+        super().__init__()
+        self.conv = conv
+        self.most_slow_rows = 20480  # PyTorch's limit, on channels times planes times rows
+
+    def forward(self, input: Tensor) -> Tensor:
+        """`[N, C_in, D, H, W]` to `[N, C_out, D, H, W]`."""
+        rows = input.size(1) * input.size(2) * input.size(3)
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if not isinstance(rows, int):  # A graph cannot ask about a size that varies.
+                return self.conv(input)
+        if input.is_cpu and input.size(0) == 1 and rows <= self.most_slow_rows:
+            return self.conv(torch.cat([input, input]))[:1]
+        return self.conv(input)
+
+
+def make_portable(detector: nn.Module, runs_in_torch: bool = True) -> None:
     """Changes a module around a `Pipeline` in place, so that it needs no library of ours."""
     for module in list(detector.modules()):
         for name, child in module.named_children():
             if isinstance(child, ROIAlign3D):
                 setattr(module, name, WindowPool(child))
+            elif isinstance(child, WinogradConv3d) and runs_in_torch:
+                setattr(module, name, PairedConv3d(child))
     use_fallback_ops(detector)

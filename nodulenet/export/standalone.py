@@ -33,7 +33,8 @@ def load(format: str, path: str, library: str) -> Callable[[Arrays], Arrays]:
 
     def run(inputs: Arrays) -> Arrays:
         call = module.findings if format == "torchscript" and "voxels" in inputs else module
-        outputs = call(*map(torch.from_numpy, inputs.values()))
+        with torch.jit.optimized_execution(False):  # Optimising takes seconds, and gains nothing.
+            outputs = call(*map(torch.from_numpy, inputs.values()))
         named = outputs.items() if isinstance(outputs, dict) else enumerate(outputs)
         return {str(name): output.numpy() for name, output in named}
 

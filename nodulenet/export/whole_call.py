@@ -36,7 +36,7 @@ def turned_chest() -> Scan:
 
 def as_nibabel(scan: Scan) -> dict[str, np.ndarray]:
     """The `voxels` and the `affine` that nibabel would give for it."""
-    return {"voxels": np.ascontiguousarray(scan.hu.T, np.float32), "affine": scan.grid.ras_affine.astype(np.float32)}
+    return {"voxels": np.asfortranarray(scan.hu.T, np.float32), "affine": scan.grid.ras_affine.astype(np.float32)}
 
 
 def differences(expected: Findings, actual: Mapping[str, np.ndarray]) -> dict[str, float]:

@@ -247,7 +247,7 @@ class Detector:
     ) -> dict[str, np.ndarray]:
         _progress.set(cache(progress))  # so that it hears of each stage once
         with torch.no_grad():
-            hu, spacing = (tensor.to(self.device) for tensor in volume_tensors(scan.axial()))
+            hu, spacing = (tensor.to(self.device, non_blocking=True) for tensor in volume_tensors(scan.axial()))
             found = within_memory(self.pipeline, lambda: stages(hu, spacing))
             if self.lobes:
                 found["lobes"] = self.lobes(hu, spacing, found["lungs"])

@@ -31,7 +31,7 @@ def _keep_in_graph(boxes: Tensor, threshold: float, undecided: Tensor) -> Tensor
 
 @torch.jit.script_if_tracing
 def _keep_fallback(boxes: Tensor, threshold: float) -> Tensor:
-    undecided = torch.ones(boxes.size(0), dtype=torch.bool, device=boxes.device)
+    undecided = (boxes[:, 3:] > boxes[:, :3]).all(1)  # An empty box needs no turn: it overlaps nothing.
     if not torch.jit.is_scripting():  # noqa: SIM102
         if torch.compiler.is_compiling():
             return _keep_in_graph(boxes, threshold, undecided)

@@ -62,7 +62,7 @@ def resample(
         first = position[0].floor()
         volume = _part(volume, axis, first, position[-1].ceil())
         cells = torch.arange(volume.size(axis), dtype=torch.float32, device=start.device) + first
-        weights.append((1 - (position[:, None] - cells).abs()).clamp(min=0).to(volume.device, dtype))
+        weights.append((1 - (position[:, None] - cells).abs()).clamp(min=0).to(volume.device, dtype, non_blocking=True))
     along_z, along_y, along_x = weights
     planes = along_y @ (volume.to(dtype) @ along_x.t())
     return (along_z @ planes.flatten(1)).view(size)

@@ -75,7 +75,7 @@ class Screener(nn.Module):
     def look(self, hu: Tensor, spacing: Tensor) -> Tensor:
         """The screening map of volumes `[N, D, H, W]` at this scale, cut from a scan of `spacing`."""
         slice_voxels = spacing[:1] / self.voxel_mm
-        grain = grain_of(spacing.new_full([1], self.zoom), slice_voxels).to(hu.device)
+        grain = grain_of(spacing.new_full([1], self.zoom), slice_voxels).to(hu.device, non_blocking=True)
         maps = self.backbone(self.network.normalise(hu).to(self.dtype))
         return self.network.screening(maps.features.float(), grain)
 
@@ -112,7 +112,8 @@ class Screener(nn.Module):
         screening = self.look(tile_hu[None], spacing)
 
         shortlist = self._shortlist(screening, tile)
-        is_wanted = self._is_wanted(shortlist, extent_of(hu) * spacing.to(hu.device), table)
+        extent_mm = extent_of(hu) * spacing.to(hu.device, non_blocking=True)
+        is_wanted = self._is_wanted(shortlist, extent_mm, table)
         rows = torch.cat([best, shortlist.masked_fill(~is_wanted[:, None], self.vacant)])
         _, ranking = candidate_logits(rows).topk(self.capacity)
         return rows.index_select(0, ranking) + self._fault(screening)
@@ -134,7 +135,7 @@ class Screener(nn.Module):
         logits, flat = F.pad(peaks.flatten(), [0, self.shortlist], value=self.vacant).topk(self.shortlist)
         cells = unravel(flat.clamp(max=peaks.numel() - 1), extent_of(peaks).long())
         codes = screening_codes(screening)[0][cells[:, 0], cells[:, 1], cells[:, 2]]
-        first_cell = (tile.start // self.network.screening.stride).to(screening.device)
+        first_cell = (tile.start // self.network.screening.stride).to(screening.device, non_blocking=True)
         boxes = self.network.screening.decode(cells + first_cell, codes)
         return as_candidates(logits, boxes * self.voxel_mm)
 

@@ -131,12 +131,12 @@ class Pipeline(nn.Module):
     def screen(self, hu: Tensor, spacing: Tensor, lungs: Tensor) -> Tensor:
         """Every scale's candidates `[K, 7]` near `lungs`, as `self.lungs` gives them; anywhere if all are zero."""
         searched = self.region(lungs)
-        bounds = torch.minimum(self.region.bounds(searched).clamp(min=0), extent_of(hu) * spacing).cpu()
-        spacing = spacing.cpu()
+        bounds = torch.minimum(self.region.bounds(searched).clamp(min=0), extent_of(hu) * spacing)
+        on_host = torch.cat([bounds, spacing[None]]).cpu()  # in one copy, since each waits for a GPU
         table = self.region.count_table(searched)
         candidates: list[Tensor] = []
         for screener in self.screeners:
-            candidates.append(screener(hu, spacing, bounds, table))
+            candidates.append(screener(hu, on_host[2], on_host[:2], table))
         return torch.cat(candidates)
 
     def judged(self, hu: Tensor, spacing: Tensor, candidates: Tensor) -> Tensor:

@@ -88,5 +88,6 @@ def in_words(metrics: Mapping[str, float], before: Mapping[str, float] | None = 
     parts = []
     for name, value in metrics.items():
         start = f" (was {before[name]:.3f})" if before and name in before else ""
-        parts.append(f"{name.replace('_', ' ')} {value:.3f}{start}")
+        words = name.replace("_", " ").replace("bias mm", "bias in mm").replace("bias percent", "bias in %")
+        parts.append(f"{words} {value:.3f}{start}")
     return ", ".join(parts)

@@ -25,15 +25,13 @@ def simulation(monkeypatch):
 
 def test_the_detector_finds_the_same_with_few_syncs_however_many_nodules(simulation):
     on_device, on_cpu = (Detector(load_model(), device, "float32") for device in ("cuda", "cpu"))
-    tiles, counts = [], []
-    on_device.pipeline.screeners[0].backbone.register_forward_hook(lambda *_: tiles.append(1))
+    counts = []
     for nodules in (1, 12):
         scan = make_phantom(3, (8.0,) * nodules, (130, 150, 220), (2.0, 0.9, 1.1)).scan
         simulation.syncs.clear()
-        tiles.clear()
         found = on_device(scan)
         counts.append(simulation.syncs.total())
-        assert counts[-1] <= 30 + 6 * len(tiles)
+        assert counts[-1] <= 15
         assert [each.center_mm for each in found] == [pytest.approx(each.center_mm, abs=0.05) for each in on_cpu(scan)]
     assert counts[0] == counts[1] and len(found) >= 10
     assert len(on_device.measure(scan, [found[0].center_mm])) == 1

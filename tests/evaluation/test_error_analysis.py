@@ -10,7 +10,7 @@ from support.labels import write_seg
 from support.results import table
 from support.scans import write_scan
 
-from nodulenet.evaluation.intervals import wilson
+from nodulenet.evaluation.intervals import of_difference, wilson
 from nodulenet.evaluation.roc import roc_of
 from nodulenet.inference.model_file import load_model, save_model
 from nodulenet.jobs.batch import predict_batch
@@ -89,6 +89,10 @@ def test_a_scan_that_the_model_learnt_from_is_named(cli, scored, chest, tmp_path
 def test_four_of_four_is_not_certainty():
     assert wilson(1.0, 4) == pytest.approx([0.5101, 1.0], abs=1e-4)
     assert wilson(81 / 263, 263) == pytest.approx([0.2553, 0.3662], abs=1e-4)  # Newcombe 1998, table I
+
+
+def test_one_nodule_shows_no_model_to_be_better():
+    assert of_difference(np.full(100, 0.43), 0.43, 1)[0] < 0 < of_difference(np.full(100, 0.43), 0.43, 50)[0]
 
 
 def test_the_area_under_a_roc_is_the_share_of_pairs_in_order():

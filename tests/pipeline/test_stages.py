@@ -101,7 +101,7 @@ def test_the_filter_keeps_every_mark_of_the_radiologists(shared):
 
 
 @pytest.mark.parametrize("name", ["starter", "smoke", "graph", "luna16"])
-def test_any_configs_window_equals_its_full_context_and_its_tiles_can_shrink(name):
+def test_any_configs_window_equals_its_full_context_and_its_tiles_waste_little(name):
     config = with_graph_inlined(load_config(CONFIGS / f"{name}.yaml"))
     network, hu = NoduleNet(config.model), torch.randn(70, 76, 82) * 300 - 500
     boxes = box_around(torch.tensor([[35.4, 38.9, 41.0]]), torch.full([1, 3], largest_unzoomed(config.model)))
@@ -118,4 +118,18 @@ def test_any_configs_window_equals_its_full_context_and_its_tiles_can_shrink(nam
     plan = plan_tiles(
         torch.tensor([[0.0, 0, 0], [700, 250, 350]]), torch.tensor(screener.tile), screener.alignment, screener.halo
     )
-    assert plan.counts.prod() * plan.size.prod() < 2 * 700 * 250 * 350 and pipeline.shrink_tiles()
+    assert plan.counts.prod() * plan.size.prod() < 2 * 700 * 250 * 350
+
+
+def test_tiles_change_nothing_for_the_deepest_config():
+    config = load_config(CONFIGS / "luna16.yaml", ["model.widths=[8,8,8,8]", "inference.screening_floor=0.000001"])
+    network, hu = NoduleNet(config.model), torch.randn(16, 16, 1500) * 300 - 500
+    found = []
+    for length in (384, 1600):
+        inference = config.inference.model_copy(update={"tile": (384, 384, length), "mass_zoom": 0})
+        pipeline = Pipeline(network, None, config.model, inference, [TYPE], Calibration())
+        assert pipeline.screeners[0].halo == network.backbone.halo == 272
+        candidates = pipeline.screen(hu, torch.ones(3), torch.zeros(1, 4, 4, 300))
+        found.append(candidates[candidates[:, 3].argsort()])
+    assert len(found[0]) > 20
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-5)
