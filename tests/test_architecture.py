@@ -34,6 +34,11 @@ def test_imports_run_one_way():
     assert [edge for edge in found if edge[2] not in TENSORS_ONLY.get(edge[1], LAYERS)] == []
 
 
+def test_a_plain_prediction_imports_nothing_slow_that_it_does_not_use():
+    code = "import sys, nodulenet.jobs.batch; print({'scipy.ndimage', 'scipy.linalg', 'SimpleITK'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
 def test_reading_and_reporting_need_no_torch(tmp_path):
     modules = [
         path for room in ("io", "reporting", "results", "review") for path in (ROOT / "nodulenet" / room).rglob("*.py")

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import scipy  # It loads its parts on first use, which most runs are spared.
 
 from nodulenet.core.nodule import Nodule, sphere_diameter
 from nodulenet.core.scan import Scan
@@ -16,7 +17,6 @@ def with_measured_core(scan: Scan, nodule: Nodule) -> Nodule:
     """With the core's longest diameter in any of the three planes, and its size by volume if that is not known."""
     if nodule.type != "part-solid" or not nodule.mask.size:
         return nodule
-    from scipy import ndimage  # Few scans need it, and it takes a tenth of a second to import.
 
     hu = scan.hu[nodule.mask_region]
     densest_first = np.sort(hu[nodule.mask])[::-1]
@@ -28,7 +28,7 @@ def with_measured_core(scan: Scan, nodule: Nodule) -> Nodule:
     if not count:
         return replace(nodule, solid_long_axis_mm=round(nodule.solid_diameter_mm, 1))
     # Of several solid parts, the guidelines measure the largest.
-    parts, _ = ndimage.label(nodule.mask & (hu >= densest_first[:count][-1]))
+    parts, _ = scipy.ndimage.label(nodule.mask & (hu >= densest_first[:count][-1]))
     core = (parts == np.bincount(parts.ravel())[1:].argmax() + 1).astype(float)
     lengths = [
         measure_shape(core.transpose(axes), scan.grid.spacing[list(axes)]).long_axis_mm for axes in _SLICING_AXES

@@ -13,6 +13,7 @@ class WindowPool(nn.Module):
     def __init__(self, pool: ROIAlign3D) -> None:
         super().__init__()
         self.bins = pool.output_size[0]
+        assert isinstance(pool.spatial_scale, float)
         self.scale = pool.spatial_scale
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:

@@ -188,7 +188,7 @@ class NamedFindings(WholeScan):
 
     def forward(self, voxels: Tensor, affine: Tensor) -> dict[str, Tensor]:
         """At the model's own threshold."""
-        return self.findings(voxels, affine)
+        return self.findings(voxels, affine, None)
 
 
 class FindingsInOrder(WholeScan):
@@ -202,7 +202,7 @@ class FindingsInOrder(WholeScan):
         self, voxels: Tensor, affine: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
         """At the model's own threshold."""
-        found = self.findings(voxels, affine)
+        found = self.findings(voxels, affine, None)
         return (
             found["center_mm"],
             found["probability"],

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy  # It loads its parts on first use, which most runs are spared.
 from numpy.typing import ArrayLike
-from scipy import ndimage
 
 from nodulenet.base.errors import NoduleNetError
 from nodulenet.core.scan import Grid
@@ -64,7 +64,7 @@ class Alignment:
 
     def _displacements(self, points: np.ndarray) -> np.ndarray:
         cells = (self.cells.to_voxels(points) - 0.5).T
-        return np.stack([ndimage.map_coordinates(part, cells, order=1, mode="nearest") for part in self.field], 1)
+        return np.stack([scipy.ndimage.map_coordinates(part, cells, order=1, mode="nearest") for part in self.field], 1)
 
     def forward(self, points: ArrayLike) -> np.ndarray:
         """`[N, 3]`: where points of the earlier scan lie in the later one."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy  # It loads its parts on first use, which most runs are spared.
 
 from nodulenet.core.nodule import Nodule
 from nodulenet.followup.alignment import Alignment
@@ -50,7 +50,9 @@ def nearest_pairs(places: np.ndarray, sizes: np.ndarray, nodules: Sequence[Nodul
     distances = np.linalg.norm(places[:, None] - centres, axis=2)
     reach = SLACK_MM + DRIFT * np.maximum(sizes[:, None], diameters)
     costs = distances / reach + _SIZE_WEIGHT * np.abs(np.log((sizes[:, None] + 1) / (diameters + 1)))
-    rows, columns = linear_sum_assignment(np.where(distances < reach, np.minimum(costs, _WORST_MATCH), _NO_MATCH))
+    rows, columns = scipy.optimize.linear_sum_assignment(
+        np.where(distances < reach, np.minimum(costs, _WORST_MATCH), _NO_MATCH)
+    )
     return [(row, column) for row, column in zip(rows, columns) if distances[row, column] < reach[row, column]]
 
 

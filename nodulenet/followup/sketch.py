@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage
+import scipy  # It loads its parts on first use, which most runs are spared.
 
 from nodulenet.core.scan import Grid, Scan
 
@@ -41,7 +41,7 @@ def sketch_of(scan: Scan, is_lung: np.ndarray) -> Sketch:
     axial = scan.axial()
     cells = axial.grid.isotropic(CELL_MM)
     is_lung = is_lung if is_lung.any() else np.ones(cells.shape, bool)
-    (box,) = ndimage.find_objects(is_lung.astype(np.uint8))
+    (box,) = scipy.ndimage.find_objects(is_lung.astype(np.uint8))
     region = tuple(slice(max(part.start - _MARGIN_CELLS, 0), part.stop + _MARGIN_CELLS) for part in box)
     hu = _averaged(axial.hu, axial.grid.spacing, cells.shape)[region]
     own_lung_hu = min(float(np.median(hu[is_lung[region]])), _DENSEST_LUNG_HU)

@@ -17,6 +17,7 @@ from nodulenet.pipeline.lung_checks import LungChecks
 
 _NARROWEST_PAIR_MM = 170
 _TISSUE_HU = -300
+_CHECKED_MARGIN_CELLS = (2, 10, 2)  # The spine and the sternum lie beyond the lungs.
 _FACES = ("bottom", "top", "front", "back", "right", "left")
 _DISAGREEMENTS = ("the spine lies in front", "the heart lies on the right", "the lungs' apices point to the feet")
 
@@ -41,12 +42,22 @@ def anatomy_of(scan: Scan, cell_mm: float, lungs: np.ndarray, heights: np.ndarra
     cells = scan.grid.axial().isotropic(cell_mm)
 
     def within(shares: np.ndarray) -> np.ndarray:
-        return (shares[(slice(None), *map(slice, cells.shape))] * SHARE_STEPS).round() / SHARE_STEPS
+        steps = shares[(slice(None), *map(slice, cells.shape))] * SHARE_STEPS
+        return np.divide(np.rint(steps, out=steps), SHARE_STEPS, out=steps)
 
     lungs = within(lungs)
     if len(lungs) < len(SIDES):
         lungs = _split_at_midline(lungs[0], cells, scan.axial())
     return Anatomy(scan.grid, cell_mm, lungs, None if heights is None else within(heights))
+
+
+def _around(is_lung: np.ndarray) -> list[slice]:
+    """The lungs' box with all that the checks look at. It is a third of a scan, and so of their time."""
+    region = []
+    for axis, margin in enumerate(_CHECKED_MARGIN_CELLS):
+        filled = np.flatnonzero(is_lung.any(tuple({0, 1, 2} - {axis})))
+        region.append(slice(max(filled[0] - margin, 0), filled[-1] + margin + 1) if len(filled) else slice(0, 2))
+    return region
 
 
 class Coverage:
@@ -59,7 +70,10 @@ class Coverage:
         corners = axial.grid.to_voxels(np.reshape([nodule.box_mm for nodule in nodules], (-1, 2, 3)))
         boxes_mm = (np.sort(corners, 1) * axial.grid.spacing).reshape(-1, 6)
         cell_hu = values_at_centres(hu, anatomy.cell_mm / spacing, lungs[0])
-        self.facts = LungChecks(anatomy.cell_mm)(lungs, cell_hu, torch.from_numpy(boxes_mm).float())
+        z, y, x = _around(anatomy.is_lung)
+        boxes_mm -= np.tile([z.start, y.start, x.start], 2) * anatomy.cell_mm
+        checks = LungChecks(anatomy.cell_mm)
+        self.facts = checks(lungs[:, z, y, x], cell_hu[z, y, x], torch.from_numpy(boxes_mm).float())
         self.found = bool(self.facts.volumes_ml.any())
         self.searched_ml = {side: round(ml, 1) for side, ml in zip(SIDES, self.facts.volumes_ml.tolist())}
 

@@ -90,7 +90,7 @@ class Detector:
         self.pipeline.use_precision(self.precision)
         self.lobes = lobe_segmenter_of(model)
         if self.lobes:
-            self.lobes.to(self.device)
+            self.lobes.to(self.device).use_precision(self.precision)
         _announce(self.pipeline.lungs, "finding the lungs")
         _announce(self.pipeline.screeners[0], "screening")
         _announce(self.pipeline.glance, "judging candidates")

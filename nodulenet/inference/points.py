@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
+import scipy  # It loads its parts on first use, which most runs are spared.
 
 from nodulenet.core.nodule import Nodule, Unmeasured, as_point
 from nodulenet.core.scan import Scan
@@ -21,14 +22,13 @@ _SAME_NODULE_SHARE = 0.25  # of the smaller diameter, between two centres
 
 def _stands_out(scan: Scan, nodule: Nodule) -> bool:
     """The mask head draws something wherever it is sent, also in empty lung or in the liver."""
-    from scipy import ndimage
 
     margin = np.ceil(_SURROUNDINGS_MM / scan.grid.spacing).astype(int)
     low = np.maximum(nodule.mask_start - margin, 0)
     high = np.add(nodule.mask_start, nodule.mask.shape) + margin
     around = scan.hu[tuple(map(slice, low, high))]
     # Smoothed, so that noise does not pass for the darker side of a nodule on the wall.
-    smoothed = ndimage.uniform_filter(around.astype(np.float32), _SMOOTHING_VOXELS)
+    smoothed = scipy.ndimage.uniform_filter(around.astype(np.float32), _SMOOTHING_VOXELS)
     return nodule.mean_hu - np.percentile(smoothed, _SURROUNDINGS_PERCENTILE) > _FAINTEST_HU
 
 

@@ -69,8 +69,11 @@ class GrainBias(nn.Module):
 
     def forward(self, features: Tensor, grain: Tensor) -> Tensor:
         """`features[N, C, D, H, W]`, with a bias on each channel that is learnt from `grain[N, 2]`."""
-        bias = (grain @ self.weight).to(features.dtype)
-        return features + bias[:, :, None, None, None]
+        return features + self.bias_for(grain, features.dtype)
+
+    def bias_for(self, grain: Tensor, dtype: torch.dtype) -> Tensor:
+        """`[N, C, 1, 1, 1]`."""
+        return (grain @ self.weight).to(dtype)[:, :, None, None, None]
 
 
 class ScreeningHead(nn.Module):
@@ -92,7 +95,8 @@ class ScreeningHead(nn.Module):
 
     def forward(self, features: Tensor, grain: Tensor) -> Tensor:
         """The screening map `[N, 7, D, H, W]` in float32, from `features[N, C, D, H, W]` and `grain[N, 2]`."""
-        hidden = torch.relu_(self.grain(self.hidden(features), grain))
+        hidden = self.hidden(features)
+        hidden = hidden.add_(self.grain.bias_for(grain, hidden.dtype)).relu_()  # In place: a tile's map is large.
         return to_float32(self.output(hidden))
 
     @float_function

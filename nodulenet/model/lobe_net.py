@@ -37,5 +37,5 @@ class LobeNet(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         """`image` is `[N, D, H, W]`, with sides that are multiples of `alignment`."""
         early, features = self.unet(image.unsqueeze(4).permute(0, 4, 1, 2, 3))
-        logits = self.output(self.to_half(features, early)).float()
+        logits = self.output(self.to_half(features, early)).float().contiguous()
         return F.interpolate(logits, scale_factor=2.0, mode="trilinear", align_corners=False)

@@ -27,13 +27,17 @@ def _triple(size: BroadcastingList3[int]) -> list[int]:
     return sizes
 
 
-def _scales(scale: Scale) -> list[float]:
+def _as_floats(scale: Scale) -> list[float]:
+    """By types: a saved TorchScript does not load again if one variable is narrowed in several branches."""
     if isinstance(scale, int):
-        scales = [float(scale)] * 3
-    elif isinstance(scale, float):
-        scales = [scale] * 3
-    else:
-        scales = [float(each) for each in scale]
+        return [float(scale)] * 3
+    if isinstance(scale, float):
+        return [scale] * 3
+    return [float(each) for each in scale]
+
+
+def _scales(scale: Scale) -> list[float]:
+    scales = _as_floats(scale)
     largest = 1e30  # safely finite in float32
     if len(scales) != 3 or not all([each > 0 and each < largest for each in scales]):  # noqa: C419
         raise ValueError(f"spatial_scale must be positive and finite, or three such, not {scale}")

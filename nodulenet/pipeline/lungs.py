@@ -9,14 +9,14 @@ from nodulenet.pipeline.region import NARROWEST_CHEST_MM, box_sum
 from nodulenet.pipeline.resample import extent_of, size_from
 
 
-def _quarter_points(cells: int, step: Tensor, voxels: int) -> list[Tensor]:
-    starts = torch.arange(cells, dtype=torch.float32, device=step.device)
-    return [((starts + part) * step).clamp(max=voxels - 1).long() for part in [0.25, 0.75]]
+def _quarter_points(first: Tensor, cells: int, step: Tensor, voxels: int) -> list[Tensor]:
+    starts = torch.arange(cells, dtype=torch.float32, device=step.device) + first
+    return [((starts + part) * step).clamp(0, voxels - 1).long() for part in [0.25, 0.75]]
 
 
-def eight_point_means(hu: Tensor, step: Tensor, size: list[int], air_hu: float = -1024.0) -> Tensor:
-    """Cells that are `step` voxels long, each from two voxels along each axis. No value is below air."""
-    slices, rows, columns = [_quarter_points(size[axis], step[axis], hu.size(axis)) for axis in range(3)]
+def eight_point_means(hu: Tensor, first: Tensor, step: Tensor, size: list[int], air_hu: float = -1024.0) -> Tensor:
+    """Cells of `step[3]` voxels from cell `first[3]` on, each from two voxels along each axis. None is below air."""
+    slices, rows, columns = [_quarter_points(first[axis], size[axis], step[axis], hu.size(axis)) for axis in range(3)]
     lines = step.new_zeros(size[0] * size[1], hu.size(2))
     for z in slices:
         for y in rows:  # Whole lines are quick to pick.
@@ -54,7 +54,7 @@ class LungSegmenter(nn.Module):
         block = self.network.alignment
         blocks = (extent / (self.cell_mm * block)).ceil().long().clamp(min=2).cpu()
         size = [size_from(blocks[axis], 2) * block for axis in range(3)]
-        coarse = eight_point_means(hu, self.cell_mm / spacing, size)[None]
+        coarse = eight_point_means(hu, torch.zeros_like(spacing), self.cell_mm / spacing, size)[None]
 
         scanned = scanned_cells(hu, spacing, size)
         logits = self.network(

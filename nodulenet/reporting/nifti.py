@@ -1,14 +1,16 @@
 """Writing a volume as NIfTI, on exactly the grid that it came from."""
 
-import gzip
 from pathlib import Path
 
 import nibabel
 import numpy as np
+from zlib_ng import gzip_ng  # six times as fast as Python's own on a mask
 
 from nodulenet.base.files import replacing
 from nodulenet.core.scan import Grid
 from nodulenet.reporting.result import NotWritten, Result
+
+_FAST_LEVEL = 2
 
 
 def write_nifti(path: Path, values: np.ndarray, grid: Grid, description: str = "") -> None:
@@ -19,7 +21,11 @@ def write_nifti(path: Path, values: np.ndarray, grid: Grid, description: str = "
     image.set_qform(affine, code="scanner")
     image.header.set_xyzt_units("mm")
     image.header["descrip"] = description
-    with replacing(path) as partial, open(partial, "wb") as file, gzip.GzipFile("", "wb", 1, file, mtime=0) as packed:
+    with (
+        replacing(path) as partial,
+        open(partial, "wb") as file,
+        gzip_ng.GzipNGFile("", "wb", _FAST_LEVEL, file, mtime=0) as packed,
+    ):
         image.to_stream(packed)
 
 

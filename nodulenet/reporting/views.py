@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # It loads its parts on first use, which most runs are spared.
 from contourpy import contour_generator
 from numpy.typing import ArrayLike
 from PIL import Image
-from scipy import ndimage
 
 from nodulenet.base.records import digest_of
 from nodulenet.core.nodule import Nodule
@@ -85,7 +85,7 @@ def sample(values: np.ndarray, source: Grid, view: Grid, outside: float) -> np.n
     part = values[tuple(map(slice, low, high))].astype(np.float32)
     matrix = (view.steps @ np.linalg.inv(source.steps)).T
     first = source.to_voxels(view.origin) - low - 0.5
-    return ndimage.affine_transform(part, matrix, first, view.shape, order=1, mode="grid-constant", cval=outside)
+    return scipy.ndimage.affine_transform(part, matrix, first, view.shape, order=1, mode="grid-constant", cval=outside)
 
 
 def _outline(shares: np.ndarray) -> str:

@@ -1,7 +1,6 @@
 """What costly steps gave, kept by the digest of their inputs. A file that is damaged or missing is made again."""
 
 import math
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import safetensors
 import safetensors.numpy
+from zlib_ng import zlib_ng
 
 from nodulenet.base.errors import DataError
 from nodulenet.base.files import replacing
@@ -22,7 +22,7 @@ from nodulenet.followup.sketch import Sketch
 from nodulenet.results.records import StoredNodule
 
 _ARRAYS_VERSION = 1
-_FASTEST = 1  # of zlib's levels
+_FAST_LEVEL = 2  # of zlib's levels
 _SAME_PLACE_MM = 2.0
 _SAME_PLACE_SHARE = 0.25  # of the diameter
 _SAME_SIZE_RATIO = 1.5
@@ -70,12 +70,12 @@ class Cache:
         versioned = {key: np.ascontiguousarray(value) for key, value in arrays.items()}
         content = safetensors.numpy.save(versioned | {"version": np.array([_ARRAYS_VERSION])})
         with suppress(OSError), replacing(self.folder / name) as partial:
-            partial.write_bytes(zlib.compress(content, _FASTEST))
+            partial.write_bytes(zlib_ng.compress(content, _FAST_LEVEL))
 
     def _load(self, name: str) -> Arrays | None:
         try:
-            arrays = safetensors.numpy.load(zlib.decompress((self.folder / name).read_bytes()))
-        except (OSError, zlib.error, safetensors.SafetensorError):
+            arrays = safetensors.numpy.load(zlib_ng.decompress((self.folder / name).read_bytes()))
+        except (OSError, zlib_ng.error, safetensors.SafetensorError):  # type: ignore[misc]
             return None
         return arrays if arrays["version"] == _ARRAYS_VERSION else None
 

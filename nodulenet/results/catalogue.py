@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from nodulenet import __version__
@@ -43,6 +44,11 @@ class Entry:
         """Of its facts."""
         return self.header.digest if isinstance(self.header, Header) else "none"
 
+    @cached_property
+    def alone(self) -> "Patient":
+        """As its patient's only case. Most are, and a large folder asks after each of them at every decision."""
+        return Patient((self,))
+
 
 @dataclass(frozen=True)
 class Patient:
@@ -66,7 +72,7 @@ class Patient:
         """Of each case's facts."""
         return {entry.case.name: entry.digest for entry in self.entries}
 
-    @property
+    @cached_property
     def is_fresh(self) -> bool:
         """Whether there is nothing to derive."""
         digest = self.digest
@@ -164,6 +170,9 @@ def patients_among(entries: Iterable[Entry]) -> list[Patient]:
     placed = set()
     for first in by_name:
         if first in placed:
+            continue
+        if not links[first]:
+            patients.append(by_name[first].alone)
             continue
         placed.add(first)
         members = [first]

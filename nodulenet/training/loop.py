@@ -201,7 +201,9 @@ class Trainer:
             new = scored(self.folder.validation)
             lines = old_against_new(old, self.start_calibration, new, calibration)
         if lines and (metrics := self.folder.metrics("validation")):
-            lines.append(f"Of the nodules that a mark of any score hits: {in_words(metrics, self.folder.metrics('starting'))}.")
+            lines.append(
+                f"Of the nodules that a mark of any score hits: {in_words(metrics, self.folder.metrics('starting'))}."
+            )
         for line in lines + caveats(self.data.validation, calibration):
             say(line)
 

@@ -1,6 +1,7 @@
 """`nodulenet review` in headless Chromium, on a large scan among 3,000 results. Linux only."""
 
 import argparse
+import re
 import statistics
 import subprocess
 import sys
@@ -13,18 +14,25 @@ from node import resident_gb
 from predict import on_the_benchmark_grid
 from store import copy_case
 
-from nodulenet import Findings, read_scan
+from nodulenet import read_scan
+from nodulenet.core.scan import Grid
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.browser import opened, pixel_of
 from support.dicom import save, slices_of
 from support.servers import started
 
+STROKE_MM = 20
 # From a turn of the wheel to the frame that shows the next slice.
 SCROLL_STEP = """canvas => new Promise((done) => {
   const [before, start] = [canvas.dataset.shown, performance.now()];
   const wait = () => canvas.dataset.shown === before ? requestAnimationFrame(wait) : done(performance.now() - start);
   canvas.dispatchEvent(new WheelEvent("wheel", { deltaY: 100 }));
+  wait();
+})"""
+CHANGE = """(list, before) => new Promise((done, fail) => {
+  const wait = () => list.innerText === before ? requestAnimationFrame(wait) : done();
+  setTimeout(fail, 20000, "nothing changed");
   wait();
 })"""
 
@@ -42,18 +50,18 @@ def seconds_until(page, address: str, selector: str) -> float:
     return time.perf_counter() - before
 
 
-def stroke_seconds(page, findings: Findings, angle: float) -> float:
-    """From lifting the brush, after a stroke out of the first finding, until its new size is shown."""
+def stroke_seconds(page, grid: Grid, angle: float) -> float:
+    """From lifting the brush, after a stroke out of the chosen finding, until its new size is shown."""
     axial = page.locator("canvas").first
     before = page.locator("#findings").inner_text()
-    centre = np.array(findings[0].center_mm)
-    outside = centre + findings[0].diameter_mm * np.array([np.cos(angle), np.sin(angle), 0])
-    page.mouse.move(*pixel_of(axial, findings.grid, centre))
+    centre = np.array(re.findall(r"-?\d+\.\d", page.locator("#focus").inner_text()), float)
+    outside = centre + STROKE_MM * np.array([np.cos(angle), np.sin(angle), 0])
+    page.mouse.move(*pixel_of(axial, grid, centre))
     page.mouse.down()
-    page.mouse.move(*pixel_of(axial, findings.grid, outside), steps=4)
+    page.mouse.move(*pixel_of(axial, grid, outside), steps=4)
     started = time.perf_counter()
     page.mouse.up()
-    page.wait_for_function("before => document.getElementById('findings').innerText !== before", arg=before)
+    page.locator("#findings").evaluate(CHANGE, before)
     return time.perf_counter() - started
 
 
@@ -79,7 +87,7 @@ if __name__ == "__main__":
             addresses = [f"{app.url}/view?scan=ct{index}" for index in range(visited)]
             show("a scan's first picture", [seconds_until(page, each, "[data-shown]") for each in addresses], "s")
             page.keyboard.press("b")
-            strokes = [stroke_seconds(page, Findings.load(out / "ct"), angle) for angle in range(visited // 2)]
+            strokes = [stroke_seconds(page, chest.grid, angle) for angle in range(visited // 2)]
             show("a stroke, until its size is shown", strokes, "s")
             show(
                 "a scroll step", [page.locator("canvas").first.evaluate(SCROLL_STEP) for _ in range(3 * visited)], "ms"

@@ -7,7 +7,7 @@ from support.paths import ROOT
 
 NOT_ON_A_GPU_MACHINE = (
     *("pydicom", "nibabel", "SimpleITK", "highdicom", "imagecodecs", "matplotlib", "contourpy", "PIL"),
-    *("platformdirs", "charset_normalizer", "tensorboard"),
+    *("platformdirs", "zlib_ng", "tensorboard"),
 )
 
 

@@ -48,7 +48,9 @@ def test_errors_name_the_line_and_the_cause(tmp_path, old, new, message):
         read_annotations(tmp_path / "t.csv")
 
 
-@pytest.mark.parametrize("content", [*map(CLEAN.encode, ("cp1252", "utf-16", "utf-16-le")), b"PK\x03\x04\x14\0\x06\0\xa1"])
+@pytest.mark.parametrize(
+    "content", [*map(CLEAN.encode, ("cp1252", "utf-16", "utf-16-le")), b"PK\x03\x04\x14\0\x06\0\xa1"]
+)
 def test_what_is_not_utf_8_says_how_to_save_it(tmp_path, content):
     (tmp_path / "t.csv").write_bytes(content)
     with pytest.raises(DataError, match='Save the table as "CSV UTF-8"'):

@@ -45,10 +45,7 @@ def test_frozen_parts_stay_and_the_run_reports_against_its_start(cli, config, tm
     old, new = (json.loads((tmp_path / f"{name}.json").read_text())["metrics"] for name in ("starting", "validation"))
     assert new["dice"] > 0.8 and abs(new["size_bias_mm"]) < 1 and "grade_balanced_accuracy" in new
     assert new["dice"] == pytest.approx(old["dice"], abs=0.01) and "(was " in said
-    assert (
-        json.loads((tmp_path / "test/evaluation.json").read_text())["scans"] == 1
-        and said.count("Test, 1") == 1
-    )
+    assert json.loads((tmp_path / "test/evaluation.json").read_text())["scans"] == 1 and said.count("Test, 1") == 1
     assert len(set(tuned.card.cases_seen) - set(start.card.cases_seen)) == 2 and tuned.card.training["seed"] == 0
     assert tuned.lobes is not None
     assert "Test, 1" not in cli("train", "--config", config, "-o", tmp_path, *keys, "--resume")[1]
