@@ -44,7 +44,8 @@ def export(device: str) -> None:
 
 
 def timing(device: str) -> None:
-    scan = make_phantom(extent_mm=(350, 420, 420), spacing_zyx=(2.5, 420 / 512, 420 / 512)).scan
+    large = {"extent_mm": (350, 420, 420), "spacing_zyx": (2.5, 420 / 512, 420 / 512)}
+    scan = (make_phantom(*CHEST) if device == "cpu" else make_phantom(**large)).scan  # The CPU only rehearses.
     models = (Detector.load(device=device, precision=name) for name in ("float32", "auto"))
     for precision, model in {model.precision: model for model in models}.items():
         seconds = []

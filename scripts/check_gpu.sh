@@ -58,7 +58,8 @@ if [[ $device == cuda ]]; then
 else
   step "the operators, with no sanitizer" 60 "$python" scripts/check_device.py operators cpu
 fi
-step "the operators' times" 90 "$python" scripts/benchmarks/ops.py --device "$device"
+[[ $device == cpu ]] && size=--tiny || size=
+step "the operators' times" 90 "$python" scripts/benchmarks/ops.py --device "$device" $size
 
 printf '%s\n' "== summary" "${summary[@]}" | tee -a "$report"
 echo "The report is $report"

@@ -170,7 +170,7 @@ def check_export(
     By default they are generated ones.
     """
     examples = scans or _examples(model.card.inference.tile[0] * model.card.model.spacing_mm)
-    if takes != AXIAL_INPUTS:
+    if tuple(takes) != AXIAL_INPUTS:
         whole = scans or [turned_chest(), *examples[1:]]
         return _check_findings(model, whole, _run_standalone(path, format, library, list(map(as_nibabel, whole))))
     whole = (scans or [turned_chest()]) if format == "torchscript" else []

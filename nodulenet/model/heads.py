@@ -96,8 +96,9 @@ class ScreeningHead(nn.Module):
     def forward(self, features: Tensor, grain: Tensor) -> Tensor:
         """The screening map `[N, 7, D, H, W]` in float32, from `features[N, C, D, H, W]` and `grain[N, 2]`."""
         hidden = self.hidden(features)
-        hidden = hidden.add_(self.grain.bias_for(grain, hidden.dtype)).relu_()  # In place: a tile's map is large.
-        return to_float32(self.output(hidden))
+        bias = self.grain.bias_for(grain, hidden.dtype)
+        hidden = hidden + bias if hidden.requires_grad else hidden.add_(bias)  # A tile's map is slow to copy.
+        return to_float32(self.output(torch.relu_(hidden)))
 
     @float_function
     def decode(self, cells: Tensor, codes: Tensor) -> Tensor:

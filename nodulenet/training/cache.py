@@ -81,6 +81,10 @@ class Cache:
 
     def __init__(self, folder: Path | None, spacing_mm: float) -> None:
         self.folder = folder or _usual_folder()
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise DataError(f"{self.folder}: the cache cannot be made ({error.strerror}). Set data.cache.") from error
         self.spacing_mm = spacing_mm
         self.bundled = load_model()
         self.pipeline = self.bundled.pipeline()

@@ -13,6 +13,7 @@ from nodulenet import Detector
 from nodulenet.base.errors import NoduleNetError
 from nodulenet.export import export_model, formats
 from nodulenet.export.check import check_export
+from nodulenet.export.whole_scan import NamedCandidates
 from nodulenet.inference.measuring import volume_tensors
 from nodulenet.inference.model_file import load_model
 from nodulenet.ops import library, use_fallback_ops
@@ -44,12 +45,15 @@ def test_agrees_with_the_detector_on_a_real_scan(request, tmp_path, kind):
         with pytest.raises(NoduleNetError, match="or export TorchScript"):
             export_model(path)
         return
-    assert export_model(path, native_ops=kind == "native", all_outputs=kind == "onnx").candidates >= 5
+    # Graphs take minutes to make, so one is made of each `forward`.
+    assert export_model(path, native_ops=kind == "native", findings=kind == "onnx").candidates >= 4
     metadata = stored_metadata(kind, path)
     assert metadata["calibration"]["default_threshold"] == model.card.calibration.default_threshold
     assert metadata["model_sha256"] == model.sha256 and "LIDC" in metadata["credit"]
+    assert "not_hounsfield" in metadata["warnings"]
     how = ("torchscript", model, library.PATHS["cpu"]) if kind == "native" else (kind, model, None)
-    assert check_export(path, *how, [request.getfixturevalue("real_scan")]).candidates >= 1
+    scans = [request.getfixturevalue("real_scan")]
+    assert check_export(path, *how, scans, metadata["input_names"]).candidates >= 1
 
 
 @pytest.mark.slow
@@ -73,7 +77,7 @@ def test_a_wrong_export_is_not_written(tmp_path, monkeypatch):
     write = formats.WRITERS["torchscript"]
 
     def slightly_off(detection, *arguments):
-        detection.intercept += 0.01
+        detection.pipeline.intercept += 0.01
         return write(detection, *arguments)
 
     monkeypatch.setitem(formats.WRITERS, "torchscript", slightly_off)
@@ -114,7 +118,7 @@ def test_the_documented_cpp_program(tmp_path, crop):
 @pytest.mark.slow
 @pytest.mark.lowest_versions
 def test_all_outputs_by_name_are_the_detectors(chest):
-    found = torch.jit.script(formats.NamedOutputs(load_model().pipeline()))(*volume_tensors(chest.scan))
+    found = torch.jit.script(NamedCandidates(load_model()))(*volume_tensors(chest.scan))
     nodule = Detector.load(device="cpu", precision="float32")(chest.scan)[0]
     assert list(found) == [
         "boxes",

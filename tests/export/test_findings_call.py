@@ -15,6 +15,7 @@ from support.scans import write_scan
 from nodulenet import Detector, NoduleNetError, Scan, read_scan
 from nodulenet.core.scan import Grid
 from nodulenet.export import export_model
+from nodulenet.export.geometry import Reorient
 from nodulenet.export.portable import WindowPool
 from nodulenet.export.whole_call import as_nibabel, beyond_tolerance, differences
 from nodulenet.export.whole_scan import MAIN_NAMES, WARNINGS, NamedFindings
@@ -90,6 +91,22 @@ def test_the_portable_pool_is_roi_align(channels):
     low = 20 * torch.rand(7, 3) - 6
     rois = torch.cat([torch.arange(7.0)[:, None], low, low + 14 * torch.rand(7, 3)], 1)
     torch.testing.assert_close(WindowPool(pool)(cubes, rois), pool(cubes, rois), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_verify_checks_the_whole_call(cli, monkeypatch):
+    status, said, _ = cli("verify", "--backends", "findings")
+    assert status == 0 and "center_mm" in said
+    monkeypatch.setattr("nodulenet.export.geometry.Reorient.__init__", without_the_turn_to_lps(Reorient.__init__))
+    assert cli("verify", "--backends", "findings")[0] == 1
+
+
+def without_the_turn_to_lps(init):
+    def faulty(self):
+        init(self)
+        self.to_lps.fill_(1)
+
+    return faulty
 
 
 @pytest.mark.slow
