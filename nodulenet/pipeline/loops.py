@@ -15,8 +15,14 @@ def repeat_in_graph(
 ) -> Tensor:
     """`state = body(*constants, index, state)` for each index below `count`. It may use the weights of `owner`.
 
-    `torch.while_loop` would find the tensors that a body uses by tracing it once more, which doubles an export's time.
+    `torch.while_loop` finds the tensors that a body uses by tracing it once more, which an export is spared here.
     """
+    if torch.compiler.is_dynamo_compiling():
+        return torch.while_loop(
+            lambda index, _: index < count,
+            lambda index, state: (index + 1, body(*constants, index, state)),
+            (torch.zeros_like(count), state),
+        )[1]
     module = owner or nn.Module()
     weights = dict(module.named_parameters()) | dict(module.named_buffers())
     flat, structure = tree_flatten((tuple(constants), weights))

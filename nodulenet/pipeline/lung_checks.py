@@ -34,6 +34,7 @@ class LungChecks(nn.Module):
         self.cut_area_mm2 = 2500
         self.smallest_share_of_other = 0.15
         self.opaque_hu = -250
+        self.opaque_above_share = 0.6  # Dense tissue that is only half taken for lung may be the liver's dome.
         self.large_opacity_ml = 20
         self.nodule_margin_mm = 6
         self.aerated_hu = -500
@@ -51,7 +52,8 @@ class LungChecks(nn.Module):
         sides = torch.stack([left, lung - left])
         volumes_ml = sides.sum([1, 2, 3]) * self.cell_ml
         is_missing = volumes_ml < self.smallest_share_of_other * volumes_ml.max()
-        opacities_ml = (sides * self._opaque(lung, hu, boxes_mm)).sum([1, 2, 3]) * self.cell_ml
+        sure_lung = (lungs[0] + lungs[1] > self.opaque_above_share).float()
+        opacities_ml = (sides * self._opaque(sure_lung, hu, boxes_mm)).sum([1, 2, 3]) * self.cell_ml
         # Air is surer than the outline of a chest so unlike any.
         air = lung * (hu < self.aerated_hu)
         areas = air.sum([1, 2])

@@ -109,3 +109,12 @@ def test_a_missing_lung_warns(detector, clear):
 def test_lungs_of_an_impossible_size_warn(detector, real_scan, factors):
     grid = Grid(real_scan.grid.shape, real_scan.grid.origin, real_scan.grid.steps * np.reshape(factors, (3, 1)))
     assert any("impossible size" in warning for warning in detector(replace(real_scan, grid=grid)).warnings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("pattern", "has_opacity"), [("lidc/images/scan-0004*", False), ("clinic/images/4d-lung*", True)]
+)
+def test_a_missed_tumour_is_an_opacity_and_a_high_liver_is_none(detector, shared, pattern, has_opacity):
+    warnings = detector(next(shared.glob(pattern))).warnings
+    assert any("large opacity" in warning for warning in warnings) == has_opacity
