@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from outline_lungs import labelled_scans
 from scipy.spatial.transform import Rotation
 from sick_chests import add_mass, field
-from train_lungs import example
+from train_lungs import example, optimise
 
 from nodulenet.base.allocator import keep_freed_memory
 from nodulenet.inference.model_file import load_model, save_model
@@ -67,22 +67,13 @@ def sample(network, volume, rng):
 
 def train(network, volumes, steps):
     rng = np.random.default_rng(0)
-    network.to(memory_format=torch.channels_last_3d)
-    optimizer = torch.optim.AdamW(network.parameters(), PEAK_RATE, weight_decay=0.1)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, PEAK_RATE, steps, pct_start=0.05, cycle_momentum=False)
-    losses = []
-    for step in range(steps):
+
+    def loss_at(step):
         network.train(step < 0.7 * steps)  # The last steps use the norms' running statistics, as inference does.
         image, labels = sample(network, volumes[rng.integers(len(volumes))], rng)
-        loss = -(labels * network(image[None])[0].contiguous().log_softmax(0)).sum() / labels.sum()
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        losses.append(loss.item())
-        if step % 200 == 199:
-            print(f"step {step + 1}: loss {np.mean(losses[-200:]):.4f}", flush=True)
+        return -(labels * network(image[None])[0].contiguous().log_softmax(0)).sum() / labels.sum()
+
+    optimise(network, loss_at, steps, PEAK_RATE, weight_decay=0.1)
 
 
 @torch.no_grad()

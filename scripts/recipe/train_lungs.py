@@ -131,18 +131,14 @@ def loss_of(network, hu, labels, unscanned):
     return (entropy * weights * ~unscanned).mean()
 
 
-def train(network, volumes, phantoms, steps):
-    """A new network learns its norms' statistics; a trained one keeps them, as two crops are a poor sample."""
-    rng = np.random.default_rng(steps)
-    peak = 4e-3 if network.training else 2e-3
+def optimise(network, loss_at, steps, peak_rate, weight_decay):
+    """One cycle of AdamW on `loss_at(step)`."""
     network.to(memory_format=torch.channels_last_3d)
-    optimizer = torch.optim.AdamW(network.parameters(), peak, weight_decay=0.03)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, peak, steps, pct_start=0.05, cycle_momentum=False)
+    optimizer = torch.optim.AdamW(network.parameters(), peak_rate, weight_decay=weight_decay)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, peak_rate, steps, pct_start=0.05, cycle_momentum=False)
     losses = []
     for step in range(steps):
-        groups = [phantoms if rng.random() < 0.06 else volumes for _ in range(BATCH)]
-        batch = [sample(group, rng) for group in groups]
-        loss = loss_of(network, *map(torch.stack, zip(*batch)))
+        loss = loss_at(step)
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
@@ -151,6 +147,18 @@ def train(network, volumes, phantoms, steps):
         losses.append(loss.item())
         if step % 200 == 199:
             print(f"step {step + 1}: loss {np.mean(losses[-200:]):.4f}", flush=True)
+
+
+def train(network, volumes, phantoms, steps):
+    """A new network learns its norms' statistics; a trained one keeps them, as two crops are a poor sample."""
+    rng = np.random.default_rng(steps)
+
+    def loss_at(step):
+        groups = [phantoms if rng.random() < 0.06 else volumes for _ in range(BATCH)]
+        batch = [sample(group, rng) for group in groups]
+        return loss_of(network, *map(torch.stack, zip(*batch)))
+
+    optimise(network, loss_at, steps, peak_rate=4e-3 if network.training else 2e-3, weight_decay=0.03)
     network.eval()
 
 
