@@ -10,13 +10,16 @@
 #include "../common/scalars.h"
 
 // A kernel is compiled for an instruction set by being inlined into a function that has it as its target. GCC's
-// `flatten` inlines to any depth, and Clang's only direct calls. So for Clang, every function between these two is.
+// `flatten` inlines to any depth, and Clang's only direct calls. So for Clang, every function between these two is,
+// and every lambda so marked. GCC must not be told the same: it then stops flattening, and the kernel is 20 times slower.
 #if defined(__clang__)
 #define NODULENET_BEGIN_KERNELS _Pragma("clang attribute push(__attribute__((always_inline)), apply_to = function)")
 #define NODULENET_END_KERNELS _Pragma("clang attribute pop")
+#define NODULENET_KERNEL_LAMBDA __attribute__((always_inline))
 #else
 #define NODULENET_BEGIN_KERNELS
 #define NODULENET_END_KERNELS
+#define NODULENET_KERNEL_LAMBDA
 #endif
 
 namespace nodulenet::cpu {
@@ -148,7 +151,7 @@ void parallel_rows(int64_t count, int64_t grain, [[maybe_unused]] int64_t width,
     }
   }
 #endif
-  parallel(count, grain, [&](int64_t begin, int64_t end) __attribute__((always_inline)) {
+  parallel(count, grain, [&](int64_t begin, int64_t end) NODULENET_KERNEL_LAMBDA {
     body(std::integral_constant<int, 32>{}, begin, end);
   });
 }
