@@ -50,3 +50,5 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+include scripts/recipe/model.mk

@@ -4,6 +4,7 @@ import runpy
 import shutil
 import sys
 
+import numpy as np
 import pytest
 from support.paths import CONFIGS, ROOT
 from support.scans import write_scan
@@ -15,9 +16,11 @@ FOLDER = ROOT / "scripts/benchmarks"
 # Each one's arguments, and the start of the last figure that it prints.
 RUNS = {
     "anatomy": ("{chest}", "half of a scan"),
+    "clinic": ("{data}", "outside the body"),
     "compilers": (f"{ROOT}/nodulenet/ops/libnodulenet_cpu.so --rounds 1", "geometric mean"),
     "exports": ("{crop} --formats native --findings --rounds 1", "native:"),
     "followup": ("{data} --tiny", "beyond detection"),
+    "hard_places": ("{data} --tiny", "8 mm, diaphragm"),
     "learning": ("--tiny", "after:"),
     "model": ("{data} --robustness", "screening alone"),
     "node": ("{chest} --tiny", "GB in all"),
@@ -44,6 +47,10 @@ def inputs(tmp_path_factory):
         write_scan(root / f"masks/{name}.nii", phantom.scan, phantom.labels)
         for label, ((x, y, z), size) in enumerate(zip(phantom.centers_mm, phantom.diameters_mm), 1):
             rows.append(f"{name},{x},{y},{z},{size},{label},solid")
+    chest = phantoms["chest"].scan
+    z, y, x = np.ogrid[tuple(slice(-0.5, 0.5, side * 1j) for side in chest.hu.shape)]
+    is_lung = (z / 0.44) ** 2 + (y / 0.33) ** 2 + ((np.abs(x) - 0.22) / 0.17) ** 2 < 1
+    write_scan(root / "lungs/chest.nii.gz", chest, (is_lung * np.where(x > 0, 3, 4)).astype(np.uint8))
     (root / "annotations.csv").write_text("\n".join(rows))
     (root / "cases.csv").write_text("seriesuid,split\nchest,val\ncrop,val")
     return {"data": root, **{name: root / f"images/{name}.nii" for name in phantoms}}

@@ -185,7 +185,10 @@ def _check_header(path: Path, header: _Header, columns: tuple[str, ...], aliases
         raise DataError(f"{path}, line {header.line}: two columns are named '{twice[0]}'. Remove one.")
 
 
-def _rows(path: Path, text: str, columns: tuple[str, ...], aliases: Aliases, known: Collection[str]) -> list[Row]:
+def _rows(
+    path: Path, text: str, columns: tuple[str, ...], aliases: Aliases, known: Collection[str], added_lines: int = 0
+) -> list[Row]:
+    """`added_lines` were put before the file's own, and do not count in messages."""
     header = _find_header(text, columns, aliases)
     _check_header(path, header, columns, aliases)
     delimiter = header.delimiter
@@ -201,7 +204,7 @@ def _rows(path: Path, text: str, columns: tuple[str, ...], aliases: Aliases, kno
         if last_line <= header.line or repeats_header or is_comment:
             continue
         first_line = last_line - sum(cell.count("\n") for cell in cells)
-        row = Row(path, first_line, dict(zip(names, cells)), titles)
+        row = Row(path, first_line - added_lines, dict(zip(names, cells)), titles)
         if any("\n" in cell and cell.count(delimiter) >= len(columns) - 1 for cell in cells):
             raise row.error("a quote opens here, and takes in the rows after it. Close it, or remove it.")
         if _is_summary(row, cells[0], known):
@@ -237,10 +240,12 @@ def read_ids(path: Path, where: tuple[str, str] | None = None, aliases: Aliases 
     text = _decode(path)
     columns = ("seriesuid",)
     header = _find_header(text, columns, aliases)
+    added_lines = 0
     if not _sources("seriesuid", header.names, aliases):
+        added_lines = 1
         without_end_delimiters = re.sub(r"[,;\t]+(?=\r?$)", "", text, flags=re.MULTILINE)
         text = f"seriesuid\n{without_end_delimiters}"
-    rows = _rows(path, text, columns, aliases, known=())
+    rows = _rows(path, text, columns, aliases, known=(), added_lines=added_lines)
     if where:
         column, value = where
         rows = [row for row in rows if row.cells.get(column) == value]

@@ -7,7 +7,7 @@ from nodulenet.model.backbone import Block, UNet, UpStage
 from nodulenet.model.heads import Pointwise
 
 CELL_MM = 4.0
-NOT_LUNG = 0
+# The output's channels; the first is all that is not lung.
 LEFT = 1
 RIGHT = 2
 

@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 
 from nodulenet.model.boxes import sizes_of
-from nodulenet.pipeline.loops import RowMap
-from nodulenet.pipeline.resample import extent_of, unravel
 
 
 class Ellipsoids(NamedTuple):
@@ -17,13 +15,13 @@ class Ellipsoids(NamedTuple):
     sizes: Tensor  # [K, 3], whole diameters
 
 
-def _cell_centres(boxes: Tensor, side: int) -> Tensor:
+def cell_centres(boxes: Tensor, side: int) -> Tensor:
     """`[K, 3, side]`: where the centres of a mask's cells lie along each axis."""
     in_cells = torch.arange(side, device=boxes.device) + 0.5
     return boxes[:, :3, None] + in_cells * sizes_of(boxes)[:, :, None] / side
 
 
-def _outer(along: Tensor) -> Tensor:
+def outer_sum(along: Tensor) -> Tensor:
     """`[K, 3, M]` to `[K, M, M, M]`, by adding the three axes' values."""
     z, y, x = along.unbind(1)
     return z[:, :, None, None] + y[:, None, :, None] + x[:, None, None, :]
@@ -38,7 +36,7 @@ def box_of_mask(masks: Tensor, boxes: Tensor) -> Ellipsoids:
     weights = masks**sharpening_power + least_weight
     profiles = torch.stack([weights.sum([2, 3]), weights.sum([1, 3]), weights.sum([1, 2])], 1)
     profiles = profiles / profiles.sum(2, keepdim=True)
-    places = _cell_centres(boxes, masks.size(1))
+    places = cell_centres(boxes, masks.size(1))
     centres = (profiles * places).sum(2)
     variances = (profiles * (places - centres[:, :, None]).square()).sum(2)
     return Ellipsoids(centres, (squared_diameter_per_variance * variances).sqrt())
@@ -49,14 +47,14 @@ def centroids_of(masks: Tensor, boxes: Tensor) -> Tensor:
     least_weight = 1e-30  # so that an empty mask has a centre
     weights = masks.square() + least_weight
     profiles = torch.stack([weights.sum([2, 3]), weights.sum([1, 3]), weights.sum([1, 2])], 1)
-    return (profiles * _cell_centres(boxes, masks.size(1))).sum(2) / profiles.sum(2)
+    return (profiles * cell_centres(boxes, masks.size(1))).sum(2) / profiles.sum(2)
 
 
 def ellipsoids(shares: Tensor, side: int) -> Tensor:
     """For a model trained without masks: `[K, side, side, side]`, with ellipsoids that fill `shares[K, 3]` of it."""
     edge_cells = 2  # over which an ellipsoid that fills its mask fades from 1 to 0
     reach = (torch.arange(side, device=shares.device) + 0.5) * 2 / side - 1
-    radius = _outer((reach / shares[:, :, None]).square()).sqrt()
+    radius = outer_sum((reach / shares[:, :, None]).square()).sqrt()
     depth_cells = (1 - radius) * side / 2
     return (0.5 + depth_cells / edge_cells).clamp(0, 1)
 
@@ -67,7 +65,7 @@ def within_volume(masks: Tensor, boxes: Tensor, extent: Tensor) -> Tensor:
     Past the volume's border the network saw a repeated edge; nothing there may count towards a size.
     """
     cell = sizes_of(boxes)[:, :, None] / masks.size(1)
-    starts = _cell_centres(boxes, masks.size(1)) - cell / 2
+    starts = cell_centres(boxes, masks.size(1)) - cell / 2
     inside = (torch.minimum(starts + cell, extent[:, None]) - starts.clamp(min=0)) / cell
     z, y, x = inside.clamp(0, 1).unbind(1)
     return masks * z[:, :, None, None] * y[:, None, :, None] * x[:, None, None, :]
@@ -118,54 +116,3 @@ def holds(masks: Tensor, boxes: Tensor, points: Tensor, above: float = 0.3) -> T
     z, y, x = cells.nan_to_num(0.0).clamp(0, side - 1).long().unbind(2)
     values = masks.flatten(1).gather(1, (z * side + y) * side + x)
     return (values > above) & is_in_box
-
-
-class PleuraDistance(RowMap):
-    """The gap between each nodule and the lung's surface."""
-
-    def __init__(self, mask_size: int) -> None:
-        super().__init__(width=1)
-        self.mask_size = mask_size
-        self.cpu_batch = 1
-        self.gpu_batch = 16
-        self.edge_share = 0.5  # of a lung's cell or a mask's, where the surface passes through its centre
-        self.interior_above_share = 0.75
-        self.unreachable_mm = 1e4  # Added to the lung's interior, so that it is nearest only if there is nothing else.
-        self.shortest_heading_mm = 1e-3
-
-    def gaps_mm(self, lung_shares: Tensor, cell_mm: Tensor, boxes_mm: Tensor, masks: Tensor) -> Tensor:
-        """Gaps `[K]`, from `lung_shares[D, H, W]` in cubes of `cell_mm[3]`, and masks over `boxes_mm[K, 6]`."""
-        return self.forward(lung_shares, cell_mm, torch.cat([boxes_mm, masks.flatten(1)], 1))[:, 0]
-
-    def found_no_surface(self, gaps_mm: Tensor) -> Tensor:
-        """`[K]`: whether a gap means nothing, because every cell was inside the lung."""
-        return gaps_mm > self.unreachable_mm / 2
-
-    def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
-        """Gaps `[B, 1]` in millimetres, for a batch of the rows that `gaps_mm` makes."""
-        side = self.mask_size
-        cell_mm = spacing[0]
-        boxes = rows[:, :6]
-        masks = rows[:, 6:].unflatten(1, [side, side, side])
-        centres = box_of_mask(masks, boxes).centres
-        z, y, x = [
-            ((torch.arange(volume.size(axis), device=rows.device) + 0.5) * cell_mm - centres[:, axis, None]).square()
-            for axis in range(3)
-        ]
-        to_cells = (z[:, :, None, None] + y[:, None, :, None] + x[:, None, None, :]).sqrt()
-        # The surface lies beyond the centre of a cell that is mostly lung, and short of one that is mostly not.
-        beyond = (volume - self.edge_share) * cell_mm
-        beyond = beyond.masked_fill(volume > self.interior_above_share, self.unreachable_mm)
-        distance, flat = (to_cells + beyond).flatten(1).min(1)
-        nearest = unravel(flat, extent_of(volume).long())
-        reach = self._reach_towards((nearest + 0.5) * cell_mm, centres, boxes, masks)
-        return (distance - reach).clamp(min=0)[:, None]
-
-    def _reach_towards(self, targets: Tensor, centres: Tensor, boxes: Tensor, masks: Tensor) -> Tensor:
-        """`[K]`: how many millimetres each mask extends from its centre in the direction of its target."""
-        side = self.mask_size
-        heading = targets - centres
-        heading = heading / heading.square().sum(1, keepdim=True).sqrt().clamp(min=self.shortest_heading_mm)
-        along = _outer((_cell_centres(boxes, side) - centres[:, :, None]) * heading[:, :, None])
-        beyond = (masks - self.edge_share) * sizes_of(boxes).mean(1)[:, None, None, None] / side
-        return ((along + beyond) * (masks > self.edge_share)).flatten(1).amax(1)

@@ -93,6 +93,28 @@ def cut_windows(volume: Tensor, starts: Tensor, steps: Tensor, side: int) -> Ten
     return values
 
 
+@float_function
+def evenly_blurred(windows: Tensor, starts: Tensor, steps: Tensor) -> Tensor:
+    """Cubes `[K, S, S, S]` as `cut_windows` gives them, with a blur that no longer depends on where the voxels lie.
+
+    Linear interpolation blurs most halfway between two voxels, and not at all on one. A size would follow that.
+    """
+    usual_variance = 1 / 6  # that of linear interpolation on average, in the window's voxels squared
+    most_sharpening = 1 / 12  # More would turn the kinks between thick slices into ridges.
+    side = windows.size(1)
+    positions = _window_positions(starts, steps, side)
+    phases = positions - positions.floor()
+    variances = phases * (1 - phases) / steps[:, :, None].square()
+    missing = (usual_variance - variances).clamp(min=-most_sharpening)
+    indices = torch.arange(side, device=windows.device)
+    for axis in range(3):
+        before = windows.index_select(axis + 1, (indices - 1).clamp(min=0))
+        after = windows.index_select(axis + 1, (indices + 1).clamp(max=side - 1))
+        weights = missing[:, axis].unflatten(1, [side if other == axis else 1 for other in range(3)])
+        windows = windows + weights * ((before + after) / 2 - windows)
+    return windows
+
+
 class Sampler(library.OpModule):
     """`resample` and `cut_windows`, by a compiled kernel on a CPU. It reads only the voxels that it needs."""
 

@@ -20,8 +20,9 @@ from nodulenet.model.network import NoduleNet
 from nodulenet.ops import NMS
 from nodulenet.pipeline.air_lungs import AirLungs
 from nodulenet.pipeline.candidates import candidate_boxes
+from nodulenet.pipeline.contact import Contacts, LungContact
 from nodulenet.pipeline.lungs import LungSegmenter
-from nodulenet.pipeline.measures import PleuraDistance, ellipsoids, holds, volumes_of, within_volume
+from nodulenet.pipeline.measures import ellipsoids, holds, volumes_of, within_volume
 from nodulenet.pipeline.refinement import Judge, Outliner
 from nodulenet.pipeline.region import SearchRegion
 from nodulenet.pipeline.resample import LEAST_DYNAMIC_SIZE, extent_of, size_from
@@ -63,7 +64,7 @@ class Pipeline(nn.Module):
         self.glance.cpu_batch *= config.views
         self.widest_disagreement = _WIDEST_DISAGREEMENT * calibration.slope
         self.outliner = Outliner(windows, model, config, outputs)
-        self.pleura = PleuraDistance(model.mask_size)
+        self.contact = LungContact(model.mask_size)
         self.nms = NMS(config.nms_iou)
         self.output_names = [output.name for output in outputs]
         self.slope = calibration.slope
@@ -74,6 +75,8 @@ class Pipeline(nn.Module):
             self.outliner.settle = 0
         self.merges = config.merge_parts and self.has_masks
         self.sure_whole = 0.3  # A finding with this score takes in its parts, even those that score higher.
+        # A box near the lung may hold bowel or heart. A nodule's outline reaches the lung, even on the pleura.
+        self.least_lung_share = 0.2
         self.least_whole_to_part = 1.5  # by volume
         self.solid_type = NODULE_TYPES.index("solid")
         self.part_solid_type = NODULE_TYPES.index("part-solid")
@@ -114,6 +117,11 @@ class Pipeline(nn.Module):
             logits = logits[wanted]
 
         found = self.outline(hu, spacing, candidate_boxes(candidates), lungs)
+        lung_shares = found.pop("lung_share")
+        if not whole:
+            in_lungs = (~(lung_shares < self.least_lung_share)).nonzero()[:, 0]
+            found = {name: values[in_lungs] for name, values in found.items()}
+            logits = logits[in_lungs]
         tight = found.pop("tight")
         if self.merges:  # A mass is one finding: it takes the best logit of its parts, and they go.
             has_part = self._has_part(found["masks"], found["boxes"] * spacing.repeat(2), tight, logits)
@@ -149,7 +157,8 @@ class Pipeline(nn.Module):
     def outline(self, hu: Tensor, spacing: Tensor, boxes_mm: Tensor, lungs: Tensor) -> dict[str, Tensor]:
         """All that is said of the nodule in each of `boxes_mm[K, 6]`, but its score.
 
-        `boxes` are in voxels and `tight` is in millimetres. `pleura_mm` is -1 where it is not known.
+        `boxes` are in voxels and `tight` is in millimetres. Where the lungs' outline is not known, `pleura_mm`
+        is -1 and `lung_share` is 1.
         """
         found = self.outliner.named(self.outliner(hu, spacing, boxes_mm))
         boxes = found["boxes"]
@@ -167,12 +176,14 @@ class Pipeline(nn.Module):
         solid_share = torch.where(kinds == self.part_solid_type, measured_share, all_or_nothing)
         solid_mm3 = solid_share * volumes_of(masks, boxes)
         found["solid_diameter_mm"] = (solid_mm3 / self.unit_ball_volume) ** (1 / 3)
-        found["pleura_mm"] = self._pleura_gaps(lungs, extent_mm, boxes, masks)
+        contacts = self._contacts(lungs, extent_mm, boxes, masks)
+        found["pleura_mm"] = contacts.gaps_mm
+        found["lung_share"] = contacts.lung_shares
         return found
 
-    def _pleura_gaps(self, lungs: Tensor, extent_mm: Tensor, boxes_mm: Tensor, masks: Tensor) -> Tensor:
+    def _contacts(self, lungs: Tensor, extent_mm: Tensor, boxes_mm: Tensor, masks: Tensor) -> Contacts:
         if not self.has_surface:
-            return torch.full_like(boxes_mm[:, 0], self.unknown_gap_mm)
+            return Contacts(torch.full_like(boxes_mm[:, 0], self.unknown_gap_mm), torch.ones_like(boxes_mm[:, 0]))
         cell_mm = torch.full_like(extent_mm, self.lungs.cell_mm)
         inside = lungs.sum(0)
         last_scanned = ((extent_mm - self.least_overlap_mm) / cell_mm).floor().long()
@@ -180,9 +191,10 @@ class Pipeline(nn.Module):
         for axis in range(3):  # Where the scan ends, the lung has no surface.
             cells = torch.arange(size_from(scanned[axis], self.least_cells), device=lungs.device)
             inside = inside.index_select(axis, cells)
-        gaps = self.pleura.gaps_mm(inside, cell_mm, boxes_mm, masks)
-        is_unknown = (lungs.sum() == 0) | self.pleura.found_no_surface(gaps)
-        return gaps.masked_fill(is_unknown, self.unknown_gap_mm)
+        gaps, shares = self.contact.of(inside, cell_mm, boxes_mm, masks)
+        has_no_lungs = lungs.sum() == 0
+        is_unknown = has_no_lungs | self.contact.found_no_surface(gaps)
+        return Contacts(gaps.masked_fill(is_unknown, self.unknown_gap_mm), shares + has_no_lungs.float())
 
     def _has_part(self, masks: Tensor, boxes_mm: Tensor, tight_mm: Tensor, logits: Tensor) -> Tensor:
         """`[K, K]`: whether the row's finding has the column's as a part."""

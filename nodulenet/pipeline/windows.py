@@ -16,7 +16,7 @@ from nodulenet.model.backbone import EARLY_STRIDE, Backbone, round_up
 from nodulenet.model.boxes import MARGIN_SCALE, MARGIN_VOXELS, as_rois, box_around, centres_of, sizes_of
 from nodulenet.model.heads import ROI_CONTEXT_SCALE, grain_of
 from nodulenet.model.network import NoduleNet
-from nodulenet.pipeline.resample import Sampler
+from nodulenet.pipeline.resample import Sampler, evenly_blurred
 
 # The axes that each view flips. The first 2, the first 4 and all 8 are each closed under repeated flipping.
 _MIRRORS = [[], [0, 1], [0, 2], [1, 2], [0, 1, 2], [2], [1], [0]]
@@ -72,7 +72,10 @@ class Windows(nn.Module):
         voxel_mm = (sizes_of(boxes_mm).amax(1, keepdim=True) / self.largest).clamp(min=self.voxel_mm)
         boxes = boxes_mm / voxel_mm
         middles = centres_of(boxes).round() if on_lattice else centres_of(boxes)
-        windows = self.sampler.windows(hu, middles - self.side // 2, voxel_mm / spacing, self.side)
+        starts = middles - self.side // 2
+        windows = self.sampler.windows(hu, starts, voxel_mm / spacing, self.side)
+        if not on_lattice:
+            windows = evenly_blurred(windows, starts, voxel_mm / spacing)
         mirrored = self.mirror(windows.expand(self.views, -1, -1, -1, -1))
         image = self.network.normalise(mirrored.flatten(0, 1))
         centres = self.side // 2 + self.signs * (centres_of(boxes) - middles)

@@ -34,7 +34,7 @@ _GRAIN_ALONG_Z_VOXELS = Range(0.3, 1)
 _GRAIN_IN_PLANE_VOXELS = 0.5
 _GRAIN_TRUNCATE_SIGMAS = 2
 
-_THICK_SLICE_MM = Range(2, 5)
+_THICK_SLICE_MM = Range(2, 5.6)
 _AIR_TO_WATER_HU = 1000
 _PASTED_EDGE_GAIN = 3  # on the blurred mask, so that the nodule itself is pasted in full
 
@@ -101,7 +101,7 @@ def vary_appearance(patch: Patch, config: AugmentConfig, voxel_mm: float, rng: n
         hu = _with_another_kernel(hu, rng)
     if config.noise_hu and rng.random() < _NOISY_SHARE:
         hu = _with_noise(hu, config.noise_hu, rng)
-    thickness = _THICK_SLICE_MM.draw_mostly_low(rng) / voxel_mm
+    thickness = _THICK_SLICE_MM.draw(rng) / voxel_mm
     if rng.random() < config.thick_slices and thickness > max(patch.slice_voxels, 1):
         hu = _thick_slices(hu, thickness, phase=rng.random())
         patch.slice_voxels = thickness

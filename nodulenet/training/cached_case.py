@@ -73,14 +73,16 @@ class CachedCase:
         volume = _mapped(path, self.grid.shape)
         return np.array(volume if region is None else volume[region])
 
-    def place(self, rng: np.random.Generator, towards_surface: bool = False) -> np.ndarray:
-        """A random voxel of the lungs, or of anywhere in a crop. Places are stored from the surface inwards."""
+    def hu_at(self, voxels: np.ndarray) -> np.ndarray:
+        """`[n]`: the values at `voxels[n, 3]`; beyond the volume, those of its edge."""
+        indices = voxels.astype(int).clip(0, np.subtract(self.grid.shape, 1))
+        return np.array(_mapped(self.voxels / "hu", self.grid.shape)[tuple(indices.T)])
+
+    def places(self, depths: np.ndarray) -> np.ndarray:
+        """Voxels `[n, 3]` of the lungs, or of a crop. `depths[n]` go by volume: 0 is the surface, 1 the core."""
         path = self.voxels / "places"
-        position = rng.random()
-        if towards_surface:
-            position = position**2
-        index = int(position * (path.stat().st_size // _PLACE_BYTES))
-        return np.fromfile(path, ARRAY_TYPES["places"], count=3, offset=index * _PLACE_BYTES).astype(float)
+        stored = _mapped(path, (path.stat().st_size // _PLACE_BYTES, 3))
+        return np.array(stored[(depths * len(stored)).astype(int)], float)
 
     def is_unlabelled(self, voxels: np.ndarray) -> np.ndarray:
         """Whether each of `voxels[n, 3]` may lie in a nodule that nobody listed."""

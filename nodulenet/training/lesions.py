@@ -29,6 +29,9 @@ _WALL_BLUR_MM = 2.5
 _LEAST_WALL_BLUR_VOXELS = 0.9
 _WALL_FROM_DENSITY = 0.7  # No vessel stays this dense once it is blurred.
 _WALL_FADE_POWER = 4  # A voxel that is only partly wall is still painted, or a dark seam would show.
+_ORGAN_RAMP_HU = Range(-60, 0)  # from fat to heart, vessel or muscle
+_ORGAN_BLUR_VOXELS = 0.6
+_INFILTRATED_MM = 5
 _CREEP_RAMP_HU = Range(-800, 0)  # from nothing to creep along to all tissue
 
 
@@ -60,6 +63,7 @@ class LesionRecipe:
     invasive_from_mm: float = 25
     contained_share: float = 0.8
     plain_contained_share: float = 0.4
+    infiltrating_share: float = 0.4  # of the masses that are contained
 
     noise_hu: Range = Range(4, 25)
     mottle_blob_voxels: Range = Range(1.5, 5)
@@ -128,6 +132,15 @@ class _Plan:
         return self.diameter * self.voxel_mm
 
     @property
+    def may_invade(self) -> bool:
+        return self.kind == "solid" and self.diameter_mm >= self.recipe.invasive_from_mm
+
+    @property
+    def may_infiltrate(self) -> bool:
+        """From further off, one voxel is as thick as the chest's wall."""
+        return self.may_invade and self.voxel_mm < _INFILTRATED_MM
+
+    @property
     def may_be_irregular(self) -> bool:
         return self.diameter_mm > self.recipe.large_from_mm and not self.is_plain
 
@@ -175,13 +188,22 @@ def _outside_lung(hu: np.ndarray, voxel_mm: float) -> np.ndarray:
     return np.where(ndimage.maximum_filter(is_thick, _NEIGHBOURHOOD_VOXELS), dense, 0)
 
 
-def _main_part(mask: np.ndarray) -> np.ndarray:
-    """A lesion is one piece, and does not go on beyond a wall."""
+def _infiltrated(hu: np.ndarray, wall: np.ndarray, voxel_mm: float) -> np.ndarray:
+    """What is left of the `wall` without the fat that lines it, and without its rim of partial volume."""
+    organs = _density(ndimage.gaussian_filter(hu, _ORGAN_BLUR_VOXELS, truncate=_TRUNCATE_SIGMAS), _ORGAN_RAMP_HU)
+    reach = max(1, round(_INFILTRATED_MM / voxel_mm))
+    is_lining = ndimage.maximum_filter(wall < MASK_LEVEL, 2 * reach + 1)
+    return np.where(is_lining, wall * organs, wall)
+
+
+def _main_part(mask: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """A lesion is one piece, the nearest to its centre, and does not go on beyond a wall."""
     parts, count = ndimage.label(mask > MASK_LEVEL)
     if count <= 1:
         return np.ones_like(mask, bool)
-    largest = np.bincount(parts.ravel())[1:].argmax() + 1
-    return ndimage.maximum_filter(parts == largest, _NEIGHBOURHOOD_VOXELS)
+    voxels = np.argwhere(parts)
+    nearest = voxels[np.linalg.norm(voxels + 0.5 - centre, axis=1).argmin()]
+    return ndimage.maximum_filter(parts == parts[tuple(nearest)], _NEIGHBOURHOOD_VOXELS)
 
 
 def _kind(diameter_mm: float, recipe: LesionRecipe, rng: np.random.Generator) -> str:
@@ -220,7 +242,7 @@ def _made_ragged(depth: np.ndarray, hu: np.ndarray, plan: _Plan, rng: np.random.
 def _stops_at_walls(in_lung: float, plan: _Plan, rng: np.random.Generator) -> bool:
     """Most lesions take the shape of the wall that they lie against. Some masses grow through it."""
     recipe = plan.recipe
-    if plan.kind != "solid" or in_lung < recipe.invasive_least_in_lung or plan.diameter_mm < recipe.invasive_from_mm:
+    if not plan.may_invade or in_lung < recipe.invasive_least_in_lung:
         return True
     return rng.random() < (recipe.plain_contained_share if plan.is_plain else recipe.contained_share)
 
@@ -232,13 +254,16 @@ def _fitted_to_lung(depth: np.ndarray, hu: np.ndarray, plan: _Plan, rng: np.rand
     if in_lung < plan.recipe.least_in_lung:
         return None
     mask = _share(depth, _MASK_EDGE_VOXELS)
+    fewest_voxels = max(_FEWEST_MASK_VOXELS, plan.recipe.least_in_lung * mask.sum())
     if _stops_at_walls(in_lung, plan, rng):
+        if plan.may_infiltrate and rng.random() < plan.recipe.infiltrating_share:
+            wall = _infiltrated(hu, wall, plan.voxel_mm)  # No plane of fat is left to show where the mass ends.
         mask = mask * (1 - wall)
         share = np.where(hu < _SOFT_TISSUE_HU, share, 0) * (1 - wall**_WALL_FADE_POWER)
-    is_own = _main_part(mask)
+    is_own = _main_part(mask, plan.centre)
     mask = np.where(is_own, mask, 0)
     share = np.where(is_own, share, 0)
-    if np.count_nonzero(mask > MASK_LEVEL) < _FEWEST_MASK_VOXELS:
+    if np.count_nonzero(mask > MASK_LEVEL) < fewest_voxels:
         return None
     return _Body(depth, share, mask)
 

@@ -12,6 +12,7 @@ from nodulenet.core.nodule_outputs import Output
 from nodulenet.model.boxes import as_rois, centres_of, sizes_of, with_margin
 from nodulenet.model.network import NoduleNet
 from nodulenet.ops import float_function, roi_align
+from nodulenet.pipeline.measures import volumes_of
 from nodulenet.pipeline.screening import peak_logits
 from nodulenet.pipeline.windows import largest_unzoomed
 from nodulenet.training.patch_batch import PatchBatch
@@ -21,12 +22,14 @@ from nodulenet.training.targets import CellTargets, cell_targets, jittered
 _BOX_WEIGHT = 0.5
 _ROI_WEIGHT = 2
 _OUTPUT_WEIGHT = 0.3
+_AGREEMENT_WEIGHT = 0.8
 # Weights in the mask's loss, beside 1 for Dice.
 _ENTROPY_WEIGHT = 3
-_VOLUME_WEIGHT = 0.3
+_VOLUME_WEIGHT = 0.5
 # Errors below these count by their square.
 _BOX_CODE_BETA = 0.1
 _LOG_VOLUME_BETA = 0.2
+_AGREEMENT_BETA = 0.03
 
 _SMOOTHING_VOXELS = 1  # keeps an empty mask's loss finite
 _FEWEST_NODULES_PER_PATCH = 1 / 8  # that losses are divided by, so that a batch with none does not weigh more
@@ -68,6 +71,14 @@ def mask_loss(logits: Tensor, targets: Tensor) -> Tensor:
     true_log_volume = (truth.sum(1) + _SMOOTHING_VOXELS).log()
     volume = F.smooth_l1_loss(log_volume, true_log_volume, reduction="none", beta=_LOG_VOLUME_BETA)
     return (1 - dice + _ENTROPY_WEIGHT * entropy + _VOLUME_WEIGHT * volume).sum() / max(len(logits), 1)
+
+
+@float_function
+def agreement_loss(logits: Tensor, boxes: Tensor, pairs: Tensor) -> Tensor:
+    """How far the volumes differ in `pairs[T, 2]` of the masks `logits[n, M, M, M]`, which span `boxes[n, 6]`."""
+    log_volumes = (volumes_of(logits.sigmoid(), boxes) + _SMOOTHING_VOXELS).log()
+    first, second = log_volumes[pairs].unbind(1)
+    return F.smooth_l1_loss(first, second, reduction="sum", beta=_AGREEMENT_BETA) / max(len(pairs), 1)
 
 
 @float_function
@@ -166,16 +177,25 @@ class Objective(nn.Module):
 
     def _outline_losses(self, early: Tensor, image: Tensor, batch: PatchBatch, is_on: bool) -> dict[str, Tensor]:
         boxes = batch.boxes[batch.centred, 0]
-        most = self.settings.mask_rois if is_on else 0
-        chosen = self._is_usable(boxes).nonzero()[:most, 0]
+        most = self.settings.mask_rois
+        is_twin = torch.isin(batch.centred, batch.twins[:, 1])
+        is_usable = self._is_usable(boxes) & is_on
+        chosen = torch.cat([(is_usable & ~is_twin).nonzero()[:most, 0], (is_usable & is_twin).nonzero()[:, 0]])
         patches = batch.centred[chosen]
+        row_of_patch = patches.new_full([len(batch.hu)], -1)
+        row_of_patch[patches] = torch.arange(len(patches), device=patches.device)
+        pairs = row_of_patch[batch.twins]
         # From exact boxes the head would learn to trace the box, and a size would then depend on screening's guess.
         boxes = jittered(boxes[chosen], _OUTLINE_JITTER)
         drawn = batch.has_mask[chosen]
         masks, channels = self.network.outline(early, image, as_rois(patches, boxes), batch.grain[patches])
         wide = as_rois(chosen, with_margin(boxes))
         truth = roi_align(batch.masks[:, None], wide, self.mask_size, spatial_scale=1.0, sampling_ratio=1)[:, 0]
-        return {"mask": mask_loss(masks[drawn], truth[drawn]), **self._output_losses(channels, batch.targets[chosen])}
+        return {
+            "mask": mask_loss(masks[drawn], truth[drawn]),
+            "agreement": _AGREEMENT_WEIGHT * agreement_loss(masks, with_margin(boxes), pairs[(pairs >= 0).all(1)]),
+            **self._output_losses(channels, batch.targets[chosen]),
+        }
 
     def _output_losses(self, channels: Tensor, targets: Tensor) -> dict[str, Tensor]:
         widths = [output.width for output in self.outputs]

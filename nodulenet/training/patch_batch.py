@@ -36,10 +36,15 @@ class PatchBatch:
     masks: Tensor  # [C, P, P, P]
     has_mask: Tensor  # [C]
     targets: Tensor  # [C, outputs]; NaN where there is no label
+    twins: Tensor  # [T, 2]: pairs of patches that show the same nodule
 
     @classmethod
-    def of(cls, patches: list[Patch], outputs: Sequence[Output]) -> "PatchBatch":
-        """Stacks patches of one size, and turns their labels into the targets of `outputs`."""
+    def of(cls, patches: list[Patch], outputs: Sequence[Output], twinned: Sequence[int] = ()) -> "PatchBatch":
+        """Stacks patches of one size, and turns their labels into the targets of `outputs`.
+
+        The last patches are the twins of those at the indices `twinned`.
+        """
+        pairs = list(zip(twinned, range(len(patches) - len(twinned), len(patches))))
         hu = torch.stack([patch.hu for patch in patches])
         centred = [index for index, patch in enumerate(patches) if patch.labels is not None]
         masks = hu.new_zeros(len(centred), *hu.shape[1:])
@@ -62,6 +67,7 @@ class PatchBatch:
             masks=masks,
             has_mask=torch.tensor([patches[index].mask is not None for index in centred], dtype=torch.bool),
             targets=targets,
+            twins=torch.tensor(pairs, dtype=torch.long).view(-1, 2),
         )
 
     def pin_memory(self) -> "PatchBatch":

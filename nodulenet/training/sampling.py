@@ -13,10 +13,12 @@ from torch.utils.data import Dataset
 from nodulenet.core.config import Config
 from nodulenet.core.nodule_outputs import TYPE, Output
 from nodulenet.io.marks import Annotation
+from nodulenet.model.boxes import sizes_of
 from nodulenet.pipeline.windows import largest_unzoomed
-from nodulenet.training import lesions
+from nodulenet.training import lesions, sites
 from nodulenet.training.appearance import paste_nodule, vary_aeration, vary_appearance
 from nodulenet.training.cached_case import CachedCase
+from nodulenet.training.framing import cut_by_edge, shifted
 from nodulenet.training.labels import label_of
 from nodulenet.training.patch_batch import PatchBatch
 from nodulenet.training.patches import Patch, box_of, cut_patch, place
@@ -26,6 +28,7 @@ from nodulenet.training.ranges import Range
 _RARITY_POWER = 0.3  # At 1, every type would be shown equally often.
 _SHOWN_MORE_FROM_MM = 12
 _BOX_DIAMETERS = 1.2  # a finding's longest side
+_OVERSIZE_FACTOR = 1.3  # A long finding that outgrows a window by this is cut again, from further off.
 
 _SCREENING_VIEW_SHARE = 0.5  # of the findings that a screening pass would see
 _SEEN_BY_A_PASS = Range(0.35, 1.6)  # a finding's size at that zoom, over the largest that the second stage takes
@@ -34,7 +37,7 @@ _COARSEST_ZOOM_MARGIN = 1.2  # as a factor
 
 _REJECTED_SHARE = 0.3  # of the patches without a nodule, at most
 _SHARE_PER_REJECTED_MARK = 0.015
-_COARSE_SHARE = 0.45  # of those from anywhere
+_COARSE_SHARE = 0.55  # of those from anywhere
 
 _ENLARGED_FROM_VOXELS = 10
 _ENLARGED_PASTE_FACTOR = 1.5  # Only the larger third of nodules are big enough, so they go more often.
@@ -47,10 +50,7 @@ _LESION_ATTEMPTS = 3
 _LESION_BOX_DIAMETERS = 1.25
 _LEAST_ROOM_VOXELS = 4  # how far a lesion's centre may range, however large it is
 
-_MASS_ANYWHERE_SHARE = 0.5
-_SURFACE_PLACES = 24  # drawn to find the middle of the chest
-_CENTRAL_PLACES = 3  # of those, the nearest to it
-_CENTRAL_WEIGHTS_ZYX = (0.3, 0.5, 1)  # The mediastinum is long, deep and narrow.
+_SHIFTED_ONLY_SHARE = 0.5  # of twins; the others are also another scanner's
 
 
 class _CaseNodule(NamedTuple):
@@ -75,15 +75,6 @@ def _weights(marks: list[Annotation]) -> list[float]:
         rarity = max(counts.values()) / counts[mark.type] if mark.type else 1
         weights.append(rarity**_RARITY_POWER * max(1, mark.diameter_mm / _SHOWN_MORE_FROM_MM))
     return weights
-
-
-def _place_for_mass(case: CachedCase, rng: np.random.Generator) -> np.ndarray:
-    """Half lie along the mediastinum and the hila, where they are hardest to tell from what belongs there."""
-    if rng.random() < _MASS_ANYWHERE_SHARE:
-        return case.place(rng)
-    places = np.array([case.place(rng, towards_surface=True) for _ in range(_SURFACE_PLACES)])
-    from_middle = np.linalg.norm((places - places.mean(0)) * _CENTRAL_WEIGHTS_ZYX, axis=1)
-    return places[from_middle.argsort()[rng.integers(_CENTRAL_PLACES)]]
 
 
 class PatchSampler(Dataset):
@@ -121,21 +112,47 @@ class PatchSampler(Dataset):
         real = [sum(weight for weight, label in zip(self.weights, labels) if label == name) for name in output.classes]
         if output != TYPE or not self.chests:
             return real
-        share = self.config.augment.generate
+        share = self._generated_share()
         total = sum(self.weights)
         return [
             (1 - share) * own + share * total * lesions.TYPE_SHARES[name] for own, name in zip(real, output.classes)
         ]
 
     def __getitem__(self, index: int) -> PatchBatch:
-        return PatchBatch.of([self.patch(index, slot) for slot in range(self.config.train.batch_size)], self.outputs)
+        patches = []
+        twins: dict[int, Patch] = {}
+        for slot in range(self.config.train.batch_size):
+            rng = self._rng(index, slot)
+            clean = self._clean_patch(index, slot, rng)
+            patches.append(self._scanned(clean, rng))
+            is_whole = clean.mask is not None and patches[-1].mask is clean.mask
+            if is_whole and len(twins) < self.config.train.twins:
+                twins[slot] = self._twin(clean, patches[-1], rng)
+        return PatchBatch.of([*patches, *twins.values()], self.outputs, twinned=list(twins))
 
     def patch(self, index: int, slot: int) -> Patch:
         """The augmented patch at place `slot` in the batch of forward pass `index`."""
-        rng = np.random.default_rng([self.config.seed, index, self.rank, slot])
-        patch = self._real_or_generated(rng) if self._is_turn_of_a_nodule(index, slot) else self._background(rng)
+        rng = self._rng(index, slot)
+        return self._scanned(self._clean_patch(index, slot, rng), rng)
+
+    def _rng(self, index: int, slot: int) -> np.random.Generator:
+        return np.random.default_rng([self.config.seed, index, self.rank, slot])
+
+    def _clean_patch(self, index: int, slot: int, rng: np.random.Generator) -> Patch:
+        return self._real_or_generated(rng) if self._is_turn_of_a_nodule(index, slot) else self._background(rng)
+
+    def _varied(self, clean: Patch, rng: np.random.Generator) -> Patch:
+        patch = replace(clean)
         vary_appearance(patch, self.config.augment, patch.zoom * self.config.model.spacing_mm, rng)
         return patch
+
+    def _scanned(self, clean: Patch, rng: np.random.Generator) -> Patch:
+        patch = self._varied(clean, rng)
+        return cut_by_edge(patch, rng) if rng.random() < self.config.augment.edge else patch
+
+    def _twin(self, clean: Patch, scanned: Patch, rng: np.random.Generator) -> Patch:
+        """The same nodule in a second scan."""
+        return shifted(scanned if rng.random() < _SHIFTED_ONLY_SHARE else self._varied(clean, rng), rng)
 
     def _is_turn_of_a_nodule(self, index: int, slot: int) -> bool:
         """Nodules are dealt out evenly: batches that are alike keep BatchNorm steady."""
@@ -194,7 +211,7 @@ class PatchSampler(Dataset):
         if self.chests and self.coarsest_zoom > 1 and rng.random() < _COARSE_SHARE:
             return self._coarse(rng)
         case = self.cases[_draw(self.by_volume, rng)]
-        return self._cut(case, case.place(rng), 1.0, rng)
+        return self._cut(case, sites.anywhere(case, rng), 1.0, rng)
 
     def _rejected(self, rng: np.random.Generator) -> Patch:
         case, mark = self.rejected[rng.integers(len(self.rejected))]
@@ -208,7 +225,7 @@ class PatchSampler(Dataset):
 
     def _coarse(self, rng: np.random.Generator) -> Patch:
         case = self._chest(rng)
-        target = case.place(rng, towards_surface=True)
+        target = sites.draw_site(sites.CLEAR_SITES, case, rng)
         zoom = Range(_LEAST_COARSE_ZOOM, _COARSEST_ZOOM_MARGIN * self.coarsest_zoom).draw_log(rng)
         return self._cut(case, target, zoom, rng)
 
@@ -218,6 +235,9 @@ class PatchSampler(Dataset):
         centre = nodule.case.grid.to_voxels(nodule.mark.center_mm)
         zoom = self._zoom_for(size, rng) if size > self.largest else 1.0
         patch = self._cut(nodule.case, centre, zoom, rng, nodule.number)
+        longest = zoom * float(sizes_of(patch.boxes[0]).max())
+        if longest > _OVERSIZE_FACTOR * max(size, self.largest):
+            patch = self._cut(nodule.case, centre, self._zoom_for(longest, rng), rng, nodule.number)
         return self._perhaps_pasted(patch, size, rng)
 
     def _perhaps_pasted(self, patch: Patch, size: float, rng: np.random.Generator) -> Patch:
@@ -230,7 +250,7 @@ class PatchSampler(Dataset):
         if not is_mass and rng.random() >= _UNENLARGED_PASTE_FACTOR * share:
             return patch
         chest = self._chest(rng)
-        target = chest.place(rng)
+        target = sites.anywhere(chest, rng)
         zoom = Range(_LEAST_COARSE_ZOOM, self.coarsest_zoom).draw_log(rng) if is_mass else patch.zoom
         lung = self._cut(chest, target, zoom, rng)
         is_clear = (lung.hu * patch.mask).sum() < _CLEAR_LUNG_BELOW_HU * patch.mask.sum()
@@ -245,7 +265,7 @@ class PatchSampler(Dataset):
         for _ in range(_LESION_ATTEMPTS):
             case = self._chest(rng)
             zoom = self._zoom_for(size, rng)
-            target = _place_for_mass(case, rng) if is_mass else case.place(rng)
+            target = sites.draw_site(sites.MASS_SITES if is_mass else sites.NODULE_SITES, case, rng)
             patch = self._cut(case, target, zoom, rng)
             # A large one stays nearer the middle, or the patch would cut it.
             middle = len(patch.hu) / 2

@@ -79,11 +79,13 @@ def show_measurements(trials: list[Trial], results: list[Findings]) -> None:
 
 
 def show_grading(trials: list[Trial], results: list[Findings]) -> None:
-    """What the grading threshold rests on."""
+    """The stored thresholds, and what the grading threshold rests on."""
     outcomes = [match_scan(marks(found), case.nodules, case.ignored) for (_, case), found in zip(trials, results)]
     false = [outcome.false_scores for (_, case), outcome in zip(trials, outcomes) if is_whole(case)]
     scores = np.concatenate([outcome.nodule_scores for outcome in outcomes])
     graded = f"{(scores >= DEFAULT_GRADING_THRESHOLD).sum()} of {len(scores)} nodules are graded"
+    thresholds = trials[0][0].model.card.calibration.thresholds
+    print("stored thresholds, by false positives a scan:", {rate: round(cut, 3) for rate, cut in thresholds.items()})
     print(f"grading: the whole chests' best false mark scores {np.concatenate(false).max(initial=0):.3f}; {graded}")
 
 

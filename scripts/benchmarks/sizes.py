@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,11 @@ from scipy import ndimage
 from nodulenet import Scan
 from nodulenet.base.allocator import keep_freed_memory
 from nodulenet.core.nodule import sphere_diameter
+from nodulenet.core.scan import Grid
 from nodulenet.io.marks import Annotation
 
-SHIFTS = [(0, 0, 0), (1, 0, 1), (0, 1, 2), (3, 3, 0), (2, 1, 3)]
+SHIFTS = 2  # besides the scan as it is
+SMALL_BELOW_MM = 8
 FINE_MM = 0.35
 
 
@@ -27,21 +30,31 @@ def volume_of(detector, scan, truth):
     return nodule.exact_volume_mm3 if nodule else np.nan
 
 
-def show_shifts(crops):
-    variations = []
-    for detector, case in crops:
-        scans = [(start, case.scan.hu[start[0] :, start[1] :, start[2] :]) for start in SHIFTS]
-        scans = [replace(case.scan, hu=hu, grid=case.scan.grid.crop(start, hu.shape)) for start, hu in scans]
-        volumes = [volume_of(detector, scan, central_nodule(case)) for scan in scans]
-        variations.append(np.std(volumes, ddof=1) / np.mean(volumes))
-    kept = 100 * np.array([value for value in variations if np.isfinite(value)])
-    print(f"shifts: CV of volume {np.sqrt(np.mean(kept**2)):.2f}% RMS, {kept.max():.1f}% at worst, n = {len(kept)}")
+def moved(scan, voxels, order):
+    """The same anatomy on a grid that lies `voxels[3]` further on, by a spline of that order."""
+    hu = ndimage.shift(scan.hu.astype(np.float32), -voxels, order=order, mode="nearest")
+    return replace(scan, hu=hu, grid=Grid(hu.shape, scan.grid.to_world(voxels + 0.5), scan.grid.steps))
 
 
-def show_thick_slices(crops):
-    small = [(detector, case) for detector, case in crops if central_nodule(case).diameter_mm < 8]
-    thin = np.array([volume_of(detector, case.scan, central_nodule(case)) for detector, case in small])
-    for step in (2, 3, 5):
+def show_shifts(crops, volumes):
+    """Linear interpolation also blurs, by up to half a voxel."""
+    rng = np.random.default_rng(0)
+    for name, order in (("cubic", 3), ("linear", 1)):
+        variations = []
+        for (detector, case), volume in zip(crops, volumes):
+            scans = [moved(case.scan, rng.uniform(-0.5, 0.5, 3), order) for _ in range(SHIFTS)]
+            each = [volume, *(volume_of(detector, scan, central_nodule(case)) for scan in scans)]
+            variations.append(np.std(each, ddof=1) / np.mean(each))
+        kept = 100 * np.array([value for value in variations if np.isfinite(value)])
+        rms = np.sqrt(np.mean(kept**2))
+        print(f"{name} shifts: CV of volume {rms:.2f}% RMS, {kept.max():.1f}% at worst, n = {len(kept)}", flush=True)
+
+
+def show_thick_slices(crops, volumes):
+    is_small = [central_nodule(case).diameter_mm < SMALL_BELOW_MM for _, case in crops]
+    small = list(compress(crops, is_small))
+    thin = np.array(volumes)[is_small]
+    for step in (3, 5):
         thick = [volume_of(detector, thick_slices(case.scan, step), central_nodule(case)) for detector, case in small]
         change = 100 * (np.array(thick) / thin - 1)
         print(
@@ -120,7 +133,8 @@ if __name__ == "__main__":
     args = parser.parse_args()
     keep_freed_memory()
     crops = [(detector, case) for detector, case in held_out(args.data, args.model) if not is_whole(case)]
-    show_shifts(crops)
-    show_thick_slices(crops)
+    volumes = [volume_of(detector, case.scan, central_nodule(case)) for detector, case in crops]
+    show_shifts(crops, volumes)
+    show_thick_slices(crops, volumes)
     show_known_shapes(crops[0][0], ["ellipsoid"] if args.tiny else ["ellipsoid", "lobulated", "spiculated"])
     show_solid_cores(crops[0][0])

@@ -25,6 +25,10 @@ def write(path, rows, columns):
         writer.writerows(rows)
 
 
+def model_labelled(verdict):
+    return [row for row in read(Path(__file__).with_name("model_labelled.csv")) if row["verdict"] == verdict]
+
+
 def is_near(mark, others):
     def distance(other):
         return sum((float(mark[axis]) - float(other[axis])) ** 2 for axis in POSITION[1:4]) ** 0.5
@@ -51,8 +55,8 @@ def main():
         cases.append(case | {"split": split, "partly_labelled": "no" if args.teacher else "yes"})
     write(args.out / "cases.csv", cases, ["seriesuid", "patient", "split", "partly_labelled"])
 
-    verdicts = read(Path(__file__).with_name("model_labelled.csv"))
-    accepted, rejected = ([row for row in verdicts if (row["verdict"] == "nodule") == kept] for kept in (True, False))
+    accepted = model_labelled("nodule")
+    rejected = model_labelled("not a nodule")
     nodules = read(args.lidc / "annotations.csv")
     nodules += [row | {"texture": 5, "calcification": 6} for row in read(args.clinic / "annotations.csv") + accepted]
     doubtful = [mark for mark in read(args.teacher) if not is_near(mark, rejected + nodules)] if args.teacher else []

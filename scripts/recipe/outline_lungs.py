@@ -2,8 +2,8 @@
 
     python scripts/recipe/outline_lungs.py FOLDER OUT
 
-FOLDER has images/, and perhaps masks/ and annotations.csv of tumours, which count as lung. OUT gets a mask for each
-scan, with LUNA16's values: 3 is the left lung and 4 the right.
+FOLDER has images/, and perhaps masks/ and annotations.csv of tumours, which count as lung, as do the
+nodules of model_labelled.csv. OUT gets a mask for each scan, with LUNA16's values: 3 is the left lung and 4 the right.
 """
 
 import sys
@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from gather import POSITION, model_labelled, read
 from scipy import ndimage
 
 from nodulenet import read_scan
 from nodulenet.io.cases import case_id
-from nodulenet.io.marks import read_annotations
 from nodulenet.io.volumes import open_volume
 from nodulenet.pipeline.resample import resample
 from nodulenet.reporting.nifti import write_nifti
@@ -23,6 +23,7 @@ from nodulenet.reporting.nifti import write_nifti
 VOXEL_MM = 2.0
 LEFT = 3
 RIGHT = 4
+INSIDE_TUMOUR = 0.42  # of its diameter, from its centre
 
 
 def labelled_scans(pairs):
@@ -79,7 +80,7 @@ def outline(hu, tumours):
 
 
 def main(folder, out):
-    lesions = read_annotations(folder / "annotations.csv")
+    unmasked = [row for row in read(folder / "annotations.csv") if not row.get("label")] + model_labelled("nodule")
     for path in sorted((folder / "images").iterdir()):
         scan = read_scan(path).axial()
         grid = scan.grid.isotropic(VOXEL_MM)
@@ -88,10 +89,11 @@ def main(folder, out):
         if (folder / "masks" / path.name).exists():
             mask = open_volume(folder / "masks" / path.name)
             tumours = on_grid(mask.grid.to_axial(mask.read() > 0), scan.grid, grid) > 0.5
-        else:
-            points = grid.to_world(np.moveaxis(np.indices(grid.shape), 0, -1) + 0.5)
-            for lesion in lesions.get(scan.id, ()):
-                tumours |= np.linalg.norm(points - lesion.center_mm, axis=-1) < 0.42 * lesion.diameter_mm
+        for row in unmasked:
+            if row["seriesuid"] == scan.id:
+                *centre, diameter = (float(row[column]) for column in POSITION[1:])
+                points = grid.to_world(np.moveaxis(np.indices(grid.shape), 0, -1) + 0.5)
+                tumours |= np.linalg.norm(points - centre, axis=-1) < INSIDE_TUMOUR * diameter
         write_nifti(out / f"{scan.id}.nii.gz", outline(hu, tumours), grid)
 
 

@@ -46,13 +46,17 @@ def fill(hu, lungs, rng):
 
 
 def add_mass(hu, lungs, rng):
-    places = np.argwhere(lungs > 0.5)
+    """Half lie on the lung's surface, where a mass is most like the heart, the aorta or the liver."""
+    is_lung = lungs > 0.5
+    places = np.argwhere(
+        is_lung & ~ndimage.minimum_filter(is_lung, 3, mode="constant") if rng.random() < 0.5 else is_lung
+    )
     centre = places[rng.integers(len(places))]
-    diameter = rng.uniform(20, 110) / CELL_MM
+    diameter = np.exp(rng.uniform(np.log(16), np.log(110))) / CELL_MM
     low = np.maximum(centre - int(diameter), 0)
     region = tuple(map(slice, low, centre + int(diameter)))
     share = np.clip(0.5 + random_shape(hu[region].shape, centre - low, diameter, rng).depth, 0, 1)
-    if rng.random() < 0.6:
+    if rng.random() < 0.85:
         share *= np.clip(ndimage.maximum_filter(lungs[region], 2) * 2, 0, 1)
     hu[region] += share * (tissue(share.shape, rng) - hu[region])
 
@@ -113,5 +117,5 @@ def make_sick(hu, labels, rng):
     for side in (LEFT, RIGHT):
         if (labels[side] > 0.5).any() and rng.random() < 0.11:
             fill(hu, labels[side], rng)
-        if (labels[side] > 0.5).any() and rng.random() < 0.3:
+        for _ in range(rng.poisson(0.9) if (labels[side] > 0.5).any() else 0):
             add_mass(hu, labels[side], rng)

@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from optimise import optimise
 from outline_lungs import labelled_scans
 from scipy.spatial.transform import Rotation
 from sick_chests import add_mass, field
-from train_lungs import example, optimise
+from train_lungs import example
 
 from nodulenet.base.allocator import keep_freed_memory
 from nodulenet.inference.model_file import load_model, save_model
@@ -65,15 +66,13 @@ def sample(network, volume, rng):
     return network.normalise(hu, lung * scanned, scanned), labels * scanned
 
 
-def train(network, volumes, steps):
-    rng = np.random.default_rng(0)
-
-    def loss_at(step):
+def train(network, volumes, steps, checkpoint):
+    def loss_at(step, rng):
         network.train(step < 0.7 * steps)  # The last steps use the norms' running statistics, as inference does.
         image, labels = sample(network, volumes[rng.integers(len(volumes))], rng)
         return -(labels * network(image[None])[0].contiguous().log_softmax(0)).sum() / labels.sum()
 
-    optimise(network, loss_at, steps, PEAK_RATE, weight_decay=0.1)
+    optimise(network, loss_at, steps, PEAK_RATE, weight_decay=0.1, checkpoint=checkpoint)
 
 
 @torch.no_grad()
@@ -99,7 +98,8 @@ def main():
     held_out = args.hold_out.split(",")
     torch.manual_seed(0)
     network = LobeNet()
-    train(network, [volume for name, volume in examples.items() if name not in held_out], args.steps)
+    volumes = [volume for name, volume in examples.items() if name not in held_out]
+    train(network, volumes, args.steps, args.output.with_suffix(".pt"))
     for name, volume in examples.items():
         print(f"{name}{' (held out)' if name in held_out else ''}: {agreement(network.eval(), volume):.3f}")
     model = load_model(args.model)

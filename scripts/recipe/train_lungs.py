@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from optimise import optimise
 from outline_lungs import labelled_scans
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
@@ -131,34 +132,16 @@ def loss_of(network, hu, labels, unscanned):
     return (entropy * weights * ~unscanned).mean()
 
 
-def optimise(network, loss_at, steps, peak_rate, weight_decay):
-    """One cycle of AdamW on `loss_at(step)`."""
-    network.to(memory_format=torch.channels_last_3d)
-    optimizer = torch.optim.AdamW(network.parameters(), peak_rate, weight_decay=weight_decay)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, peak_rate, steps, pct_start=0.05, cycle_momentum=False)
-    losses = []
-    for step in range(steps):
-        loss = loss_at(step)
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        losses.append(loss.item())
-        if step % 200 == 199:
-            print(f"step {step + 1}: loss {np.mean(losses[-200:]):.4f}", flush=True)
-
-
-def train(network, volumes, phantoms, steps):
+def train(network, volumes, phantoms, steps, checkpoint):
     """A new network learns its norms' statistics; a trained one keeps them, as two crops are a poor sample."""
-    rng = np.random.default_rng(steps)
 
-    def loss_at(step):
+    def loss_at(step, rng):
         groups = [phantoms if rng.random() < 0.06 else volumes for _ in range(BATCH)]
         batch = [sample(group, rng) for group in groups]
         return loss_of(network, *map(torch.stack, zip(*batch)))
 
-    optimise(network, loss_at, steps, peak_rate=4e-3 if network.training else 2e-3, weight_decay=0.03)
+    peak_rate = 4e-3 if network.training else 2e-3
+    optimise(network, loss_at, steps, peak_rate, weight_decay=0.03, checkpoint=checkpoint)
     network.eval()
 
 
@@ -188,7 +171,8 @@ def main():
     model = load_model(args.model)
     torch.manual_seed(0)
     network = model.lungs if args.go_on else LungNet()
-    train(network, volumes, [phantom_example(seed) for seed in range(100, 112)], args.steps)
+    phantoms = [phantom_example(seed) for seed in range(100, 112)]
+    train(network, volumes, phantoms, args.steps, args.output.with_suffix(".pt"))
     for name, volume in examples:
         if name in held_out:
             print(f"{name}: Dice of the left and the right lung {dice(network, volume)}")

@@ -68,6 +68,12 @@ def test_id_lists(tmp_path, text):
     assert read_ids(tmp_path / "ids.csv") == ["01", "a b"]
 
 
+def test_a_fault_in_a_bare_list_names_its_own_line(tmp_path):
+    (tmp_path / "ids.csv").write_text("a\nb\nc,d\n")
+    with pytest.raises(DataError, match="line 3"):
+        read_ids(tmp_path / "ids.csv")
+
+
 def test_formula_like_ids_survive_a_round_trip(tmp_path):
     ids = ["=1+1", "'=x", "-3", "@a", "'plain"]
     (tmp_path / "ids.csv").write_text("\n".join(map(as_text_cell, ids)))

@@ -2,11 +2,16 @@
 
 import json
 import os
+import platform
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.native import copy_of_ops
+
+from nodulenet.ops import library
 
 PROGRAM = """
 import sys, torch
@@ -40,3 +45,17 @@ def test_asking_for_the_fallbacks_is_silent(tmp_path):
     copy_of_ops(tmp_path)
     result = run(tmp_path, "fallback")
     assert result.stdout.startswith("1.0") and "nodulenet" not in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64" or not library.CPU, reason="it reads the x86-64 build")
+def test_every_kernel_is_compiled_for_each_instruction_set():
+    """A kernel that is called, and not inlined, keeps the portable instructions, and is many times slower."""
+    path = Path(library.__file__).with_name("libnodulenet_cpu.so")
+    listing = subprocess.check_output(["objdump", "--disassemble", "--demangle", "--no-show-raw-insn", path], text=True)
+    entries = [
+        function for function in listing.split("\n\n") if re.match(r"\w+ <void nodulenet::cpu::run_avx", function)
+    ]
+    called = set(re.findall(r"\b(?:call|jmp) +\w+ <(?:void |auto )?nodulenet::(?:\w+::)*(\w+)", "".join(entries)))
+    assert called >= {"run_avx2", "run_avx512"}
+    assert called <= {"run_avx2", "run_avx512", "activate_each"}  # The last is scalar on purpose.

@@ -18,7 +18,9 @@ from nodulenet.model.boxes import box_around
 from nodulenet.model.network import NoduleNet
 from nodulenet.ops import use_fallback_ops
 from nodulenet.pipeline.candidates import as_candidates
-from nodulenet.pipeline.resample import Sampler, resample
+from nodulenet.pipeline.contact import LungContact
+from nodulenet.pipeline.measures import ellipsoids
+from nodulenet.pipeline.resample import Sampler, cut_windows, evenly_blurred, resample
 from nodulenet.pipeline.stages import Pipeline
 from nodulenet.pipeline.tiling import locate_tile, plan_tiles
 from nodulenet.pipeline.windows import largest_unzoomed
@@ -133,3 +135,46 @@ def test_tiles_change_nothing_for_the_deepest_config():
         found.append(candidates[candidates[:, 3].argsort()])
     assert len(found[0]) > 20
     torch.testing.assert_close(*found, atol=1e-3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("step", [1.0, 1.25])
+def test_a_window_is_as_blurred_wherever_the_voxels_lie(step):
+    spread = 2.5
+    places = torch.arange(41.0)
+    volume = (-((places - 20) / spread).square() / 2).exp()[None, None].expand(3, 5, -1).contiguous()
+    steps = torch.full((5, 3), step)
+    starts = 20 / step - 12 + torch.linspace(0, 1, 5)[:, None].expand(-1, 3)
+
+    def variances(windows):
+        profiles = windows[:, 12, 12] / windows[:, 12, 12].sum(1, keepdim=True)
+        middles = (profiles * places[:24]).sum(1, keepdim=True)
+        return (profiles * (places[:24] - middles).square()).sum(1)
+
+    even = evenly_blurred(cut_windows(volume, starts, steps, 24), starts, steps)
+    np.testing.assert_allclose(variances(even), (spread / step) ** 2 + 1 / 6, atol=0.02)
+
+
+def test_contact_with_a_flat_lung_surface():
+    lung = torch.zeros(9, 10, 12)
+    lung[:, :, :6] = 1  # up to x = 24 mm
+    centres = torch.tensor([[18, 20, x] for x in (10.0, 24, 34)])
+    balls = ellipsoids(torch.full((3, 3), 0.5), 16)
+    contacts = LungContact(16).of(lung, torch.full((3,), 4.0), box_around(centres, torch.tensor(16.0)), balls)
+    assert contacts.gaps_mm[:2].tolist() == pytest.approx([10, 0], abs=1)
+    assert contacts.lung_shares.tolist() == pytest.approx([1, 1, 0], abs=0.01)
+
+
+@pytest.mark.parametrize(("gap_mm", "is_reported"), [(-3, True), (3, False)])
+def test_what_lies_near_the_lung_and_wholly_outside_it_is_no_finding(monkeypatch, gap_mm, is_reported):
+    """The ball stands for the bowel's contents: the lung is said to end `gap_mm` short of it."""
+    pipeline = load_model().pipeline()
+    voxels = torch.from_numpy(np.moveaxis(np.indices((48, 56, 64)), 0, -1) + 0.5)
+    centre = torch.tensor([24, 28, 28 + gap_mm + 5])
+    hu = (900 * (5.5 - (voxels - centre).norm(dim=3)).clamp(0, 1) - 870).float()
+    lungs = torch.zeros(2, 12, 14, 16)
+    lungs[0, :, :, :7] = 1  # up to x = 28 mm
+    monkeypatch.setattr(pipeline.lungs, "forward", lambda hu, spacing: lungs)
+    with torch.no_grad():
+        assert len(pipeline.screen(hu, torch.ones(3), lungs)) > 0
+        assert len(pipeline.detect(hu, torch.ones(3), 0.3)["scores"]) == is_reported
+        assert len(pipeline.detect(hu, torch.ones(3), 0.3, whole=True)["scores"]) == 1
