@@ -23,7 +23,7 @@ def show_comparison(comparison: "Comparison", output: Path) -> int:
     from nodulenet.cli.printing import show_followup, warn
 
     for followup in comparison.followups:
-        show_followup(followup)
+        show_followup(followup, comparison.track_offsets.get(followup.findings[-1].scan_id, 0))
     for warning in comparison.warnings:
         warn(warning)
     for failure in comparison.failures:

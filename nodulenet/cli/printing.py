@@ -62,7 +62,7 @@ def _show_assessment(exam: Mapping[str, Any] | None) -> None:
             say(f"  {text}")
 
 
-def _track_row(track: "Track") -> list[object]:
+def _track_row(track: "Track", offset: int) -> list[object]:
     last = track.entries[-1]
     sizes = " > ".join(f"{entry.nodule.mean_diameter_mm:.1f}" if entry.nodule else "-" for entry in track.entries)
     gain = None
@@ -71,11 +71,11 @@ def _track_row(track: "Track") -> list[object]:
         low, high = map(signed, growth.volume_change_interval)
         gain = f"{signed(growth.volume_change_percent)} ({low} to {high})"
         doubling = growth.doubling_days and round(growth.doubling_days)
-    return [track.number, last.change, last.nodule and last.nodule.category, sizes, gain, doubling]
+    return [offset + track.number, last.change, last.nodule and last.nodule.category, sizes, gain, doubling]
 
 
-def show_followup(followup: "FollowUp") -> None:
-    """A row for each track, what changed first."""
+def show_followup(followup: "FollowUp", offset: int) -> None:
+    """A row for each track, what changed first, numbered from `offset` on as in the files."""
     say(" > ".join(f"{findings.scan_id} ({day})" for findings, day in zip(followup.findings, followup.dates)))
     for warning in followup.warnings:
         say(f"  {warning}")
@@ -84,7 +84,8 @@ def show_followup(followup: "FollowUp") -> None:
             say(f"  {findings.scan_id}: {warning}")
     if followup.tracks:
         header = ("track", "change", "category", "mean diameter, mm", "volume, %", "doubling, days")
-        show_table(header, map(_track_row, sorted(followup.tracks, key=lambda track: track.rank())), text_columns=3)
+        tracks = sorted(followup.tracks, key=lambda track: track.rank())
+        show_table(header, [_track_row(track, offset) for track in tracks], text_columns=3)
     else:
         say("  No nodule was found in any of them.")
     _show_assessment(followup.findings[-1].assessment)

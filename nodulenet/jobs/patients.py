@@ -31,6 +31,7 @@ class Comparison:
     outcomes: list[Outcome] = field(default_factory=list)  # one for each scan
     failures: list[str] = field(default_factory=list)  # why a patient was not compared
     warnings: list[str] = field(default_factory=list)  # on how the scans were grouped, and on damage in the folder
+    track_offsets: dict[str, int] = field(default_factory=dict)  # by scan: what the files add to a track's number
 
 
 def _patients(jobs: list[Job], is_cohort: bool) -> list[list[Job]]:
@@ -176,6 +177,7 @@ def compare_batch(
                     )
         finally:
             derived = derive_all(results, {job.case.id for job in jobs}, comparison.warnings.append)
+        comparison.track_offsets.update(results.track_offsets())
     comparison.failures.extend(outcome.messages[0] for outcome in failed.values())
     comparison.outcomes.extend(failed.get(job.case.id) or job.outcome(derived[job.case.id]) for job in jobs)
     comparison.failures.extend(str(outcome.error) for outcome in comparison.outcomes if outcome.error)

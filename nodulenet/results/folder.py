@@ -1,5 +1,6 @@
 """A results folder, and the one derivation that brings all of it up to date."""
 
+import json
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -10,7 +11,7 @@ from cachetools import LRUCache
 
 from nodulenet.base.errors import DataError, UsageError
 from nodulenet.base.files import StrPath, locked
-from nodulenet.core.output_kinds import FOLLOWUP_FILES, RESULT_FILES, is_result
+from nodulenet.core.output_kinds import FOLLOWUP_FILES, FOLLOWUP_JSON, RESULT_FILES, is_result
 from nodulenet.reporting.outcome import Outcome
 from nodulenet.results.attempts import Attempts
 from nodulenet.results.case import REVIEWED, STATE, CaseFolder, Facts, Header, held
@@ -182,6 +183,16 @@ class ResultsFolder:
         with held(self.root / STATE / "lock"):
             listed = self.listed()
             return Derivation(listed, self._writer.write(listed, with_predictions) if listed else [])
+
+    def track_offsets(self) -> dict[str, int]:
+        """By case: what the follow-up's files, as they were last derived, add to its patient's track numbers."""
+        path = self.root / FOLLOWUP_JSON
+        patients = json.loads(path.read_bytes())["patients"] if path.exists() else []
+        return {
+            scan["seriesuid"]: min((track["track"] - 1 for track in patient["tracks"]), default=0)
+            for patient in patients
+            for scan in patient["scans"]
+        }
 
     def files(self, name: str, is_reviewed: bool = False) -> dict[str, Path]:
         """A case's outputs by name, as they were last derived."""

@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 from datetime import date
 
@@ -29,6 +30,17 @@ def pair():
 
 def at(followup, centres):
     return [min(followup.tracks, key=lambda t: np.linalg.norm(t.entries[0].center_mm - centre)) for centre in centres]
+
+
+@pytest.mark.slow
+def test_printed_tracks_have_the_tables_numbers(cli, tmp_path, pair):
+    for patient in ("first", "second"):
+        for scan, day in zip(pair, ("20240101", "20240719")):
+            slices = slices_of(scan, PatientID=patient, StudyDate=day, StudyInstanceUID=f"2.25.{len(patient)}{day}")
+            save(slices, tmp_path / "cohort" / f"{patient}-{day}")
+    _, printed, _ = cli("compare", tmp_path / "cohort", "-o", tmp_path / "out")
+    shown = re.findall(rf"^\W*(\d+)\W+(?:{'|'.join(CHANGES)})", printed, re.MULTILINE)
+    assert len(shown) == 8 and set(shown) == {row["track"] for row in table(tmp_path / "out/followup.csv")}
 
 
 def test_a_patients_dicom_in_any_order(cli, tmp_path, pair, monkeypatch):
