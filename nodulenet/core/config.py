@@ -117,6 +117,7 @@ class InferenceConfig(Settings):
     smallest_mass_mm: PositiveFloat = _key(16.0, "The smallest candidate of the first such pass.")
     settle: NonNegativeInt = _key(5, "Times that a finding's window is centred again on its mask.")
     merge_parts: bool = _key(True, "Drop findings that lie inside a larger one.")
+    review_masses: bool = _key(True, "Judge a mass again at its outline, and by how much of that is dense lung.")
     tile: tuple[PositiveInt, PositiveInt, PositiveInt] = _key(
         (320, 320, 384), "The largest tile, in voxels: z, y, x; but no less than three times the backbone's reach."
     )

@@ -15,7 +15,7 @@ import torch
 from nodulenet import NOTICE, __version__
 from nodulenet.base.errors import ModelError, UsageError
 from nodulenet.base.files import StrPath, replacing
-from nodulenet.base.migration import card_from_format_1, weights_from_format_1
+from nodulenet.base.migration import card_from_format_1, card_from_format_2, weights_from_format_1
 from nodulenet.core.config import Calibration, InferenceConfig, ModelConfig, Settings, is_import_path
 from nodulenet.core.nodule_outputs import TYPE, Output
 from nodulenet.io.model_header import BUNDLED, CARD_KEY
@@ -137,6 +137,8 @@ def load_model(path: StrPath | None = None, layer_norm: str = "fused", allow_imp
         if content["format_version"] == 1:
             content = card_from_format_1(content)
             weights = weights_from_format_1(weights)
+        if content["format_version"] == 2:
+            content = card_from_format_2(content)
         content["model"]["layer_norm"] = layer_norm
         card = ModelCard.model_validate(content)
         backbone = card.model.backbone

@@ -57,6 +57,11 @@ def grain_of(zoom: Tensor, slice_voxels: Tensor) -> Tensor:
     return torch.stack([zoom, slice_voxels.clamp(min=1)], 1).log()
 
 
+def slice_voxels_of(grain: Tensor) -> Tensor:
+    """`[N]`: how many voxels a slice is thick, and at least 1, from `grain[N, 2]`."""
+    return grain[:, 1].exp()
+
+
 class GrainBias(nn.Module):
     """Tells a head an image's grain: from afar the aorta looks like a nodule, and thick slices swell what is small."""
 

@@ -45,6 +45,17 @@ def _best_near(screener: Screener, hu: Tensor, spacing: Tensor, points: Tensor, 
     return as_candidates(best_logits, torch.where(is_near.any(1, keepdim=True), best_boxes, guesses))
 
 
+def _logits(pipeline: Pipeline, hu: Tensor, spacing: Tensor, candidates: Tensor, lungs: Tensor) -> Tensor:
+    """`[K]`: as detection would score `candidates[K, 7]`."""
+    logits = pipeline.judged(hu, spacing, candidates)
+    is_due = pipeline.review.is_due(candidates, logits)
+    masses = candidates[is_due]
+    logits[is_due] = pipeline.review(
+        masses, logits[is_due], pipeline.outline(hu, spacing, candidate_boxes(masses), lungs)
+    )
+    return logits
+
+
 def outline_at(
     pipeline: Pipeline, hu: Tensor, spacing: Tensor, points: Tensor, reach_mm: float, diameter_mm: float | None = None
 ) -> dict[str, Tensor]:
@@ -58,7 +69,8 @@ def outline_at(
         batch = slice(first, first + _POINTS_PER_BATCH)
         for scale, screener in enumerate(screeners):
             candidates[batch, scale] = _best_near(screener, hu, spacing, points[batch], reach_mm)
-    logits = pipeline.judged(hu, spacing, candidates.flatten(0, 1)).view(len(points), len(screeners))
+    lungs = pipeline.lungs(hu, spacing)
+    logits = _logits(pipeline, hu, spacing, candidates.flatten(0, 1), lungs).view(len(points), len(screeners))
 
     # A mass that is believed wins over its own parts. One that is doubted loses to whatever is at the point itself.
     is_believed = logits.sigmoid() >= pipeline.sure_whole
@@ -67,7 +79,6 @@ def outline_at(
     each_point = torch.arange(len(points), device=hu.device)
     chosen = (each_point, merits.argmax(1))
 
-    lungs = pipeline.lungs(hu, spacing)
     boxes = candidate_boxes(candidates[chosen])
     if diameter_mm is not None:
         boxes = box_around(points, torch.full_like(points, _FILLED_SHARE * diameter_mm))

@@ -11,7 +11,8 @@ from nodulenet.model.boxes import box_around, centres_of, rois_with_margin, size
 from nodulenet.ops import ROIAlign3D
 from nodulenet.pipeline.candidates import candidate_boxes, candidate_logits
 from nodulenet.pipeline.loops import RowMap, repeat_in_graph
-from nodulenet.pipeline.measures import box_of_mask, solid_share
+from nodulenet.pipeline.measures import box_of_mask, solid_share, within_volume
+from nodulenet.pipeline.resample import extent_of
 from nodulenet.pipeline.windows import Views, Windows
 
 
@@ -48,7 +49,7 @@ class Outliner(RowMap):
         self, windows: Windows, config: ModelConfig, inference: InferenceConfig, outputs: Sequence[Output]
     ) -> None:
         # A row's parts and their widths, in the order in which `map` joins them.
-        own_parts = {"tight": 6, "boxes": 6, "masks": config.mask_size**3, "solid_share": 1}
+        own_parts = {"tight": 6, "boxes": 6, "masks": config.mask_size**3, "solid_share": 1, "own/verdict": 1}
         output_names = [output.name for output in outputs]
         output_widths = [output.width for output in outputs]
         super().__init__(width=sum(own_parts.values()) + sum(output_widths))
@@ -72,7 +73,7 @@ class Outliner(RowMap):
         """The parts of `rows[K, width]` by name.
 
         Boxes `[K, 6]` are in millimetres: `tight` on the nodule, and `boxes` with the margin that `masks[K, M, M, M]`
-        span. `solid_share` is `[K, 1]`. An output is `[K]`, or `[K, classes]`.
+        span. `solid_share` and the second stage's logit, `verdict`, are `[K, 1]`. An output is `[K]`, or `[K, classes]`.
         """
         parts = dict(zip(self.names, rows.split(self.widths, 1)))
         parts["masks"] = parts["masks"].unflatten(1, [self.mask_size, self.mask_size, self.mask_size])
@@ -91,7 +92,9 @@ class Outliner(RowMap):
         unmirrored_rois = views.rois[: tight.size(0)]
         hu = self.pool_hu(views.hu[:, None], rois_with_margin(unmirrored_rois))[:, 0]
         solid = solid_share(hu, masks)
-        return torch.cat([tight, wide, masks.flatten(1), solid[:, None], self._values(outlines.channels)], 1)
+        verdict = self.windows.by_view(self.windows.network.roi_head(views.early, views.rois, views.grain)).mean(0)
+        own_parts = [tight, wide, masks.flatten(1), solid[:, None], verdict[:, None]]
+        return torch.cat(own_parts + [self._values(outlines.channels)], 1)  # noqa: RUF005  (TorchScript cannot unpack)
 
     def _settled(self, hu: Tensor, spacing: Tensor, boxes: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
@@ -113,7 +116,9 @@ class Outliner(RowMap):
         """Many steps with one view come nearer to rest than a few with all."""
         view = self.one_view(hu, spacing, boxes, on_lattice=False)
         drawn = self.one_view.network.mask_head(view.early, view.image, rois_with_margin(view.rois), view.grain)
-        ellipsoid = box_of_mask(drawn.logits.sigmoid(), _widened(boxes, view))
+        wide = _widened(boxes, view)
+        # Past the scan's edge its last plane repeats, and a box would wander off along that.
+        ellipsoid = box_of_mask(within_volume(drawn.logits.sigmoid(), wide, extent_of(hu) * spacing), wide)
         sizes = self.slack * ellipsoid.sizes + self.slack_voxels * view.voxel_mm
         # A mask that is all haze would otherwise grow without end.
         return box_around(ellipsoid.centres, torch.minimum(sizes, self.fastest_growth * sizes_of(boxes)))

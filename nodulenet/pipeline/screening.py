@@ -32,6 +32,17 @@ def peak_logits(logits: Tensor, lowest: float) -> Tensor:
     return logits.masked_fill(logits < largest, lowest)
 
 
+def _clipped(boxes_mm: Tensor, extent_mm: Tensor) -> Tensor:
+    return torch.minimum(boxes_mm.clamp(min=0), extent_mm.repeat(2))
+
+
+def _centred_within(boxes_mm: Tensor, extent_mm: Tensor) -> Tensor:
+    """Those of `boxes_mm[K, 6]` whose centre lies beyond the volume's `extent_mm[3]` are cut to it."""
+    centres = centres_of(boxes_mm)
+    is_within = ((centres >= 0) & (centres <= extent_mm)).all(1, keepdim=True)
+    return torch.where(is_within, boxes_mm, _clipped(boxes_mm, extent_mm))
+
+
 class Screener(nn.Module):
     """Screens at one voxel size, which is `zoom` times the model's own."""
 
@@ -49,6 +60,7 @@ class Screener(nn.Module):
         self.voxel_mm = model.spacing_mm * zoom
         self.smallest_mm = 0.0 if zoom == 1 else config.smallest_mass_mm * zoom / config.mass_zoom
         self.core_share = _MASS_CORE_SHARE if zoom > 1 and region.holds_dense_lung else 1.0
+        self.least_scanned_share = 0.3  # of a box's side
         self.capacity = config.max_candidates
         self.shortlist = _SHORTLIST_PER_CANDIDATE * config.max_candidates
         self.columns = CANDIDATE_COLUMNS
@@ -114,6 +126,7 @@ class Screener(nn.Module):
         shortlist = self._shortlist(screening, tile)
         extent_mm = extent_of(hu) * spacing.to(hu.device, non_blocking=True)
         is_wanted = self._is_wanted(shortlist, extent_mm, table)
+        shortlist = as_candidates(candidate_logits(shortlist), _centred_within(candidate_boxes(shortlist), extent_mm))
         rows = torch.cat([best, shortlist.masked_fill(~is_wanted[:, None], self.vacant)])
         _, ranking = candidate_logits(rows).topk(self.capacity)
         return rows.index_select(0, ranking) + self._fault(screening)
@@ -142,7 +155,9 @@ class Screener(nn.Module):
     def _is_wanted(self, candidates: Tensor, extent_mm: Tensor, table: Tensor) -> Tensor:
         centres = centres_of(candidate_boxes(candidates))
         sizes = sizes_of(candidate_boxes(candidates))
-        is_in_volume = ((centres >= 0) & (centres <= extent_mm)).all(1)
+        # Of a nodule that the scan's edge halves, even the centre may lie outside.
+        scanned_mm = sizes_of(_clipped(candidate_boxes(candidates), extent_mm))
+        is_in_volume = (scanned_mm >= self.least_scanned_share * sizes).all(1)
         is_likely = candidate_logits(candidates) > self.floor
         is_large_enough = sizes.amax(1) >= self.smallest_mm
         is_near_lung = self.region.touches(table, box_around(centres, sizes * self.core_share))

@@ -22,6 +22,7 @@ from nodulenet.pipeline.air_lungs import AirLungs
 from nodulenet.pipeline.candidates import candidate_boxes
 from nodulenet.pipeline.contact import Contacts, LungContact
 from nodulenet.pipeline.lungs import LungSegmenter
+from nodulenet.pipeline.masses import MassReview
 from nodulenet.pipeline.measures import ellipsoids, holds, volumes_of, within_volume
 from nodulenet.pipeline.refinement import Judge, Outliner
 from nodulenet.pipeline.region import SearchRegion
@@ -65,8 +66,15 @@ class Pipeline(nn.Module):
         self.widest_disagreement = _WIDEST_DISAGREEMENT * calibration.slope
         self.outliner = Outliner(windows, model, config, outputs)
         self.contact = LungContact(model.mask_size)
+        self.review = MassReview(model, config, calibration)
         self.nms = NMS(config.nms_iou)
         self.output_names = [output.name for output in outputs]
+        self.working_names = [
+            "own/most_lung",
+            "own/opacity",
+            "own/verdict",
+            "own/diameter_mm",
+        ]  # `outline` gives them, and `detect` not
         self.slope = calibration.slope
         self.intercept = calibration.intercept
         self.has_masks = calibration.has_masks
@@ -81,7 +89,7 @@ class Pipeline(nn.Module):
         self.solid_type = NODULE_TYPES.index("solid")
         self.part_solid_type = NODULE_TYPES.index("part-solid")
         self.unit_ball_volume = math.pi / 6  # at a diameter of 1
-        self.unknown_gap_mm = -1.0
+        self.unknown = -1.0
         self.least_overlap_mm = 1  # for a lung cell to count as scanned
         self.least_cells = LEAST_DYNAMIC_SIZE
         self.eval()
@@ -107,19 +115,24 @@ class Pipeline(nn.Module):
         lowest = min(threshold, self.sure_whole)
         if threshold > 0:
             glances = self._calibrated(self.glance(hu, spacing, candidates))
-            is_hopeless = (glances + self.widest_disagreement).sigmoid() < lowest
+            hopes = glances + self.widest_disagreement
+            is_hopeless = (hopes.sigmoid() < lowest) & ~self.review.is_due(candidates, hopes)
             candidates = candidates[~is_hopeless]
         logits = self.judged(hu, spacing, candidates)
         if threshold > 0:
-            is_too_low = logits.sigmoid() < lowest
+            is_too_low = (logits.sigmoid() < lowest) & ~self.review.is_due(candidates, logits)
             wanted = (~is_too_low).nonzero()[:, 0]
             candidates = candidates[wanted]
             logits = logits[wanted]
 
         found = self.outline(hu, spacing, candidate_boxes(candidates), lungs)
-        lung_shares = found.pop("lung_share")
+        logits = self.review(candidates, logits, found)
+        most_lung = found["own/most_lung"]
+        for name in self.working_names:
+            found.pop(name)
         if not whole:
-            in_lungs = (~(lung_shares < self.least_lung_share)).nonzero()[:, 0]
+            is_sound = (logits + found["masks"].sum([1, 2, 3])).isfinite()  # A fault stays, for the caller to see.
+            in_lungs = (~((most_lung < self.least_lung_share) & is_sound)).nonzero()[:, 0]
             found = {name: values[in_lungs] for name, values in found.items()}
             logits = logits[in_lungs]
         tight = found.pop("tight")
@@ -157,8 +170,8 @@ class Pipeline(nn.Module):
     def outline(self, hu: Tensor, spacing: Tensor, boxes_mm: Tensor, lungs: Tensor) -> dict[str, Tensor]:
         """All that is said of the nodule in each of `boxes_mm[K, 6]`, but its score.
 
-        `boxes` are in voxels and `tight` is in millimetres. Where the lungs' outline is not known, `pleura_mm`
-        is -1 and `lung_share` is 1.
+        `boxes` are in voxels and `tight` is in millimetres. `opacity` is the share of the outline that is dense
+        lung. Where the lungs' outline is not known, it and `pleura_mm` are negative, and `most_lung` is 1.
         """
         found = self.outliner.named(self.outliner(hu, spacing, boxes_mm))
         boxes = found["boxes"]
@@ -174,16 +187,21 @@ class Pipeline(nn.Module):
         measured_share = found.pop("solid_share")[:, 0]
         all_or_nothing = (kinds == self.solid_type).float()
         solid_share = torch.where(kinds == self.part_solid_type, measured_share, all_or_nothing)
-        solid_mm3 = solid_share * volumes_of(masks, boxes)
-        found["solid_diameter_mm"] = (solid_mm3 / self.unit_ball_volume) ** (1 / 3)
+        found["own/diameter_mm"] = (volumes_of(masks, boxes) / self.unit_ball_volume) ** (1 / 3)
+        found["solid_diameter_mm"] = found["own/diameter_mm"] * solid_share ** (1 / 3)
+        found["own/verdict"] = found["own/verdict"][:, 0]
         contacts = self._contacts(lungs, extent_mm, boxes, masks)
         found["pleura_mm"] = contacts.gaps_mm
-        found["lung_share"] = contacts.lung_shares
+        found["own/most_lung"] = contacts.most_lung
+        found["own/opacity"] = torch.where(
+            contacts.mean_lung < 0, contacts.mean_lung, contacts.mean_lung * measured_share
+        )
         return found
 
     def _contacts(self, lungs: Tensor, extent_mm: Tensor, boxes_mm: Tensor, masks: Tensor) -> Contacts:
         if not self.has_surface:
-            return Contacts(torch.full_like(boxes_mm[:, 0], self.unknown_gap_mm), torch.ones_like(boxes_mm[:, 0]))
+            unknown = torch.full_like(boxes_mm[:, 0], self.unknown)
+            return Contacts(unknown, torch.ones_like(unknown), unknown)
         cell_mm = torch.full_like(extent_mm, self.lungs.cell_mm)
         inside = lungs.sum(0)
         last_scanned = ((extent_mm - self.least_overlap_mm) / cell_mm).floor().long()
@@ -191,10 +209,14 @@ class Pipeline(nn.Module):
         for axis in range(3):  # Where the scan ends, the lung has no surface.
             cells = torch.arange(size_from(scanned[axis], self.least_cells), device=lungs.device)
             inside = inside.index_select(axis, cells)
-        gaps, shares = self.contact.of(inside, cell_mm, boxes_mm, masks)
+        gaps, most, mean = self.contact.of(inside, cell_mm, boxes_mm, masks)
         has_no_lungs = lungs.sum() == 0
         is_unknown = has_no_lungs | self.contact.found_no_surface(gaps)
-        return Contacts(gaps.masked_fill(is_unknown, self.unknown_gap_mm), shares + has_no_lungs.float())
+        return Contacts(
+            gaps.masked_fill(is_unknown, self.unknown),
+            most.masked_fill(has_no_lungs, 1.0),
+            mean.masked_fill(has_no_lungs, self.unknown),
+        )
 
     def _has_part(self, masks: Tensor, boxes_mm: Tensor, tight_mm: Tensor, logits: Tensor) -> Tensor:
         """`[K, K]`: whether the row's finding has the column's as a part."""

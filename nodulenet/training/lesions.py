@@ -24,6 +24,7 @@ _MASK_EDGE_VOXELS = 1.0
 _FEWEST_MASK_VOXELS = 8
 _LUNG_PERCENTILE = 40  # of the voxels under a lesion; below the median, since some are vessels
 
+_AIRY_BELOW_HU = -400
 _WALL_RAMP_HU = Range(-700, -150)  # from no wall to all wall
 _WALL_BLUR_MM = 2.5
 _LEAST_WALL_BLUR_VOXELS = 0.9
@@ -59,6 +60,7 @@ class LesionRecipe:
     creep_diameters: Range = Range(0, 0.25)
 
     least_in_lung: float = 0.25  # of a lesion's volume
+    least_new_in_nodule: float = 0.55  # of its volume was air: the rest of a vessel would pass for a lesion
     invasive_least_in_lung: float = 0.5
     invasive_from_mm: float = 25
     contained_share: float = 0.8
@@ -265,6 +267,9 @@ def _fitted_to_lung(depth: np.ndarray, hu: np.ndarray, plan: _Plan, rng: np.rand
     share = np.where(is_own, share, 0)
     if np.count_nonzero(mask > MASK_LEVEL) < fewest_voxels:
         return None
+    is_nodule = plan.diameter_mm < plan.recipe.large_from_mm
+    if is_nodule and np.average(hu < _AIRY_BELOW_HU, weights=mask) < plan.recipe.least_new_in_nodule:
+        return None
     return _Body(depth, share, mask)
 
 
@@ -347,7 +352,7 @@ def add_lesion(
 ) -> Lesion | None:
     """A copy of `hu[D, H, W]` with a lesion of `diameter` at `centre[3]`, both in voxels.
 
-    None if too little of it is in lung, or if the lung is too dense for its ground glass to show.
+    None if too little of it is in aerated lung, or if the lung is too dense for its ground glass to show.
     """
     shape = random_shape(hu.shape, centre, diameter, rng)
     plan = _plan(centre, diameter, voxel_mm, recipe, rng)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from nodulenet.core.config import Config
 from nodulenet.core.nodule_outputs import Output
-from nodulenet.model.boxes import as_rois, centres_of, sizes_of, with_margin
+from nodulenet.model.boxes import as_rois, box_around, centres_of, sizes_of, with_margin
+from nodulenet.model.heads import slice_voxels_of
 from nodulenet.model.network import NoduleNet
 from nodulenet.ops import float_function, roi_align
 from nodulenet.pipeline.measures import volumes_of
@@ -22,14 +23,14 @@ from nodulenet.training.targets import CellTargets, cell_targets, jittered
 _BOX_WEIGHT = 0.5
 _ROI_WEIGHT = 2
 _OUTPUT_WEIGHT = 0.3
-_AGREEMENT_WEIGHT = 0.8
+_AGREEMENT_WEIGHT = 1
 # Weights in the mask's loss, beside 1 for Dice.
 _ENTROPY_WEIGHT = 3
 _VOLUME_WEIGHT = 0.5
 # Errors below these count by their square.
 _BOX_CODE_BETA = 0.1
 _LOG_VOLUME_BETA = 0.2
-_AGREEMENT_BETA = 0.03
+_AGREEMENT_BETA = 0.01
 
 _SMOOTHING_VOXELS = 1  # keeps an empty mask's loss finite
 _FEWEST_NODULES_PER_PATCH = 1 / 8  # that losses are divided by, so that a batch with none does not weigh more
@@ -37,6 +38,7 @@ _OVERSIZE_FACTOR = 1.35  # Boxes this much larger than prediction would leave un
 _ROI_BORDER_SLACK_VOXELS = 3
 _SHIFT_BORDER_SLACK_VOXELS = 1
 _OUTLINE_JITTER = 1.8  # times screening's errors
+_SMEARED_SLICES = 0.6  # how much longer along z thick slices can make a settled box
 
 
 class _CellOutputs(NamedTuple):
@@ -94,6 +96,18 @@ def output_loss(output: Output, channels: Tensor, targets: Tensor, class_weights
     else:
         losses = F.smooth_l1_loss(channels[:, 0], targets, reduction="none")
     return (losses * weights).sum()
+
+
+def _outlined_boxes(boxes: Tensor, grain: Tensor, pairs: Tensor) -> Tensor:
+    """From exact boxes the mask head would learn to trace the box, and a size would then depend on screening's guess.
+
+    Twins get the same errors, so that their masks differ by their images alone.
+    """
+    errors = jittered(boxes, _OUTLINE_JITTER) - boxes
+    errors[pairs[:, 1]] = errors[pairs[:, 0]]
+    smear = (slice_voxels_of(grain) - 1) * _SMEARED_SLICES * torch.rand_like(grain[:, 0])
+    erring = boxes + errors
+    return box_around(centres_of(erring), sizes_of(erring) + F.pad(smear[:, None], [0, 2]))
 
 
 def _balancing(shares: list[float]) -> list[float]:
@@ -185,15 +199,15 @@ class Objective(nn.Module):
         row_of_patch = patches.new_full([len(batch.hu)], -1)
         row_of_patch[patches] = torch.arange(len(patches), device=patches.device)
         pairs = row_of_patch[batch.twins]
-        # From exact boxes the head would learn to trace the box, and a size would then depend on screening's guess.
-        boxes = jittered(boxes[chosen], _OUTLINE_JITTER)
+        pairs = pairs[(pairs >= 0).all(1)]
+        boxes = _outlined_boxes(boxes[chosen], batch.grain[patches], pairs)
         drawn = batch.has_mask[chosen]
         masks, channels = self.network.outline(early, image, as_rois(patches, boxes), batch.grain[patches])
         wide = as_rois(chosen, with_margin(boxes))
         truth = roi_align(batch.masks[:, None], wide, self.mask_size, spatial_scale=1.0, sampling_ratio=1)[:, 0]
         return {
             "mask": mask_loss(masks[drawn], truth[drawn]),
-            "agreement": _AGREEMENT_WEIGHT * agreement_loss(masks, with_margin(boxes), pairs[(pairs >= 0).all(1)]),
+            "mask/agreement": _AGREEMENT_WEIGHT * agreement_loss(masks, with_margin(boxes), pairs),
             **self._output_losses(channels, batch.targets[chosen]),
         }
 

@@ -27,6 +27,7 @@ from nodulenet.training.ranges import Range
 
 _RARITY_POWER = 0.3  # At 1, every type would be shown equally often.
 _SHOWN_MORE_FROM_MM = 12
+_SHOWN_FAR_MORE_MM = Range(25, 50)  # Real masses are rare, and unlike generated ones.
 _BOX_DIAMETERS = 1.2  # a finding's longest side
 _OVERSIZE_FACTOR = 1.3  # A long finding that outgrows a window by this is cut again, from further off.
 
@@ -73,7 +74,9 @@ def _weights(marks: list[Annotation]) -> list[float]:
     weights = []
     for mark in marks:
         rarity = max(counts.values()) / counts[mark.type] if mark.type else 1
-        weights.append(rarity**_RARITY_POWER * max(1, mark.diameter_mm / _SHOWN_MORE_FROM_MM))
+        diameter_mm = min(mark.diameter_mm, _SHOWN_FAR_MORE_MM.high)
+        by_size = max(1, diameter_mm / _SHOWN_MORE_FROM_MM) * max(1, diameter_mm / _SHOWN_FAR_MORE_MM.low) ** 2
+        weights.append(rarity**_RARITY_POWER * by_size)
     return weights
 
 

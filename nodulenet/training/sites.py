@@ -13,7 +13,8 @@ _HILAR = 4  # of those, the nearest to the middle of the chest
 _MEDIAL = 6  # the nearest to the midline
 _LOWEST = 7
 _DRAWN_FOR_DENSITY = 256  # Large vessels are rare.
-_DENSEST = 4
+_DENSEST = 6
+_OFF_VESSEL_MM = 2.5  # the spread along each axis
 _HILAR_WEIGHTS_ZYX = (0.3, 0.5, 1)  # The mediastinum is long, deep and narrow.
 
 
@@ -58,9 +59,10 @@ def on_diaphragm(case: CachedCase, rng: np.random.Generator) -> np.ndarray:
 
 
 def on_vessel(case: CachedCase, rng: np.random.Generator) -> np.ndarray:
-    """On something dense in the lungs' inner half."""
+    """Beside something dense in the lungs' inner half."""
     places = case.places(rng.uniform(0.5, 1, _DRAWN_FOR_DENSITY))
-    return _one_of(places, -case.hu_at(places), _DENSEST, rng)
+    vessel = _one_of(places, -case.hu_at(places), _DENSEST, rng)
+    return vessel + rng.normal(0, _OFF_VESSEL_MM / case.grid.spacing)
 
 
 MASS_SITES: dict[Site, float] = {anywhere: 0.3, at_hilum: 0.3, at_mediastinum: 0.28, on_diaphragm: 0.12}

@@ -91,6 +91,12 @@ def paint(scan: Scan, site: str, centre: np.ndarray, kind: str, diameter_mm: flo
     return Lesion(site, voxels, centre_mm, sphere_diameter(len(voxels) * scan.grid.voxel_volume))
 
 
+def has_room(scan: Scan, place: np.ndarray) -> bool:
+    """A nodule inside a larger vessel would change no voxel."""
+    reach = np.round(3 / scan.grid.spacing).astype(int)
+    return np.mean(scan.hu[tuple(map(slice, place - reach, place + reach + 1))] < 3 * TISSUE_FROM_HU) > 0.5
+
+
 def with_nodules(chest: Chest, rng: np.random.Generator) -> tuple[Scan, list[Lesion]]:
     scan = replace(chest.scan, hu=chest.scan.hu.astype(np.float32))
     lesions: list[Lesion] = []
@@ -98,7 +104,7 @@ def with_nodules(chest: Chest, rng: np.random.Generator) -> tuple[Scan, list[Les
         wanted = len(lesions) + NODULES_A_SITE
         for place in rng.permutation(np.concatenate([chest.places(site, side) for side in (LEFT, RIGHT)])):
             gaps = [np.linalg.norm(scan.grid.to_world(place) - other.centre_mm) for other in lesions]
-            if min(gaps, default=np.inf) > NODULES_APART_MM:
+            if min(gaps, default=np.inf) > NODULES_APART_MM and (site != "vessel" or has_room(scan, place)):
                 lesions.append(replace(paint(scan, site, place, "ball", 8, rng), site=f"8 mm, {site}"))
             if len(lesions) == wanted:
                 break

@@ -34,4 +34,3 @@ def optimise(network, loss_at, steps, peak_rate, weight_decay, checkpoint):
             print(f"step {step + 1}: loss {np.mean(losses[-CHECKPOINT_EVERY:]):.4f}", flush=True)
             with replacing(checkpoint) as partial:
                 torch.save({name: part.state_dict() for name, part in parts.items()}, partial)
-    checkpoint.unlink(missing_ok=True)

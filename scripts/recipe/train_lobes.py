@@ -99,11 +99,13 @@ def main():
     torch.manual_seed(0)
     network = LobeNet()
     volumes = [volume for name, volume in examples.items() if name not in held_out]
-    train(network, volumes, args.steps, args.output.with_suffix(".pt"))
+    checkpoint = args.output.with_suffix(".pt")
+    train(network, volumes, args.steps, checkpoint)
     for name, volume in examples.items():
         print(f"{name}{' (held out)' if name in held_out else ''}: {agreement(network.eval(), volume):.3f}")
     model = load_model(args.model)
     save_model(args.output, model.network, model.lungs, model.card, network)
+    checkpoint.unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

@@ -172,12 +172,14 @@ def main():
     torch.manual_seed(0)
     network = model.lungs if args.go_on else LungNet()
     phantoms = [phantom_example(seed) for seed in range(100, 112)]
-    train(network, volumes, phantoms, args.steps, args.output.with_suffix(".pt"))
+    checkpoint = args.output.with_suffix(".pt")
+    train(network, volumes, phantoms, args.steps, checkpoint)
     for name, volume in examples:
         if name in held_out:
             print(f"{name}: Dice of the left and the right lung {dice(network, volume)}")
     card = model.card.model_copy(update={"lungs_credit": args.credit or model.card.lungs_credit})
     save_model(args.output, model.network, network, card, model.lobes)
+    checkpoint.unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

@@ -161,7 +161,8 @@ def test_contact_with_a_flat_lung_surface():
     balls = ellipsoids(torch.full((3, 3), 0.5), 16)
     contacts = LungContact(16).of(lung, torch.full((3,), 4.0), box_around(centres, torch.tensor(16.0)), balls)
     assert contacts.gaps_mm[:2].tolist() == pytest.approx([10, 0], abs=1)
-    assert contacts.lung_shares.tolist() == pytest.approx([1, 1, 0], abs=0.01)
+    assert contacts.most_lung.tolist() == pytest.approx([1, 1, 0], abs=0.01)
+    assert contacts.mean_lung.tolist() == pytest.approx([1, 0.5, 0], abs=0.01)
 
 
 @pytest.mark.parametrize(("gap_mm", "is_reported"), [(-3, True), (3, False)])
