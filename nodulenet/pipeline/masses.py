@@ -1,10 +1,11 @@
 """A mass is judged once more, when it has been outlined.
 
-Against the heart or a hilum, screening's box is often far off, and the first verdict is then one on the box. The heart and
-the liver also look like masses from afar, but the lungs' segmenter, which sees the whole chest, does not take them for lung.
+Against the heart or a hilum, screening's box is often far off, and the first verdict is then one on the box. From afar,
+the heart and the liver look like masses too; but the lungs' segmenter sees the whole chest, and leaves them out.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,15 @@ from nodulenet.pipeline.candidates import candidate_boxes, candidate_logits
 from nodulenet.pipeline.windows import largest_unzoomed
 
 _LOWEST_FIRST_LOGIT = -1.5  # uncalibrated; a lower candidate is not worth an outline
+
+
+class Clues(NamedTuple):
+    """What K outlines tell of whether they hold a lesion. Each is `[K]`."""
+
+    verdicts: Tensor  # the second stage's uncalibrated logit, at the outline's own box
+    diameters_mm: Tensor
+    opacities: Tensor  # the share of the outline that is dense lung; negative where the lungs are not known
+    most_lung: Tensor  # the largest share of lung at any place within it; 1 where they are not known
 
 
 class MassReview(nn.Module):
@@ -40,16 +50,13 @@ class MassReview(nn.Module):
         is_large = sizes_of(candidate_boxes(candidates)).amax(1) > self.smallest_mm
         return is_large & (logits > self.lowest_logit)
 
-    def forward(self, candidates: Tensor, logits: Tensor, found: dict[str, Tensor]) -> Tensor:
-        """`found` is what `Pipeline.outline` says of the candidates."""
+    def forward(self, candidates: Tensor, logits: Tensor, clues: Clues) -> Tensor:
+        """The new logit of each candidate that is due, and the others' as they are."""
         span_mm = self.opacity_fully_from_mm - self.opacity_from_mm
-        thickness = ((found["own/diameter_mm"] - self.opacity_from_mm) / span_mm).clamp(0, 1)
-        opacity = found["own/opacity"]
-        excess = opacity - self.neutral_opacity_per_mm * found["own/diameter_mm"]
-        evidence = (self.logit_per_opacity * thickness * excess).masked_fill(opacity < 0, 0.0)
-        both_stages = (
-            self.screening_weight * candidate_logits(candidates) + (1 - self.screening_weight) * found["own/verdict"]
-        )
-        return torch.where(
-            self.is_due(candidates, logits), self.slope * (both_stages + evidence) + self.intercept, logits
-        )
+        thickness = ((clues.diameters_mm - self.opacity_from_mm) / span_mm).clamp(0, 1)
+        excess = clues.opacities - self.neutral_opacity_per_mm * clues.diameters_mm
+        evidence = (self.logit_per_opacity * thickness * excess).masked_fill(clues.opacities < 0, 0.0)
+        weight = self.screening_weight
+        both_stages = weight * candidate_logits(candidates) + (1 - weight) * clues.verdicts
+        reviewed = self.slope * (both_stages + evidence) + self.intercept
+        return torch.where(self.is_due(candidates, logits), reviewed, logits)

@@ -50,9 +50,8 @@ def _logits(pipeline: Pipeline, hu: Tensor, spacing: Tensor, candidates: Tensor,
     logits = pipeline.judged(hu, spacing, candidates)
     is_due = pipeline.review.is_due(candidates, logits)
     masses = candidates[is_due]
-    logits[is_due] = pipeline.review(
-        masses, logits[is_due], pipeline.outline(hu, spacing, candidate_boxes(masses), lungs)
-    )
+    _, clues = pipeline.outline(hu, spacing, candidate_boxes(masses), lungs)
+    logits[is_due] = pipeline.review(masses, logits[is_due], clues)
     return logits
 
 
@@ -82,6 +81,6 @@ def outline_at(
     boxes = candidate_boxes(candidates[chosen])
     if diameter_mm is not None:
         boxes = box_around(points, torch.full_like(points, _FILLED_SHARE * diameter_mm))
-    found = pipeline.outline(hu, spacing, boxes, lungs)
+    found, _ = pipeline.outline(hu, spacing, boxes, lungs)
     scores = torch.where(is_believed[chosen], logits.amax(1), logits[chosen]).sigmoid()
     return found | {"scores": scores, "lungs": lungs}

@@ -48,7 +48,7 @@ class Outliner(RowMap):
     def __init__(
         self, windows: Windows, config: ModelConfig, inference: InferenceConfig, outputs: Sequence[Output]
     ) -> None:
-        # A row's parts and their widths, in the order in which `map` joins them.
+        # A row's parts and their widths, in the order in which `map` joins them. No output's name is like these.
         own_parts = {"tight": 6, "boxes": 6, "masks": config.mask_size**3, "solid_share": 1, "own/verdict": 1}
         output_names = [output.name for output in outputs]
         output_widths = [output.width for output in outputs]
@@ -73,7 +73,8 @@ class Outliner(RowMap):
         """The parts of `rows[K, width]` by name.
 
         Boxes `[K, 6]` are in millimetres: `tight` on the nodule, and `boxes` with the margin that `masks[K, M, M, M]`
-        span. `solid_share` and the second stage's logit, `verdict`, are `[K, 1]`. An output is `[K]`, or `[K, classes]`.
+        span. `solid_share` and the second stage's logit, `own/verdict`, are `[K, 1]`.
+        An output is `[K]`, or `[K, classes]`.
         """
         parts = dict(zip(self.names, rows.split(self.widths, 1)))
         parts["masks"] = parts["masks"].unflatten(1, [self.mask_size, self.mask_size, self.mask_size])

@@ -22,7 +22,7 @@ from nodulenet.pipeline.air_lungs import AirLungs
 from nodulenet.pipeline.candidates import candidate_boxes
 from nodulenet.pipeline.contact import Contacts, LungContact
 from nodulenet.pipeline.lungs import LungSegmenter
-from nodulenet.pipeline.masses import MassReview
+from nodulenet.pipeline.masses import Clues, MassReview
 from nodulenet.pipeline.measures import ellipsoids, holds, volumes_of, within_volume
 from nodulenet.pipeline.refinement import Judge, Outliner
 from nodulenet.pipeline.region import SearchRegion
@@ -69,12 +69,6 @@ class Pipeline(nn.Module):
         self.review = MassReview(model, config, calibration)
         self.nms = NMS(config.nms_iou)
         self.output_names = [output.name for output in outputs]
-        self.working_names = [
-            "own/most_lung",
-            "own/opacity",
-            "own/verdict",
-            "own/diameter_mm",
-        ]  # `outline` gives them, and `detect` not
         self.slope = calibration.slope
         self.intercept = calibration.intercept
         self.has_masks = calibration.has_masks
@@ -125,16 +119,14 @@ class Pipeline(nn.Module):
             candidates = candidates[wanted]
             logits = logits[wanted]
 
-        found = self.outline(hu, spacing, candidate_boxes(candidates), lungs)
-        logits = self.review(candidates, logits, found)
-        most_lung = found["own/most_lung"]
-        for name in self.working_names:
-            found.pop(name)
+        found, clues = self.outline(hu, spacing, candidate_boxes(candidates), lungs)
+        logits = self.review(candidates, logits, clues)
         if not whole:
             is_sound = (logits + found["masks"].sum([1, 2, 3])).isfinite()  # A fault stays, for the caller to see.
-            in_lungs = (~((most_lung < self.least_lung_share) & is_sound)).nonzero()[:, 0]
-            found = {name: values[in_lungs] for name, values in found.items()}
-            logits = logits[in_lungs]
+            is_outside = (clues.most_lung < self.least_lung_share) & is_sound
+            inside = (~is_outside).nonzero()[:, 0]
+            found = {name: values[inside] for name, values in found.items()}
+            logits = logits[inside]
         tight = found.pop("tight")
         if self.merges:  # A mass is one finding: it takes the best logit of its parts, and they go.
             has_part = self._has_part(found["masks"], found["boxes"] * spacing.repeat(2), tight, logits)
@@ -167,11 +159,10 @@ class Pipeline(nn.Module):
     def _calibrated(self, verdicts: Tensor) -> Tensor:
         return self.slope * verdicts[:, 0] + self.intercept
 
-    def outline(self, hu: Tensor, spacing: Tensor, boxes_mm: Tensor, lungs: Tensor) -> dict[str, Tensor]:
-        """All that is said of the nodule in each of `boxes_mm[K, 6]`, but its score.
+    def outline(self, hu: Tensor, spacing: Tensor, boxes_mm: Tensor, lungs: Tensor) -> tuple[dict[str, Tensor], Clues]:
+        """All that is said of the nodule in each of `boxes_mm[K, 6]` but its score, and the clues to that.
 
-        `boxes` are in voxels and `tight` is in millimetres. `opacity` is the share of the outline that is dense
-        lung. Where the lungs' outline is not known, it and `pleura_mm` are negative, and `most_lung` is 1.
+        `boxes` are in voxels and `tight` is in millimetres. `pleura_mm` is -1 where it is not known.
         """
         found = self.outliner.named(self.outliner(hu, spacing, boxes_mm))
         boxes = found["boxes"]
@@ -187,16 +178,13 @@ class Pipeline(nn.Module):
         measured_share = found.pop("solid_share")[:, 0]
         all_or_nothing = (kinds == self.solid_type).float()
         solid_share = torch.where(kinds == self.part_solid_type, measured_share, all_or_nothing)
-        found["own/diameter_mm"] = (volumes_of(masks, boxes) / self.unit_ball_volume) ** (1 / 3)
-        found["solid_diameter_mm"] = found["own/diameter_mm"] * solid_share ** (1 / 3)
-        found["own/verdict"] = found["own/verdict"][:, 0]
+        diameters_mm = (volumes_of(masks, boxes) / self.unit_ball_volume) ** (1 / 3)
+        found["solid_diameter_mm"] = diameters_mm * solid_share ** (1 / 3)
         contacts = self._contacts(lungs, extent_mm, boxes, masks)
         found["pleura_mm"] = contacts.gaps_mm
-        found["own/most_lung"] = contacts.most_lung
-        found["own/opacity"] = torch.where(
-            contacts.mean_lung < 0, contacts.mean_lung, contacts.mean_lung * measured_share
-        )
-        return found
+        opacities = torch.where(contacts.mean_lung < 0, contacts.mean_lung, contacts.mean_lung * measured_share)
+        verdicts = found.pop("own/verdict")[:, 0]
+        return found, Clues(verdicts, diameters_mm, opacities, contacts.most_lung)
 
     def _contacts(self, lungs: Tensor, extent_mm: Tensor, boxes_mm: Tensor, masks: Tensor) -> Contacts:
         if not self.has_surface:

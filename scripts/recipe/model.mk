@@ -23,7 +23,7 @@ $(RUN)/lidc.done: | $(READY)
 	$(BIN)/nodulenet train --config configs/starter.yaml data.root=$(LIDC) $(SET) -o $(RUN)/lidc --resume
 	touch $@
 
-$(RUN)/lidc/model.safetensors: $(RUN)/lidc.done ;
+$(RUN)/lidc/model.safetensors: | $(RUN)/lidc.done ;
 
 $(RUN)/joined.done: $(START) | $(READY)
 	$(BIN)/nodulenet predict $(CLINIC)/images --model $(START) --threshold 0.02 --write csv -o $(RUN)/teacher

@@ -47,6 +47,17 @@ def test_every_size_is_one_finding_of_that_size(detector, clear, diameter):
     assert found.diameter_mm == pytest.approx(diameter, rel=0.1) and found.lung == "left" and found.probability > 0.5
 
 
+@pytest.mark.parametrize("keeps_the_top", [False, True])
+def test_a_nodule_that_the_edge_halves_is_found_and_flagged(detector, clear, keeps_the_top):
+    middle = 44
+    centre = (64, 10, clear.grid.to_world((middle, 0, 0))[2])
+    whole = with_ball(clear, centre, 23)
+    findings = detector(part(whole, np.s_[middle:] if keeps_the_top else np.s_[:middle], np.s_[:], np.s_[:]))
+    (found,) = within(findings, centre, 10)
+    assert found.exact_volume_mm3 == pytest.approx(np.pi / 12 * 23**3, rel=0.15) and found.probability > 0.2
+    assert any(f"Nodule {found.label} reaches the edge" in warning for warning in findings.warnings)
+
+
 def test_a_size_does_not_depend_on_where_the_array_starts(detector, shared):
     scan = read_scan(shared / "lidc/images/cube-0481-0.nii.gz")
     centre = scan.grid.to_world(np.divide(scan.grid.shape, 2))

@@ -7,7 +7,7 @@ from scipy.ndimage import map_coordinates
 from support.paths import CONFIGS, RELEASE_1
 
 from nodulenet import read_scan
-from nodulenet.core.config import Calibration
+from nodulenet.core.config import Calibration, InferenceConfig, ModelConfig
 from nodulenet.core.nodule_outputs import TYPE
 from nodulenet.inference.measuring import volume_tensors
 from nodulenet.inference.model_file import load_model
@@ -19,6 +19,7 @@ from nodulenet.model.network import NoduleNet
 from nodulenet.ops import use_fallback_ops
 from nodulenet.pipeline.candidates import as_candidates
 from nodulenet.pipeline.contact import LungContact
+from nodulenet.pipeline.masses import Clues, MassReview
 from nodulenet.pipeline.measures import ellipsoids
 from nodulenet.pipeline.resample import Sampler, cut_windows, evenly_blurred, resample
 from nodulenet.pipeline.stages import Pipeline
@@ -179,3 +180,24 @@ def test_what_lies_near_the_lung_and_wholly_outside_it_is_no_finding(monkeypatch
         assert len(pipeline.screen(hu, torch.ones(3), lungs)) > 0
         assert len(pipeline.detect(hu, torch.ones(3), 0.3)["scores"]) == is_reported
         assert len(pipeline.detect(hu, torch.ones(3), 0.3, whole=True)["scores"]) == 1
+
+
+def reviewed(first_logit, side_mm, diameter_mm, opacity, **settings):
+    """The logit of one candidate that screening gave 0, and whose outline the second stage gives 1."""
+    review = MassReview(ModelConfig(), InferenceConfig(screening_weight=0, **settings), Calibration())
+    candidates = as_candidates(torch.zeros(1), box_around(torch.zeros(1, 3), torch.tensor(side_mm)))
+    clues = Clues(*torch.tensor([[1.0], [diameter_mm], [opacity], [1.0]]))
+    return float(review(candidates, torch.tensor([first_logit]), clues))
+
+
+def test_a_mass_is_scored_by_its_outline_and_by_the_lung_around_it():
+    assert reviewed(-1.0, 60.0, 50.0, opacity=-1.0) == 1  # In a crop, only the outline counts.
+    assert reviewed(-1.0, 60.0, 50.0, opacity=0.8) > 2
+    assert reviewed(3.0, 120.0, 110.0, opacity=0.04) < 0  # the heart
+    assert reviewed(-1.0, 25.0, 9.0, opacity=0.8) == 1  # A vessel is dense lung too.
+
+
+def test_nodules_hopeless_candidates_and_earlier_models_keep_their_score():
+    assert reviewed(0.5, 15.0, 12.0, opacity=0.8) == 0.5
+    assert reviewed(-4.0, 60.0, 50.0, opacity=0.8) == -4
+    assert reviewed(0.5, 60.0, 50.0, opacity=0.8, review_masses=False) == 0.5

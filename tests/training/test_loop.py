@@ -37,7 +37,8 @@ def assert_same_run(first, second):
 
 def test_the_smoke_run_learns_from_any_folder(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert cli("train", "--config", CONFIGS / "smoke.yaml")[0] == 0
+    # After the config's own 60 steps, half of all seeds have not learnt yet.
+    assert cli("train", "--config", CONFIGS / "smoke.yaml", "train.steps=90")[0] == 0
     run = tmp_path / "runs/smoke"
     records = log(run, "loss/screening")
     assert records[-1]["loss/screening"] < records[0]["loss/screening"] / 1.5 and records[-1]["mined"] > 0
@@ -53,7 +54,7 @@ def test_the_smoke_run_learns_from_any_folder(cli, tmp_path, monkeypatch):
     status, _, error = cli("train", "--config", CONFIGS / "smoke.yaml")
     assert status == 2 and "it holds a run" in error
     status, _, error = cli("train", "--config", CONFIGS / "smoke.yaml", "--resume", "train.steps=61")
-    assert status == 2 and "train.steps=60" in error
+    assert status == 2 and "train.steps=90" in error
     (run / "checkpoints/last.pt").unlink()
     assert cli("train", "--config", CONFIGS / "smoke.yaml", "--resume")[0] == 2 and (run / "model.safetensors").exists()
 
