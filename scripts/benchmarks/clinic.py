@@ -48,11 +48,15 @@ def show_tumours(detector: Detector, folder: Path) -> None:
 
 
 def body_of(axial: Scan) -> np.ndarray:
-    """The largest thing that is denser than lung and thicker than a table's shell, with its holes filled."""
+    """The largest thing that is denser than lung and thicker than a table's shell, with all between its two sides."""
     in_plane = np.ones((1, 3, 3), bool)
     parts, _ = ndimage.label(ndimage.binary_opening(axial.hu > BODY_FROM_HU, in_plane))
-    core = parts == np.bincount(parts.ravel())[1:].argmax() + 1
-    return np.stack([ndimage.binary_fill_holes(plane) for plane in ndimage.binary_dilation(core, in_plane, 2)])
+    tissue = ndimage.binary_dilation(parts == np.bincount(parts.ravel())[1:].argmax() + 1, in_plane)
+    body = np.zeros_like(tissue)
+    for axis in (1, 2):
+        counts = tissue.cumsum(axis)
+        body |= (counts > 0) & (counts - tissue < counts.max(axis, keepdims=True))
+    return body
 
 
 def on_foam(axial: Scan, body: np.ndarray) -> Scan:
