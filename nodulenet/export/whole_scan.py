@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from nodulenet.assessment.credence import DEFAULT_GRADING_THRESHOLD
 from nodulenet.core.nodule import LOBES, NODULE_TYPES
 from nodulenet.export.geometry import Reorient, to_world
 from nodulenet.export.input_checks import ValueCheck, has_thick_slices
@@ -70,6 +71,8 @@ class WholeScan(nn.Module):
         self.painter = Painter()
         self.threshold = model.card.calibration.default_threshold
         self.has_types = model.card.calibration.has_types
+        self.believed_from = DEFAULT_GRADING_THRESHOLD
+        self.nowhere_mm = -1e4
         self.crowded_from = model.card.inference.crowded_from
         self.warning_names = list(WARNINGS)
         self.type_names = list(NODULE_TYPES)
@@ -132,7 +135,9 @@ class WholeScan(nn.Module):
         is_not_hounsfield, is_windowed = self.value_check(hu, spacing)
         cells = _by_side(within_scan(lungs, extent_of(hu) * spacing, self.cell_mm))
         cell_hu = values_at_centres(hu, self.cell_mm / spacing, cells[0])
-        facts = self.lung_checks(cells, cell_hu, found["boxes"] * spacing.repeat(2))
+        is_doubtful = found["scores"] < self.believed_from  # Such a mark explains no opacity.
+        boxes_mm = (found["boxes"] * spacing.repeat(2)).masked_fill(is_doubtful[:, None], self.nowhere_mm)
+        facts = self.lung_checks(cells, cell_hu, boxes_mm)
         flags = {
             "not_hounsfield": is_not_hounsfield,
             "cut_to_a_window": is_windowed,

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from nodulenet.assessment.brock import with_risks
+from nodulenet.assessment.credence import DEFAULT_GRADING_THRESHOLD
 from nodulenet.assessment.emphysema import measure_emphysema
 from nodulenet.base.errors import ModelError, UsageError
 from nodulenet.base.files import StrPath
@@ -153,7 +154,9 @@ class Detector:
     def _concluded(
         self, scan: Scan, anatomy: Anatomy, nodules: tuple[Nodule, ...], threshold: float, whole_volume: bool
     ) -> Findings:
-        coverage = Coverage(scan, anatomy, nodules)
+        # A mark that is too doubtful to be graded must not silence the warning of the opacity that it lies on.
+        believed = [nodule for nodule in nodules if nodule.probability >= DEFAULT_GRADING_THRESHOLD]
+        coverage = Coverage(scan, anatomy, believed)
         gaps = coverage.gaps()
         if len(nodules) >= self.model.card.inference.crowded_from:
             gaps.append(_CROWDED)

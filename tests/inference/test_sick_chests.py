@@ -7,6 +7,7 @@ import pytest
 import SimpleITK as sitk
 
 from nodulenet import read_scan
+from nodulenet.assessment.credence import is_credible
 from nodulenet.core.phantom import ellipsoid_share, make_phantom
 from nodulenet.core.scan import Grid
 from nodulenet.reporting.outputs import write_results
@@ -123,9 +124,12 @@ def test_lungs_of_an_impossible_size_warn(detector, real_scan, factors):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("pattern", "has_opacity"), [("lidc/images/scan-0004*", False), ("clinic/images/4d-lung*", True)]
-)
-def test_a_missed_tumour_is_an_opacity_and_a_high_liver_is_none(detector, shared, pattern, has_opacity):
-    warnings = detector(next(shared.glob(pattern))).warnings
-    assert any("large opacity" in warning for warning in warnings) == has_opacity
+def test_a_high_liver_is_no_opacity(detector, shared):
+    assert not any("large opacity" in warning for warning in detector(shared / "lidc/images/scan-0004.nii.gz").warnings)
+
+
+@pytest.mark.slow
+def test_a_central_tumour_is_graded_or_else_warned_of(detector, shared):
+    findings = detector(shared / "clinic/images/4d-lung-113.nii.gz")
+    is_graded = any(is_credible(nodule, findings) for nodule in within(findings, (58.9, 142.1, -944.1), 30))
+    assert is_graded != any("large opacity" in warning for warning in findings.warnings)
