@@ -121,21 +121,16 @@ class Pipeline(nn.Module):
 
         found, clues = self.outline(hu, spacing, candidate_boxes(candidates), lungs)
         logits = self.review(candidates, logits, clues)
-        if not whole:
-            is_sound = (logits + found["masks"].sum([1, 2, 3])).isfinite()  # A fault stays, for the caller to see.
-            is_outside = (clues.most_lung < self.least_lung_share) & is_sound
-            inside = (~is_outside).nonzero()[:, 0]
-            found = {name: values[inside] for name, values in found.items()}
-            logits = logits[inside]
+        is_sound = (logits + found["masks"].sum([1, 2, 3])).isfinite()  # A fault stays, for the caller to see.
+        is_dropped = (clues.most_lung < (0.0 if whole else self.least_lung_share)) & is_sound
         tight = found.pop("tight")
         if self.merges:  # A mass is one finding: it takes the best logit of its parts, and they go.
             has_part = self._has_part(found["masks"], found["boxes"] * spacing.repeat(2), tight, logits)
-            is_part = has_part.long().sum(0) > 0
+            has_part = has_part & ~is_dropped[:, None] & ~is_dropped[None]
+            is_dropped = is_dropped | (has_part.long().sum(0) > 0)
             logits = _best_with_parts(logits, has_part)
-            kept = self.nms(tight.masked_fill(is_part[:, None], 0.0), logits)  # An empty box suppresses nothing.
-            kept = kept[~is_part[kept]]
-        else:
-            kept = self.nms(tight, logits)
+        kept = self.nms(tight.masked_fill(is_dropped[:, None], 0.0), logits)  # An empty box suppresses nothing.
+        kept = kept[~is_dropped[kept]]
         found["scores"] = logits.sigmoid()
         found = {name: values[kept] for name, values in found.items()}
         found["lungs"] = lungs
