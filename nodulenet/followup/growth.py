@@ -12,11 +12,11 @@ from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule
 
 # The standard deviation of one measurement of an unchanged nodule, by diameter and slice step.
-# scripts/benchmarks/followup.py measures these. They are rounded up, and to no less than 0.05 and 0.2 mm.
+# scripts/benchmarks/followup.py measures it. These are no less than that, nor than 0.05 and 0.2 mm.
 _DIAMETERS_MM = (5, 7, 12, 20)
 _STEPS_MM = (1.25, 3, 5)
-_LOG_VOLUME_SD = ((0.05, 0.09, 0.25), (0.05, 0.05, 0.16), (0.05, 0.05, 0.10), (0.12, 0.12, 0.15))
-_MEAN_DIAMETER_SD_MM = ((0.2, 0.2, 0.6), (0.2, 0.2, 0.6), (0.2, 0.2, 0.6), (1.0, 1.0, 1.1))
+_LOG_VOLUME_SD = ((0.05, 0.09, 0.25), (0.05, 0.05, 0.18), (0.05, 0.05, 0.11), (0.12, 0.12, 0.15))
+_MEAN_DIAMETER_SD_MM = ((0.2, 0.2, 0.6), (0.2, 0.2, 0.6), (0.25, 0.25, 0.6), (1.0, 1.0, 1.1))
 OTHER_PROTOCOL = 1.5  # times the noise
 INTERVAL_SDS = 1.96
 _SMALLEST_CHANGE = math.log(1.25)  # The British Thoracic Society's; real rescans differ more than simulated ones.
