@@ -15,6 +15,7 @@ $(READY): pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "$(TORCH)" "setuptools>=77"
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable ".[dev]"
+	$(BIN)/python -m compileall -q nodulenet
 	touch $@
 
 demo: $(READY)

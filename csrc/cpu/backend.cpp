@@ -45,5 +45,6 @@ struct Backend {
 STABLE_TORCH_LIBRARY_IMPL(nodulenet, CPU, library) {
   nodulenet::Operators<nodulenet::cpu::Backend>::register_with(library);
   library.impl("conv_3x3x3", TORCH_BOX(&nodulenet::cpu::conv_3x3x3));
+  library.impl("conv_int8", TORCH_BOX(&nodulenet::cpu::conv_int8));
   library.impl("sample_grids", TORCH_BOX(&nodulenet::cpu::sample_grids));
 }

@@ -3,6 +3,7 @@
 
 #include "../common/operators.h"
 #include "convolution.h"
+#include "int8_convolution.h"
 #include "sampling.h"
 
 namespace nodulenet::cpu {
@@ -32,6 +33,42 @@ inline Tensor conv_3x3x3(Tensor input, Tensor weight, Tensor bias, bool relu) {
   const Tensor filter = packed(weight), shift = packed(bias);
   winograd::convolve(volume_of<const float>(input), data_of<float>(filter), data_of<float>(shift), relu,
                      volume_of<float>(output));
+  return output;
+}
+
+inline Tensor conv_int8(Tensor input, Tensor weight, Tensor scale, Tensor bias, OptionalTensor shortcut, int64_t stride,
+                        int64_t zero) {
+  STD_TORCH_CHECK(input.is_cpu() && input.dim() == 5 && input.scalar_type() == ScalarType::Byte,
+                  "input must be uint8 [N, C, D, H, W]");
+  STD_TORCH_CHECK(weight.is_cpu() && weight.dim() == 5 && weight.scalar_type() == ScalarType::Char, "weight must be int8");
+  Shape shape = shape_of(input);
+  const int64_t side = weight.size(0), width = weight.size(3);
+  STD_TORCH_CHECK(weight.size(1) == side && weight.size(2) * int8::kGroup == side * shape[1] &&
+                      weight.size(4) == int8::kGroup && weight.numel() > 0 && width % int8::kChannelStep == 0,
+                  "weight must have shape [S, S, S * C / 4, C out, 4], where C out is a multiple of 16");
+  STD_TORCH_CHECK(stride > 0 && stride <= side && (side - stride) % 2 == 0, "stride must be S less an even number");
+  STD_TORCH_CHECK(zero >= 0 && zero <= UINT8_MAX, "zero must be a byte");
+  STD_TORCH_CHECK(!shortcut || (stride == 1 && width == shape[1]), "a shortcut needs an output of the input's shape");
+  for (const Tensor& each : {scale, bias, shortcut.value_or(scale)}) {
+    check_float32({each});
+    STD_TORCH_CHECK(shape_of(each) == Shape{width}, "scale, bias and shortcut must have shape [C out]");
+  }
+  if ((shape[1] > 1 && input.stride(1) != 1) || input.stride(4) != shape[1]) {
+    Tensor channels_last = new_volume(input, shape, ScalarType::Byte, true);
+    input = torch::stable::copy_(channels_last, input);
+  }
+  shape[1] = width;
+  for (int axis = 2; axis < 5; ++axis) {
+    STD_TORCH_CHECK(shape[axis] % stride == 0, "the input's D, H and W must be multiples of the stride");
+    shape[axis] /= stride;
+  }
+  const Tensor output = new_volume(input, shape, ScalarType::Byte, true);
+  if (output.numel() == 0) return output;
+  weight = packed(weight), scale = packed(scale), bias = packed(bias);
+  if (shortcut) shortcut = packed(*shortcut);
+  int8::convolve({volume_of<const uint8_t>(input), volume_of<uint8_t>(output), data_of<int8_t>(weight),
+                  data_of<float>(scale), data_of<float>(bias), data_of<float>(shortcut), int(side), int(stride),
+                  uint8_t(zero)});
   return output;
 }
 

@@ -37,6 +37,18 @@ def flat_indices(frame: Frame, low: Tensor, size: list[int]) -> Tensor:
     return (z + frame.first).int()[:, None, None] + y.int()[:, None] + x.int()
 
 
+def _gathered(voxels: Tensor, frame: Frame) -> Tensor:
+    """The axial volume, picked voxel by voxel. In Fortran's order, those of a usual scan lie side by side."""
+    counts = extent_of(voxels).long()
+    strides = torch.stack([torch.ones_like(counts[0]), counts[0], counts[0] * counts[1]]).index_select(0, frame.axes)
+    is_flipped = frame.strides < 0
+    first = ((frame.shape - 1) * strides * is_flipped).sum()
+    in_fortran_order = frame._replace(strides=torch.where(is_flipped, -strides, strides), first=first)
+    size = [size_from(frame.shape[axis], 2) for axis in range(3)]
+    indices = flat_indices(in_fortran_order, torch.zeros_like(frame.shape), size)
+    return voxels.permute(2, 1, 0).flatten().index_select(0, indices.flatten()).view(size)
+
+
 class Reorient(nn.Module):
     """Turns an array to the nearest axial order, with no resampling."""
 
@@ -76,9 +88,7 @@ class Reorient(nn.Module):
         """The axial volume `[D, H, W]`, in float32."""
         if not torch.jit.is_scripting():  # noqa: SIM102
             if torch.compiler.is_compiling():  # A graph cannot choose its transposition.
-                size = [size_from(frame.shape[axis], 2) for axis in range(3)]
-                indices = flat_indices(frame, torch.zeros_like(frame.shape), size)
-                return voxels.flatten().index_select(0, indices.flatten()).view(size)
+                return _gathered(voxels, frame)
         axes: list[int] = frame.axes.tolist()
         flips: list[int] = (frame.strides < 0).nonzero()[:, 0].tolist()
         volume = voxels.permute(axes).to(torch.float32, memory_format=torch.contiguous_format).contiguous()

@@ -65,7 +65,7 @@ class Painter(nn.Module):
 
     def _with_one(self, frame: Frame, boxes: Tensor, masks: Tensor, index: Tensor, labels: Tensor) -> Tensor:
         indices, values = self._changes(frame, boxes, masks, index, labels)
-        return labels.index_put([indices], values)
+        return labels.scatter(0, indices, values)
 
     def _changes(
         self, frame: Frame, boxes: Tensor, masks: Tensor, index: Tensor, labels: Tensor

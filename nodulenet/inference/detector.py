@@ -28,7 +28,8 @@ from nodulenet.inference.model_file import StoredModel, load_model
 from nodulenet.inference.points import same_nodule_warnings, sort_out
 from nodulenet.io.scans import read_scan
 from nodulenet.model.backbone import fold_norms
-from nodulenet.pipeline.devices import choose_device, choose_precision
+from nodulenet.model.int8_backbone import Int8UNet
+from nodulenet.pipeline.devices import choose_device, choose_precision, fastest_float
 from nodulenet.pipeline.lobes import LobeSegmenter
 from nodulenet.pipeline.pointing import outline_at
 from nodulenet.pipeline.stages import within_memory
@@ -88,12 +89,15 @@ class Detector:
         self.device = choose_device(device)
         self.pipeline = model.pipeline().to(self.device)
         self.precision = choose_precision(precision, self.device)
-        self.pipeline.use_precision(self.precision)
+        floats = self.precision if self.precision.is_floating_point else fastest_float(self.device)
+        self.pipeline.use_precision(floats)
+        if self.precision == torch.int8:
+            self.pipeline.use_int8(Int8UNet(model.network.backbone))
         self.lobes = lobe_segmenter_of(model)
         if self.lobes:
-            self.lobes.to(self.device).use_precision(self.precision)
+            self.lobes.to(self.device).use_precision(floats)
         _announce(self.pipeline.lungs, "finding the lungs")
-        _announce(self.pipeline.screeners[0], "screening")
+        _announce(self.pipeline.screener, "screening")
         _announce(self.pipeline.glance, "judging candidates")
         _announce(self.pipeline.judge, "judging candidates")
 

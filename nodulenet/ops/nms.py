@@ -21,10 +21,12 @@ def _keep_next(boxes: Tensor, threshold: float, undecided: Tensor, kept: Tensor)
 @torch.jit.unused
 def _keep_in_graph(boxes: Tensor, threshold: float, undecided: Tensor) -> Tensor:
     limit = boxes.new_full((), threshold)  # A loop's body cannot capture a symbolic float.
-    _, kept = torch.while_loop(
-        lambda undecided, _: undecided.sum() > 0,
-        lambda undecided, kept: _keep_next(boxes, limit, undecided, kept),  # type: ignore[arg-type]
+    # `torch.while_loop` would start a second compiler, only to find what the body uses.
+    _, kept = torch.ops.higher_order.while_loop(
+        lambda undecided, kept, boxes, limit: undecided.sum() > 0,
+        lambda undecided, kept, boxes, limit: _keep_next(boxes, limit, undecided, kept),
         (undecided, ~undecided),
+        (boxes, limit),
     )
     return kept
 

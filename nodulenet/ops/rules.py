@@ -136,6 +136,13 @@ def _kept_shape(sorted_boxes: Tensor, iou_threshold: float) -> Tensor:
     return sorted_boxes.new_empty(sorted_boxes.shape[0], dtype=torch.bool)
 
 
+def _bytes_shape(
+    input: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, shortcut: Tensor | None, stride: int, zero: int
+) -> Tensor:
+    shape = (input.shape[0], scale.shape[0], *(side // stride for side in input.shape[2:]))
+    return torch.empty(shape, dtype=torch.uint8, device=input.device, memory_format=torch.channels_last_3d)
+
+
 def _sampled_shape(volume: Tensor, z: Tensor, y: Tensor, x: Tensor) -> Tensor:
     grids, depth = z.shape
     return z.new_empty(grids, depth, y.shape[1], x.shape[1])
@@ -156,6 +163,7 @@ def register() -> None:
     fake("nodulenet::layer_norm_backward", _gradient_shapes)
     fake("nodulenet::nms_3d", _kept_shape)
     fake("nodulenet::conv_3x3x3", _convolved_shape)
+    fake("nodulenet::conv_int8", _bytes_shape)
     fake("nodulenet::sample_grids", _sampled_shape)
     autograd("nodulenet::roi_align_3d_forward", _spread, setup_context=_keep_for_spreading)
     autograd("nodulenet::roi_align_3d_backward", _pool, setup_context=_keep_for_pooling)

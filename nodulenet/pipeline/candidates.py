@@ -22,3 +22,8 @@ def candidate_logits(candidates: Tensor) -> Tensor:
 def candidate_boxes(candidates: Tensor) -> Tensor:
     """The tight boxes `[K, 6]` of `candidates[K, 7]`, in millimetres."""
     return candidates[:, 1:]
+
+
+def of_both_stages(candidates: Tensor, verdicts: Tensor, screening_weight: float) -> Tensor:
+    """Uncalibrated logits `[K]`, from screening's and the second stage's `verdicts[K]`."""
+    return screening_weight * candidate_logits(candidates) + (1 - screening_weight) * verdicts

@@ -5,6 +5,7 @@ import os
 import torch
 
 from nodulenet.base.errors import UsageError
+from nodulenet.ops import library
 
 _PRECISIONS = {
     "float32": torch.float32,
@@ -13,6 +14,7 @@ _PRECISIONS = {
     "bf16": torch.bfloat16,
     "float16": torch.float16,
     "fp16": torch.float16,
+    "int8": torch.int8,
 }
 
 
@@ -45,10 +47,17 @@ def fastest_half_precision(device: torch.device) -> torch.dtype | None:
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else None
 
 
+def fastest_float(device: torch.device) -> torch.dtype:
+    """The fastest that is safe there. float16 is never that: it can overflow."""
+    return torch.bfloat16 if fastest_half_precision(device) == torch.bfloat16 else torch.float32
+
+
 def choose_precision(name: str, device: torch.device) -> torch.dtype:
-    """`auto` is the fastest that is safe there. float16 is never that: it can overflow."""
+    """That of screening. `auto` is the fastest float that is safe."""
     if name == "auto":
-        return torch.bfloat16 if fastest_half_precision(device) == torch.bfloat16 else torch.float32
+        return fastest_float(device)
     if name not in _PRECISIONS:
-        raise UsageError(f"Unknown precision '{name}'; use auto, float32, bfloat16 or float16.")
+        raise UsageError(f"Unknown precision '{name}'; use auto, float32, bfloat16, float16 or int8.")
+    if name == "int8" and not (device.type == "cpu" and library.CPU):
+        raise UsageError("int8 is for a CPU, and needs the compiled operators. Use the precision auto.")
     return _PRECISIONS[name]

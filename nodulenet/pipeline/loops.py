@@ -42,7 +42,7 @@ def repeat_in_graph(
 
 
 class RowMap(nn.Module):
-    """Gives a row of `width` for each of some rows, a batch at a time. An exported graph takes them one by one."""
+    """Gives a row of `width` for each of some rows, a batch at a time."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -50,6 +50,7 @@ class RowMap(nn.Module):
         # A CPU is fastest with what stays in its cache.
         self.cpu_batch = 4
         self.gpu_batch = 64
+        self.graph_batch = 1  # An exported graph's batches are all full, so the last repeats its last row.
 
     def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
         """The results `[B, width]` for one batch of `rows[B, C]`."""
@@ -61,12 +62,16 @@ class RowMap(nn.Module):
         if not torch.jit.is_scripting():  # noqa: SIM102
             if torch.compiler.is_compiling():
                 count = torch.ones_like(rows[:, 0], dtype=torch.long).sum()
-                return repeat_in_graph(count, self._with_row, (volume, spacing, rows), results, self)
+                batches = (count + self.graph_batch - 1) // self.graph_batch
+                return repeat_in_graph(batches, self._with_batch, (volume, spacing, rows, count), results, self)
         batch = self.cpu_batch if volume.is_cpu else self.gpu_batch
         for first in range(0, rows.size(0), batch):
             results[first : first + batch] = self.map(volume, spacing, rows[first : first + batch])
         return results
 
-    def _with_row(self, volume: Tensor, spacing: Tensor, rows: Tensor, index: Tensor, results: Tensor) -> Tensor:
-        row = rows.index_select(0, index[None])
-        return results.index_put([index[None]], self.map(volume, spacing, row))
+    def _with_batch(
+        self, volume: Tensor, spacing: Tensor, rows: Tensor, count: Tensor, index: Tensor, results: Tensor
+    ) -> Tensor:
+        places = torch.arange(self.graph_batch, device=rows.device) + index * self.graph_batch
+        places = torch.minimum(places, count - 1)
+        return results.index_put([places], self.map(volume, spacing, rows.index_select(0, places)))

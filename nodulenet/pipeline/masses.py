@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nodulenet.core.config import Calibration, InferenceConfig, ModelConfig
 from nodulenet.model.boxes import sizes_of
-from nodulenet.pipeline.candidates import candidate_boxes, candidate_logits
+from nodulenet.pipeline.candidates import candidate_boxes, of_both_stages
 from nodulenet.pipeline.windows import largest_unzoomed
 
 _LOWEST_FIRST_LOGIT = -1.5  # uncalibrated; a lower candidate is not worth an outline
@@ -56,7 +56,6 @@ class MassReview(nn.Module):
         thickness = ((clues.diameters_mm - self.opacity_from_mm) / span_mm).clamp(0, 1)
         excess = clues.opacities - self.neutral_opacity_per_mm * clues.diameters_mm
         evidence = (self.logit_per_opacity * thickness * excess).masked_fill(clues.opacities < 0, 0.0)
-        weight = self.screening_weight
-        both_stages = weight * candidate_logits(candidates) + (1 - weight) * clues.verdicts
+        both_stages = of_both_stages(candidates, clues.verdicts, self.screening_weight)
         reviewed = self.slope * (both_stages + evidence) + self.intercept
         return torch.where(self.is_due(candidates, logits), reviewed, logits)

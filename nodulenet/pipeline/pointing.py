@@ -7,7 +7,7 @@ from nodulenet.model.backbone import round_up
 from nodulenet.model.boxes import box_around, centres_of, sizes_of
 from nodulenet.model.heads import screening_codes, screening_logits
 from nodulenet.pipeline.candidates import CANDIDATE_COLUMNS, as_candidates, candidate_boxes
-from nodulenet.pipeline.screening import Screener
+from nodulenet.pipeline.screening import Scale, Screener, scale_of
 from nodulenet.pipeline.stages import Pipeline
 
 _WINDOW_VOXELS = 48
@@ -21,27 +21,29 @@ _BELIEVED_BONUS = 100.0  # more than any logit
 _DOUBTED_PENALTY = 2.0
 
 
-def _best_near(screener: Screener, hu: Tensor, spacing: Tensor, points: Tensor, reach_mm: float) -> Tensor:
+def _best_near(
+    screener: Screener, scale: Scale, hu: Tensor, spacing: Tensor, points: Tensor, reach_mm: float
+) -> Tensor:
     """For each point, the best candidate of one scale whose ellipsoid comes within `reach_mm` of it: `[K, 7]`."""
     side = round_up(_WINDOW_VOXELS, screener.alignment)
     head = screener.network.screening
     # On the tiles' lattice, so that a nodule scores as it does when it is detected.
-    starts = ((points / screener.voxel_mm - side / 2) / screener.alignment).round() * screener.alignment
-    steps = (screener.voxel_mm / spacing).expand_as(starts)
-    screening = screener.look(screener.sampler.windows(hu, starts, steps, side), spacing)
+    starts = ((points / scale.voxel_mm - side / 2) / screener.alignment).round() * screener.alignment
+    steps = (scale.voxel_mm / spacing).expand_as(starts)
+    screening = screener.look(screener.sampler.windows(hu, starts, steps, side), spacing, scale)
 
     along_side = torch.arange(side // head.stride, device=hu.device)
     cells = torch.cartesian_prod(along_side, along_side, along_side) + starts[:, None] / head.stride
     logits = screening_logits(screening).flatten(1)
     boxes = head.decode(cells.flatten(0, 1), screening_codes(screening).flatten(0, 3))
-    boxes = boxes.unflatten(0, logits.shape) * screener.voxel_mm
+    boxes = boxes.unflatten(0, logits.shape) * scale.voxel_mm
 
     radii = sizes_of(boxes) / 2 + reach_mm
     is_near = ((centres_of(boxes) - points[:, None]) / radii).square().sum(2) <= 1
-    is_near &= sizes_of(boxes).amax(2) >= screener.smallest_mm
+    is_near &= sizes_of(boxes).amax(2) >= scale.smallest_mm
     best_logits, best_cells = logits.masked_fill(~is_near, _GUESS_LOGIT).max(1)
     best_boxes = boxes[torch.arange(len(points)), best_cells]
-    guesses = box_around(points, torch.full_like(points, _GUESS_VOXELS * screener.voxel_mm))
+    guesses = box_around(points, torch.ones_like(points) * (_GUESS_VOXELS * scale.voxel_mm))
     return as_candidates(best_logits, torch.where(is_near.any(1, keepdim=True), best_boxes, guesses))
 
 
@@ -62,19 +64,19 @@ def outline_at(
 
     With `diameter_mm`, the outline is sought within that size around each point, and not in the model's own box.
     """
-    screeners = [module for module in pipeline.modules() if isinstance(module, Screener)]
-    candidates = spacing.new_zeros(len(points), len(screeners), CANDIDATE_COLUMNS)
+    scales = [scale_of(row) for row in pipeline.screener.scales()]
+    candidates = spacing.new_zeros(len(points), len(scales), CANDIDATE_COLUMNS)
     for first in range(0, len(points), _POINTS_PER_BATCH):
         batch = slice(first, first + _POINTS_PER_BATCH)
-        for scale, screener in enumerate(screeners):
-            candidates[batch, scale] = _best_near(screener, hu, spacing, points[batch], reach_mm)
+        for place, scale in enumerate(scales):
+            candidates[batch, place] = _best_near(pipeline.screener, scale, hu, spacing, points[batch], reach_mm)
     lungs = pipeline.lungs(hu, spacing)
-    logits = _logits(pipeline, hu, spacing, candidates.flatten(0, 1), lungs).view(len(points), len(screeners))
+    logits = _logits(pipeline, hu, spacing, candidates.flatten(0, 1), lungs).view(len(points), len(scales))
 
     # A mass that is believed wins over its own parts. One that is doubted loses to whatever is at the point itself.
     is_believed = logits.sigmoid() >= pipeline.sure_whole
-    scales = torch.arange(len(screeners), device=hu.device)
-    merits = torch.where(is_believed, _BELIEVED_BONUS * (scales + 1), logits - _DOUBTED_PENALTY * scales)
+    coarseness = torch.arange(len(scales), device=hu.device)
+    merits = torch.where(is_believed, _BELIEVED_BONUS * (coarseness + 1), logits - _DOUBTED_PENALTY * coarseness)
     each_point = torch.arange(len(points), device=hu.device)
     chosen = (each_point, merits.argmax(1))
 

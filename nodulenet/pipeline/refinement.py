@@ -9,7 +9,7 @@ from nodulenet.core.config import InferenceConfig, ModelConfig
 from nodulenet.core.nodule_outputs import Output
 from nodulenet.model.boxes import box_around, centres_of, rois_with_margin, sizes_of, with_margin
 from nodulenet.ops import ROIAlign3D
-from nodulenet.pipeline.candidates import candidate_boxes, candidate_logits
+from nodulenet.pipeline.candidates import candidate_boxes, of_both_stages
 from nodulenet.pipeline.loops import RowMap, repeat_in_graph
 from nodulenet.pipeline.measures import box_of_mask, solid_share, within_volume
 from nodulenet.pipeline.resample import extent_of
@@ -32,10 +32,7 @@ class Judge(RowMap):
     def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
         """Uncalibrated logits `[B, 1]`, for a batch of candidates `[B, 7]`."""
         views = self.windows(volume, spacing, candidate_boxes(rows), on_lattice=True)
-        each_view = self.windows.network.roi_head(views.early, views.rois, views.grain)
-        second_stage = self.windows.by_view(each_view).mean(0)
-        logits = self.screening_weight * candidate_logits(rows) + (1 - self.screening_weight) * second_stage
-        return logits[:, None]
+        return of_both_stages(rows, self.windows.verdicts(views), self.screening_weight)[:, None]
 
 
 class Outliner(RowMap):
@@ -93,8 +90,8 @@ class Outliner(RowMap):
         unmirrored_rois = views.rois[: tight.size(0)]
         hu = self.pool_hu(views.hu[:, None], rois_with_margin(unmirrored_rois))[:, 0]
         solid = solid_share(hu, masks)
-        verdict = self.windows.by_view(self.windows.network.roi_head(views.early, views.rois, views.grain)).mean(0)
-        own_parts = [tight, wide, masks.flatten(1), solid[:, None], verdict[:, None]]
+        verdicts = self.windows.verdicts(views)
+        own_parts = [tight, wide, masks.flatten(1), solid[:, None], verdicts[:, None]]
         return torch.cat(own_parts + [self._values(outlines.channels)], 1)  # noqa: RUF005  (TorchScript cannot unpack)
 
     def _settled(self, hu: Tensor, spacing: Tensor, boxes: Tensor) -> Tensor:

@@ -40,12 +40,15 @@ def _window_positions(starts: Tensor, steps: Tensor, side: int) -> Tensor:
     return _centres(starts[:, :, None], steps[:, :, None], side) - 0.5
 
 
-def _part(volume: Tensor, axis: int, first: Tensor, last: Tensor) -> Tensor:
+def _part(volume: Tensor, axis: int, first: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
+    """At least the voxels from `first` to `last` along the axis, and the index at which they begin."""
     length = size_from((last - first).long() + 1, at_least=1)
     if not torch.jit.is_scripting():  # noqa: SIM102
         if torch.compiler.is_compiling():  # A view would need bounds that a .pt2 file cannot store.
-            return volume.index_select(axis, torch.arange(length, device=volume.device) + first.long())
-    return volume.narrow(axis, int(first), length)
+            if axis == 2:  # Only whole lines are quick to copy.
+                return volume, torch.zeros_like(first)
+            return volume.index_select(axis, torch.arange(length, device=volume.device) + first.long()), first
+    return volume.narrow(axis, int(first), length), first
 
 
 @float_function
@@ -59,8 +62,7 @@ def resample(
     weights: list[Tensor] = []
     for axis in range(3):
         position = (_centres(start[axis], step[axis], size[axis]) - 0.5).clamp(0, volume.size(axis) - 1)
-        first = position[0].floor()
-        volume = _part(volume, axis, first, position[-1].ceil())
+        volume, first = _part(volume, axis, position[0].floor(), position[-1].ceil())
         cells = torch.arange(volume.size(axis), dtype=torch.float32, device=start.device) + first
         weights.append((1 - (position[:, None] - cells).abs()).clamp(min=0).to(volume.device, dtype, non_blocking=True))
     along_z, along_y, along_x = weights

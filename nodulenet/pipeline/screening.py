@@ -1,6 +1,7 @@
 """The dense pass: tiles of the volume in, the best candidates out."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,7 @@ from nodulenet.pipeline.candidates import CANDIDATE_COLUMNS, as_candidates, cand
 from nodulenet.pipeline.loops import repeat_in_graph
 from nodulenet.pipeline.region import SearchRegion
 from nodulenet.pipeline.resample import LEAST_DYNAMIC_SIZE, Sampler, extent_of, size_from, unravel
-from nodulenet.pipeline.tiling import Tile, TilePlan, locate_tile, plan_tiles
+from nodulenet.pipeline.tiling import Tile, TilePlan, locate_tile, one_plan, plan_tiles
 
 _SMALLEST_TILE_HALOS = 3  # one on each side, and as much between them; so a deep network takes a chest whole
 _SHORTLIST_PER_CANDIDATE = 8  # More than can be kept, since some will lie outside the lungs.
@@ -43,23 +44,38 @@ def _centred_within(boxes_mm: Tensor, extent_mm: Tensor) -> Tensor:
     return torch.where(is_within, boxes_mm, _clipped(boxes_mm, extent_mm))
 
 
-class Screener(nn.Module):
-    """Screens at one voxel size, which is `zoom` times the model's own."""
+class Scale(NamedTuple):
+    """One pass over the volume. Each is a scalar on the host."""
 
-    def __init__(
-        self, network: NoduleNet, model: ModelConfig, config: InferenceConfig, region: SearchRegion, zoom: float
-    ) -> None:
+    zoom: Tensor  # its voxel's size, over the model's own
+    voxel_mm: Tensor
+    smallest_mm: Tensor  # of the candidates that it answers for
+    core_share: Tensor  # of a box's sides, that must be near a lung
+
+
+def scale_of(row: Tensor) -> Scale:
+    """From a row of `Screener.scales`."""
+    return Scale(row[0], row[1], row[2], row[3])
+
+
+def _scale_row(zoom: float, model: ModelConfig, config: InferenceConfig, region: SearchRegion) -> list[float]:
+    smallest_mm = 0.0 if zoom == 1 else config.smallest_mass_mm * zoom / config.mass_zoom
+    core_share = _MASS_CORE_SHARE if zoom > 1 and region.holds_dense_lung else 1.0
+    return [float(zoom), model.spacing_mm * zoom, smallest_mm, core_share]
+
+
+class Screener(nn.Module):
+    """Screens at the model's own voxel size, and at coarser ones for masses."""
+
+    def __init__(self, network: NoduleNet, model: ModelConfig, config: InferenceConfig, region: SearchRegion) -> None:
         super().__init__()
         self.network = network
-        self.backbone = network.backbone  # or a copy of it in `dtype`
+        self.backbone = network.backbone  # or a faster stand-in, which takes images of `dtype`
         self.dtype = torch.float32
         self.region = region
         self.sampler = Sampler()
         self.nms = NMS(config.nms_iou)
-        self.zoom = float(zoom)
-        self.voxel_mm = model.spacing_mm * zoom
-        self.smallest_mm = 0.0 if zoom == 1 else config.smallest_mass_mm * zoom / config.mass_zoom
-        self.core_share = _MASS_CORE_SHARE if zoom > 1 and region.holds_dense_lung else 1.0
+        self.scale_rows = [_scale_row(zoom, model, config, region) for zoom in config.zooms]
         self.least_scanned_share = 0.3  # of a box's side
         self.capacity = config.max_candidates
         self.shortlist = _SHORTLIST_PER_CANDIDATE * config.max_candidates
@@ -72,22 +88,27 @@ class Screener(nn.Module):
         self.least_tile_blocks = LEAST_DYNAMIC_SIZE
         self.alignment = network.backbone.alignment
 
+    def scales(self) -> Tensor:
+        """`[S, 4]`: the fields of each `Scale`, finest first."""
+        return torch.tensor(self.scale_rows)
+
     def forward(self, hu: Tensor, spacing: Tensor, bounds: Tensor, table: Tensor) -> Tensor:
-        """Candidates `[K, 7]` in `hu[D, H, W]`, best first, near the cells that the region's `table` counts.
+        """Every scale's candidates `[K, 7]` in `hu[D, H, W]`, near the cells that the region's `table` counts.
 
         `spacing[3]` and the lungs' `bounds[2, 3]` are in millimetres, and on the host, where tiles are planned
         without waiting for a GPU.
         """
-        plan = plan_tiles(bounds / self.voxel_mm, torch.tensor(self.tile), self.alignment, self.halo)
-        best = torch.full([self.capacity, self.columns], self.vacant, device=hu.device)
-        best = self._over_tiles(hu, spacing, table, plan, best)
-        kept = best.index_select(0, self.nms(candidate_boxes(best), candidate_logits(best)))
+        candidates: list[Tensor] = []
+        for best in self._best_of_each_scale(hu, spacing, bounds, table):
+            candidates.append(best.index_select(0, self.nms(candidate_boxes(best), candidate_logits(best))))
+        kept = torch.cat(candidates)
         return kept[~self._is_vacant(kept)]
 
-    def look(self, hu: Tensor, spacing: Tensor) -> Tensor:
-        """The screening map of volumes `[N, D, H, W]` at this scale, cut from a scan of `spacing`."""
-        slice_voxels = spacing[:1] / self.voxel_mm
-        grain = grain_of(spacing.new_full([1], self.zoom), slice_voxels).to(hu.device, non_blocking=True)
+    def look(self, hu: Tensor, spacing: Tensor, scale: Scale) -> Tensor:
+        """The screening map of volumes `[N, D, H, W]` at that scale, cut from a scan of `spacing`."""
+        grain = grain_of(spacing.new_ones(1) * scale.zoom, spacing[:1] / scale.voxel_mm).to(
+            hu.device, non_blocking=True
+        )
         maps = self.backbone(self.network.normalise(hu).to(self.dtype))
         return self.network.screening(maps.features.float(), grain)
 
@@ -104,28 +125,60 @@ class Screener(nn.Module):
         """Every real candidate is over the floor. A NaN is not vacant, so it stays for the caller to see."""
         return candidate_logits(candidates) <= self.floor
 
-    def _over_tiles(self, hu: Tensor, spacing: Tensor, table: Tensor, plan: TilePlan, best: Tensor) -> Tensor:
-        count = plan.counts[0] * plan.counts[1] * plan.counts[2]
+    def _best_of_each_scale(self, hu: Tensor, spacing: Tensor, bounds: Tensor, table: Tensor) -> list[Tensor]:
+        """Each is `[capacity, 7]`."""
+        scales = self.scales()
+        none_yet = torch.full([self.capacity, self.columns], self.vacant, device=hu.device)
+        plans = plan_tiles(bounds[:, None] / scales[:, 1:2], torch.tensor(self.tile), self.alignment, self.halo)
+        counts = plans.counts[:, 0] * plans.counts[:, 1] * plans.counts[:, 2]
         if not torch.jit.is_scripting():  # noqa: SIM102
-            if torch.compiler.is_compiling():
-                return repeat_in_graph(count, self._add_tile, (hu, spacing, table, plan), best, self)
-        for index in torch.arange(int(count)).unbind(0):
-            best = self._add_tile(hu, spacing, table, plan, index, best)
-        return best
+            if torch.compiler.is_compiling():  # A loop for each scale would put the network in the graph as often.
+                given = (hu, spacing, table, scales, plans, counts)
+                state = none_yet.repeat(len(self.scale_rows), 1, 1)
+                return list(repeat_in_graph(counts.sum(), self._add_tile_of_any, given, state, self).unbind(0))
+        each: list[Tensor] = []
+        for place in torch.arange(scales.size(0))[:, None].unbind(0):
+            scale = scale_of(scales[place][0])
+            best = none_yet
+            for index in torch.arange(int(counts[place])).unbind(0):
+                best = self._add_tile(hu, spacing, table, scale, one_plan(plans, place), index, best)
+            each.append(best)
+        return each
+
+    def _add_tile_of_any(
+        self,
+        hu: Tensor,
+        spacing: Tensor,
+        table: Tensor,
+        scales: Tensor,
+        plans: TilePlan,
+        counts: Tensor,
+        index: Tensor,
+        state: Tensor,
+    ) -> Tensor:
+        """`index` runs through the `counts[S]` tiles of all scales, and `state` is `[S, capacity, 7]`."""
+        is_done = counts.cumsum(0) <= index
+        place = is_done.long().sum()[None]
+        own_index = index - (counts * is_done).sum()
+        scale = scale_of(scales.index_select(0, place)[0])
+        best = self._add_tile(
+            hu, spacing, table, scale, one_plan(plans, place), own_index, state.index_select(0, place)[0]
+        )
+        return state.index_put([place], best[None])
 
     def _add_tile(
-        self, hu: Tensor, spacing: Tensor, table: Tensor, plan: TilePlan, index: Tensor, best: Tensor
+        self, hu: Tensor, spacing: Tensor, table: Tensor, scale: Scale, plan: TilePlan, index: Tensor, best: Tensor
     ) -> Tensor:
         """The `best[capacity, 7]` candidates so far, with those of one more tile."""
         tile = locate_tile(index, plan, self.halo)
         blocks = plan.size // self.alignment
         size = [size_from(blocks[axis], self.least_tile_blocks) * self.alignment for axis in range(3)]
-        tile_hu = self.sampler(hu, tile.start.float(), self.voxel_mm / spacing, size, self.dtype)
-        screening = self.look(tile_hu[None], spacing)
+        tile_hu = self.sampler(hu, tile.start.float(), scale.voxel_mm / spacing, size, self.dtype)
+        screening = self.look(tile_hu[None], spacing, scale)
 
-        shortlist = self._shortlist(screening, tile)
+        shortlist = self._shortlist(screening, tile, scale)
         extent_mm = extent_of(hu) * spacing.to(hu.device, non_blocking=True)
-        is_wanted = self._is_wanted(shortlist, extent_mm, table)
+        is_wanted = self._is_wanted(shortlist, extent_mm, table, scale)
         shortlist = as_candidates(candidate_logits(shortlist), _centred_within(candidate_boxes(shortlist), extent_mm))
         rows = torch.cat([best, shortlist.masked_fill(~is_wanted[:, None], self.vacant)])
         _, ranking = candidate_logits(rows).topk(self.capacity)
@@ -142,7 +195,7 @@ class Screener(nn.Module):
             peaks = peaks.masked_fill(is_foreign.view(along_axis), self.vacant)
         return peaks
 
-    def _shortlist(self, screening: Tensor, tile: Tile) -> Tensor:
+    def _shortlist(self, screening: Tensor, tile: Tile, scale: Scale) -> Tensor:
         """The tile's best peaks as candidates `[shortlist, 7]`. If there are too few, the last logits are vacant."""
         peaks = self._own_peaks(screening, tile)
         logits, flat = F.pad(peaks.flatten(), [0, self.shortlist], value=self.vacant).topk(self.shortlist)
@@ -150,17 +203,17 @@ class Screener(nn.Module):
         codes = screening_codes(screening)[0][cells[:, 0], cells[:, 1], cells[:, 2]]
         first_cell = (tile.start // self.network.screening.stride).to(screening.device, non_blocking=True)
         boxes = self.network.screening.decode(cells + first_cell, codes)
-        return as_candidates(logits, boxes * self.voxel_mm)
+        return as_candidates(logits, boxes * scale.voxel_mm)
 
-    def _is_wanted(self, candidates: Tensor, extent_mm: Tensor, table: Tensor) -> Tensor:
+    def _is_wanted(self, candidates: Tensor, extent_mm: Tensor, table: Tensor, scale: Scale) -> Tensor:
         centres = centres_of(candidate_boxes(candidates))
         sizes = sizes_of(candidate_boxes(candidates))
         # Of a nodule that the scan's edge halves, even the centre may lie outside.
         scanned_mm = sizes_of(_clipped(candidate_boxes(candidates), extent_mm))
         is_in_volume = (scanned_mm >= self.least_scanned_share * sizes).all(1)
         is_likely = candidate_logits(candidates) > self.floor
-        is_large_enough = sizes.amax(1) >= self.smallest_mm
-        is_near_lung = self.region.touches(table, box_around(centres, sizes * self.core_share))
+        is_large_enough = sizes.amax(1) >= scale.smallest_mm
+        is_near_lung = self.region.touches(table, box_around(centres, sizes * scale.core_share))
         return is_in_volume & is_likely & is_large_enough & is_near_lung
 
     def _fault(self, screening: Tensor) -> Tensor:

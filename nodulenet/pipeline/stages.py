@@ -15,6 +15,7 @@ from nodulenet.core.nodule import NODULE_TYPES
 from nodulenet.core.nodule_outputs import Output
 from nodulenet.model.backbone import fold_norms
 from nodulenet.model.boxes import centres_of, sizes_of
+from nodulenet.model.int8_backbone import Int8UNet
 from nodulenet.model.lung_net import LungNet
 from nodulenet.model.network import NoduleNet
 from nodulenet.ops import NMS
@@ -32,6 +33,7 @@ from nodulenet.pipeline.windows import Windows
 
 T = TypeVar("T")
 _WIDEST_DISAGREEMENT = 1.5  # between one view's uncalibrated logit and that of all
+_GLANCES_IN_A_GRAPH = 8  # at a time
 
 
 def _best_with_parts(logits: Tensor, has_part: Tensor) -> Tensor:
@@ -57,12 +59,13 @@ class Pipeline(nn.Module):
         network = fold_norms(copy.deepcopy(network))
         self.lungs = AirLungs() if lungs is None else LungSegmenter(fold_norms(copy.deepcopy(lungs)))
         self.region = SearchRegion(self.lungs.cell_mm, self.lungs.margin_mm, holds_dense_lung=lungs is not None)
-        self.screeners = nn.ModuleList(Screener(network, model, config, self.region, zoom) for zoom in config.zooms)
+        self.screener = Screener(network, model, config, self.region)
         windows = Windows(network, model, config)
         self.judge = Judge(windows, config)
         # Most candidates are hopeless at first sight, and are spared their other views.
         self.glance = Judge(Windows(network, model, config.model_copy(update={"views": 1})), config)
         self.glance.cpu_batch *= config.views
+        self.glance.graph_batch = _GLANCES_IN_A_GRAPH
         self.widest_disagreement = _WIDEST_DISAGREEMENT * calibration.slope
         self.outliner = Outliner(windows, model, config, outputs)
         self.contact = LungContact(model.mask_size)
@@ -141,11 +144,7 @@ class Pipeline(nn.Module):
         searched = self.region(lungs)
         bounds = torch.minimum(self.region.bounds(searched).clamp(min=0), extent_of(hu) * spacing)
         on_host = torch.cat([bounds, spacing[None]]).cpu()  # in one copy, since each waits for a GPU
-        table = self.region.count_table(searched)
-        candidates: list[Tensor] = []
-        for screener in self.screeners:
-            candidates.append(screener(hu, on_host[2], on_host[:2], table))
-        return torch.cat(candidates)
+        return self.screener(hu, on_host[2], on_host[:2], self.region.count_table(searched))
 
     def judged(self, hu: Tensor, spacing: Tensor, candidates: Tensor) -> Tensor:
         """Calibrated logits `[K]` of `candidates[K, 7]`."""
@@ -210,19 +209,21 @@ class Pipeline(nn.Module):
 
     def use_precision(self, dtype: torch.dtype) -> None:
         """For the dense passes alone: the second look, which sets sizes and most of a score, stays exact."""
-        screeners = [module for module in self.modules() if isinstance(module, Screener)]
-        backbone = copy.deepcopy(screeners[0].backbone).to(dtype)
-        for screener in screeners:
-            screener.backbone = backbone
-            screener.dtype = dtype
+        self.screener.backbone = copy.deepcopy(self.screener.backbone).to(dtype)
+        self.screener.dtype = dtype
         if isinstance(self.lungs, LungSegmenter):
             self.lungs.network.to(dtype)
             self.lungs.dtype = dtype
 
+    def use_int8(self, backbone: Int8UNet) -> None:
+        """For screening, and for the glance, which only spares hopeless candidates the second look."""
+        self.glance.windows.backbone = backbone
+        self.screener.backbone = backbone
+        self.screener.dtype = torch.float32
+
     def shrink_tiles(self) -> bool:
         """Shortens the tiles' longest side; false if they are as small as their overlap allows."""
-        shrunk = [screener.shrink_tile() for screener in self.modules() if isinstance(screener, Screener)]
-        return all(shrunk)
+        return self.screener.shrink_tile()
 
 
 def within_memory(pipeline: Pipeline, run: Callable[[], T]) -> T:

@@ -35,6 +35,7 @@ def plan_tiles(
     """Covers `bounds[2, 3]` with tiles of at most `largest[3]`, and at least `least_blocks` alignments, all in voxels.
 
     Tiles start on multiples of `alignment` and overlap by twice `halo`, so where they are cut changes nothing.
+    From `bounds[2, S, 3]` come S plans at once, for `one_plan` to pick from.
     """
     start = (bounds[0] / alignment).floor().long() * alignment
     end = (bounds[1] / alignment).ceil().long() * alignment
@@ -45,6 +46,12 @@ def plan_tiles(
     stride = _ceil_div(inner, counts * alignment) * alignment
     size = torch.minimum(stride + 2 * halo, length)
     return TilePlan(torch.stack([start, start + length]), counts, stride, size)
+
+
+def one_plan(plans: TilePlan, place: Tensor) -> TilePlan:
+    """Of several, the one with the index `place[1]`."""
+    counts, stride, size = [each.index_select(0, place)[0] for each in [plans.counts, plans.stride, plans.size]]
+    return TilePlan(plans.region.index_select(1, place)[:, 0], counts, stride, size)
 
 
 def locate_tile(index: Tensor, plan: TilePlan, halo: int) -> Tile:

@@ -56,6 +56,7 @@ class Windows(nn.Module):
     def __init__(self, network: NoduleNet, config: ModelConfig, inference: InferenceConfig) -> None:
         super().__init__()
         self.network = network
+        self.backbone = network.backbone  # or a faster stand-in
         self.sampler = Sampler()
         self.voxel_mm = config.spacing_mm
         self.largest = largest_unzoomed(config)
@@ -84,7 +85,11 @@ class Windows(nn.Module):
         zoom = voxel_mm[:, 0] / self.voxel_mm
         slice_voxels = spacing[0] / voxel_mm[:, 0]
         grain = grain_of(zoom, slice_voxels).repeat(self.views, 1)
-        return Views(windows, voxel_mm, image, self.network.backbone.early(image), rois, grain)
+        return Views(windows, voxel_mm, image, self.backbone.early(image), rois, grain)
+
+    def verdicts(self, views: Views) -> Tensor:
+        """The second stage's uncalibrated logits `[K]`, averaged over the views."""
+        return self.by_view(self.network.roi_head(views.early, views.rois, views.grain)).mean(0)
 
     def mirror(self, volumes: Tensor) -> Tensor:
         """Mirrors each view of `[views, K, D, H, W]` in its own way. Twice is the identity."""

@@ -143,12 +143,12 @@ def test_running_out_of_memory_shrinks_the_tiles(findings, chest, fits):
             raise torch.OutOfMemoryError
 
     detector = Detector.load(device="cpu")
-    detector.pipeline.screeners[0].backbone.register_forward_pre_hook(allocate)
+    detector.pipeline.screener.backbone.register_forward_pre_hook(allocate)
     if fits:
         assert [nodule.center_mm for nodule in detector(chest.scan)] == [
             pytest.approx(n.center_mm, abs=0.01) for n in findings
         ]
-        assert max(detector.pipeline.screeners[0].tile) < 320
+        assert max(detector.pipeline.screener.tile) < 320
     else:
         with pytest.raises(NoduleNetError, match="smallest tile"):
             detector(chest.scan)
@@ -169,7 +169,7 @@ def assert_same(ours, theirs):
 
 def test_the_precision_changes_no_finding(chest):
     exact, fast = (Detector.load(device="cpu", precision=name) for name in ("float32", "bfloat16"))
-    assert next(fast.pipeline.screeners[0].backbone.parameters()).dtype == torch.bfloat16
+    assert next(fast.pipeline.screener.backbone.parameters()).dtype == torch.bfloat16
     assert_same(fast(chest.scan), exact(chest.scan))
     with pytest.raises(UsageError, match="Unknown precision 'int3'"):
         Detector.load(precision="int3")

@@ -68,8 +68,7 @@ def test_tiles_share_out_the_region_with_full_halos(seed):
 def test_moving_tile_borders_changes_nothing(chest):
     detection, inputs = load_model().pipeline(), volume_tensors(chest.scan)
     expected = detection(*inputs)
-    for screener in detection.screeners:
-        screener.tile = [88, 400, 112]
+    detection.screener.tile = [88, 400, 112]
     assert len(expected[0]) >= 2
     torch.testing.assert_close(detection(*inputs), expected, atol=1e-3, rtol=0)
 
@@ -117,7 +116,7 @@ def test_any_configs_window_equals_its_full_context_and_its_tiles_waste_little(n
 
     pipeline, seen = second_look(None)
     torch.testing.assert_close(seen, second_look(pipeline.judge.windows.side + 16)[1], atol=1e-4, rtol=1e-4)
-    screener = pipeline.screeners[0]
+    screener = pipeline.screener
     plan = plan_tiles(
         torch.tensor([[0.0, 0, 0], [700, 250, 350]]), torch.tensor(screener.tile), screener.alignment, screener.halo
     )
@@ -131,7 +130,7 @@ def test_tiles_change_nothing_for_the_deepest_config():
     for length in (384, 1600):
         inference = config.inference.model_copy(update={"tile": (384, 384, length), "mass_zoom": 0})
         pipeline = Pipeline(network, None, config.model, inference, [TYPE], Calibration())
-        assert pipeline.screeners[0].halo == network.backbone.halo == 272
+        assert pipeline.screener.halo == network.backbone.halo == 272
         candidates = pipeline.screen(hu, torch.ones(3), torch.zeros(1, 4, 4, 300))
         found.append(candidates[candidates[:, 3].argsort()])
     assert len(found[0]) > 20
