@@ -76,10 +76,14 @@ def mask_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 @float_function
-def agreement_loss(logits: Tensor, boxes: Tensor, pairs: Tensor) -> Tensor:
-    """How far the volumes differ in `pairs[T, 2]` of the masks `logits[n, M, M, M]`, which span `boxes[n, 6]`."""
-    log_volumes = (volumes_of(logits.sigmoid(), boxes) + _SMOOTHING_VOXELS).log()
-    first, second = log_volumes[pairs].unbind(1)
+def agreement_loss(logits: Tensor, boxes: Tensor, slice_voxels: Tensor, pairs: Tensor) -> Tensor:
+    """How far the volumes differ in `pairs[T, 2]` of the masks `logits[n, M, M, M]`, which span `boxes[n, 6]`.
+
+    Of two, the one with the thinner `slice_voxels[n]` is not moved: it would only take on the other's errors.
+    """
+    log_volumes = (volumes_of(logits.sigmoid(), boxes) + _SMOOTHING_VOXELS).log()[pairs]
+    is_thinner = slice_voxels[pairs] < slice_voxels[pairs].flip(1)
+    first, second = torch.where(is_thinner, log_volumes.detach(), log_volumes).unbind(1)
     return F.smooth_l1_loss(first, second, reduction="sum", beta=_AGREEMENT_BETA) / max(len(pairs), 1)
 
 
@@ -205,9 +209,10 @@ class Objective(nn.Module):
         masks, channels = self.network.outline(early, image, as_rois(patches, boxes), batch.grain[patches])
         wide = as_rois(chosen, with_margin(boxes))
         truth = roi_align(batch.masks[:, None], wide, self.mask_size, spatial_scale=1.0, sampling_ratio=1)[:, 0]
+        slice_voxels = slice_voxels_of(batch.grain[patches])
         return {
             "mask": mask_loss(masks[drawn], truth[drawn]),
-            "mask/agreement": _AGREEMENT_WEIGHT * agreement_loss(masks, with_margin(boxes), pairs),
+            "mask/agreement": _AGREEMENT_WEIGHT * agreement_loss(masks, with_margin(boxes), slice_voxels, pairs),
             **self._output_losses(channels, batch.targets[chosen]),
         }
 

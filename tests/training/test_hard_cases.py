@@ -108,5 +108,16 @@ def test_agreement_is_of_volumes_and_not_of_the_share_of_a_box():
     half_full = torch.zeros(3, 4, 4, 4)
     half_full[1] = 30
     boxes = torch.tensor([[0, 0, 0, 20, 10, 40], [1, 1, 1, 11, 11, 41], [0, 0, 0, 40, 10, 40]]).float()
-    assert agreement_loss(half_full, boxes, torch.tensor([[0, 1]])) == pytest.approx(0, abs=1e-6)
-    assert agreement_loss(half_full, boxes, torch.tensor([[0, 2]])) == pytest.approx(math.log(2), abs=0.02)
+    assert agreement_loss(half_full, boxes, torch.ones(3), torch.tensor([[0, 1]])) == pytest.approx(0, abs=1e-6)
+    apart = agreement_loss(half_full, boxes, torch.ones(3), torch.tensor([[0, 2]]))
+    assert apart == pytest.approx(math.log(2), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("slices", "moved"), [([1, 1], [True, True]), ([1, 4], [False, True]), ([4, 2], [True, False])]
+)
+def test_of_two_twins_the_one_in_thinner_slices_is_not_moved(slices, moved):
+    logits = torch.zeros(2, 4, 4, 4, requires_grad=True)
+    boxes = torch.tensor([[0.0, 0, 0, 20, 10, 40], [0, 0, 0, 40, 10, 40]])
+    agreement_loss(logits, boxes, torch.tensor(slices), torch.tensor([[0, 1]])).backward()
+    assert logits.grad.flatten(1).any(1).tolist() == moved
