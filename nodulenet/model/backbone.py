@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from nodulenet.model.recompute import BlockSequence
-from nodulenet.ops.convolution import WinogradConv3d, suits_winograd
+from nodulenet.ops.convolution import PaddedConv3d, WinogradConv3d, suits_winograd
 
 EARLY_STRIDE = 2
 SCREENING_STRIDE = 4
@@ -94,7 +94,7 @@ def fold_norms(network: Network) -> Network:
 
 
 def _residual_blocks(width: int, count: int) -> list[Block]:
-    return [Block(nn.Conv3d(width, width, kernel_size=3, padding=1, bias=False)) for _ in range(count)]
+    return [Block(PaddedConv3d(width, width, bias=False)) for _ in range(count)]
 
 
 class UpStage(nn.Module):

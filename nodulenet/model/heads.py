@@ -12,6 +12,7 @@ from nodulenet.model.boxes import as_rois, box_around, centres_of, roi_boxes, ro
 from nodulenet.model.norms import ChannelNorm
 from nodulenet.model.recompute import BlockSequence
 from nodulenet.ops import ROIAlign3D, float_function, to_float32
+from nodulenet.ops.convolution import PaddedConv3d
 
 GRAIN_WIDTH = 2  # the columns of `grain_of`
 ROI_CONTEXT_SCALE = 1.4  # The RoI head sees at least this many times a candidate's longest side.
@@ -49,7 +50,7 @@ class HeadBlock(nn.Module):
 
 def head_block(in_width: int, width: int, config: ModelConfig, stride: int = 1) -> HeadBlock:
     """A `HeadBlock` around a padded 3x3x3 convolution."""
-    return HeadBlock(nn.Conv3d(in_width, width, kernel_size=3, stride=stride, padding=1), config)
+    return HeadBlock(PaddedConv3d(in_width, width, stride), config)
 
 
 def grain_of(zoom: Tensor, slice_voxels: Tensor) -> Tensor:

@@ -132,6 +132,26 @@ def _convolved_shape(input: Tensor, weight: Tensor, bias: Tensor, relu: bool) ->
     return _volume(input, (input.shape[0], bias.shape[0], *input.shape[2:]), channels_last=True)
 
 
+def _keep_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    input, weight, _, relu = inputs
+    ctx.save_for_backward(input, weight, output if relu else None)
+
+
+def _convolution_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The input's is a convolution with the mirrored weights, whose channels swap their roles."""
+    input, weight, rectified = ctx.saved_tensors
+    for_input, for_weight, for_bias, _ = ctx.needs_input_grad
+    if rectified is not None:
+        grad = grad * (rectified > 0)
+    input_grad = weight_grad = None
+    if for_input:
+        input_grad = _OPS.conv_3x3x3(grad, weight.flip(0, 1, 2).transpose(3, 4), grad.new_zeros(input.shape[1]), False)
+    if for_weight:
+        as_torchs = weight.permute(4, 3, 0, 1, 2).shape
+        weight_grad = torch.nn.grad.conv3d_weight(input, as_torchs, grad, padding=1).permute(2, 3, 4, 1, 0)
+    return input_grad, weight_grad, grad.sum([0, 2, 3, 4]) if for_bias else None, None
+
+
 def _kept_shape(sorted_boxes: Tensor, iou_threshold: float) -> Tensor:
     return sorted_boxes.new_empty(sorted_boxes.shape[0], dtype=torch.bool)
 
@@ -168,4 +188,5 @@ def register() -> None:
     autograd("nodulenet::roi_align_3d_forward", _spread, setup_context=_keep_for_spreading)
     autograd("nodulenet::roi_align_3d_backward", _pool, setup_context=_keep_for_pooling)
     autograd("nodulenet::layer_norm_forward", _norm_gradients, setup_context=_keep_statistics)
+    autograd("nodulenet::conv_3x3x3", _convolution_gradients, setup_context=_keep_operands)
     autograd("nodulenet::layer_norm_backward", _no_second_derivative)

@@ -1,4 +1,4 @@
-"""The kernels that only speed up inference on a CPU, against float64."""
+"""The kernels that only speed things up on a CPU, against float64."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from scipy.ndimage import map_coordinates
 from torch import nn
 
 from nodulenet.ops import library, use_fallback_ops
-from nodulenet.ops.convolution import WinogradConv3d, suits_winograd
+from nodulenet.ops.convolution import PaddedConv3d, WinogradConv3d, suits_winograd
 
 pytestmark = pytest.mark.skipif(not library.CPU, reason=str(library.PROBLEMS["cpu"]))
 OPS = torch.ops.nodulenet
@@ -28,6 +28,38 @@ def test_the_compiled_convolution_on_the_cpu(channels, shape):
         expected = F.conv3d(volume.double(), weight.double(), bias.double(), padding=1)
         result = convolved(volume, weight, bias, relu).double()
         torch.testing.assert_close(result, expected.relu() if relu else expected, atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("relu", [False, True])
+def test_the_convolutions_gradients_and_theirs(relu):
+    operands = [torch.randn(2, 8, 3, 4, 7), torch.randn(16, 8, 3, 3, 3) / 10, torch.randn(16)]
+
+    def gradients(convolve, dtype):
+        own = [each.to(dtype).requires_grad_() for each in map(torch.clone, operands)]
+        first = torch.autograd.grad(convolve(*own).square().sum(), own, create_graph=True)
+        second = torch.autograd.grad(sum(each.square().sum() for each in first), own)
+        return [*first, *second]
+
+    def plainly(*own):
+        output = F.conv3d(*own, padding=1)
+        return output.relu() if relu else output
+
+    compiled = gradients(lambda *own: convolved(*own, relu), torch.float32)
+    for ours, exact in zip(compiled, gradients(plainly, torch.float64)):
+        assert (ours - exact).abs().max() < 1e-4 * exact.abs().max()
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_learning_module_takes_the_kernel_only_in_eager_float32(bias):
+    conv, volume = PaddedConv3d(8, 16, bias=bias), torch.randn(2, 8, 4, 5, 7)
+    expected = F.conv3d(volume, conv.weight, conv.bias, padding=1)
+    torch.testing.assert_close(conv(volume), expected)
+    assert ("nodulenet" in conv(volume).grad_fn.name()) == suits_winograd(nn.Conv3d(8, 8, 3, padding=1))
+    for graph in (torch.jit.script(conv), torch.jit.trace(conv, volume)):
+        assert "nodulenet::" not in str(graph.inlined_graph)
+    with torch.autocast("cpu"):
+        assert conv(volume).dtype == torch.bfloat16
+    assert torch.equal(use_fallback_ops(conv)(volume), expected)
 
 
 def test_the_fused_relu_keeps_a_nan():
