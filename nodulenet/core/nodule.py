@@ -133,7 +133,7 @@ class Nodule:
         last = np.add(first, mask.shape)
         if not mask.size or min(first) < 0 or (last > scan.grid.shape).any():
             raise UsageError("A nodule's mask must hold a voxel, and lie within its scan.")
-        shape = shape or measure_shape(scan.grid.to_axial(mask).astype(float), scan.grid.axial().spacing)
+        shape = shape or measure_shape(scan.grid.to_axial(mask).astype(float), scan.grid.axial().upright_spacing)
         values = scan.hu[tuple(map(slice, first, last))][mask]
         corners = scan.grid.to_world(list(product(*zip(first, last))))
         centre = known.pop("center_mm", scan.grid.to_world(np.argwhere(mask).mean(0) + first + 0.5))

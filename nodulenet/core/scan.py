@@ -78,6 +78,12 @@ class Grid:
         return abs(float(np.linalg.det(self.steps)))
 
     @property
+    def upright_spacing(self) -> np.ndarray:
+        """`spacing`, with the slices' distance taken across them: less where a gantry's tilt has sheared them."""
+        _, rows, columns = self.spacing
+        return np.array([self.voxel_volume / (rows * columns), rows, columns])
+
+    @property
     def ras_affine(self) -> np.ndarray:
         """`[4, 4]`, as NIfTI has it: from a voxel's indices x, y, z to RAS millimetres."""
         affine = np.eye(4)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nodulenet.export.input_checks import is_plausible_grid
+from nodulenet.export.input_checks import is_placeholder, is_plausible_affine
 from nodulenet.pipeline.resample import extent_of, size_from
 
 
@@ -19,12 +19,19 @@ class Frame(NamedTuple):
     first: Tensor  # the first voxel's place in the flattened array
     origin: Tensor  # [3]: the first voxel's centre, in LPS millimetres
     steps: Tensor  # [3, 3]: from a voxel to the next along each, likewise
-    is_plausible: Tensor  # If not, the geometry is a stand-in.
+    is_stand_in: Tensor  # The affine is implausible, or a placeholder itself.
 
 
 def to_world(frame: Frame, voxels: Tensor) -> Tensor:
     """LPS millimetres `[K, 3]`, from places in the axial volume, where voxel `i` spans `[i, i + 1)`."""
     return frame.origin + ((voxels - 0.5)[:, :, None] * frame.steps).sum(1)
+
+
+def voxel_volume(frame: Frame) -> Tensor:
+    """In cubic millimetres; on a sheared grid, less than the spacings' product."""
+    z, y, x = frame.steps.unbind(0)
+    face = y.roll(-1, 0) * x.roll(1, 0) - y.roll(1, 0) * x.roll(-1, 0)
+    return (z * face).sum().abs()
 
 
 def flat_indices(frame: Frame, low: Tensor, size: list[int]) -> Tensor:
@@ -65,7 +72,7 @@ class Reorient(nn.Module):
         """Of `voxels[I, J, K]`, whose `affine[4, 4]` leads to RAS millimetres."""
         affine = affine.to(voxels.device, torch.float32)
         sides = extent_of(voxels)
-        is_plausible = is_plausible_grid(affine[:3, :3].t(), affine[:3, 3], sides)
+        is_plausible = is_plausible_affine(affine, sides)
         steps = torch.where(is_plausible, affine[:3, :3].t(), torch.eye(3, device=voxels.device)) * self.to_lps
         origin = torch.where(is_plausible, affine[:3, 3], 0.0) * self.to_lps
         along = (steps / steps.square().sum(1, keepdim=True).sqrt()).flip(1)
@@ -80,9 +87,8 @@ class Reorient(nn.Module):
         start = (shape - 1) * is_flipped
         signs = 1 - 2 * is_flipped.long()
         origin = origin + (start[:, None] * steps).sum(0)
-        return Frame(
-            axes, shape, strides * signs, (start * strides).sum(), origin, steps * signs[:, None], is_plausible
-        )
+        is_stand_in = ~is_plausible | is_placeholder(affine)
+        return Frame(axes, shape, strides * signs, (start * strides).sum(), origin, steps * signs[:, None], is_stand_in)
 
     def forward(self, voxels: Tensor, frame: Frame) -> Tensor:
         """The axial volume `[D, H, W]`, in float32."""

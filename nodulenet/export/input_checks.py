@@ -1,5 +1,6 @@
 """What `read_scan` refuses or warns of, asked of tensors. TorchScript reads other modules' numbers as constants."""
 
+import torch
 from torch import Tensor, nn
 
 from nodulenet.io import checks, hounsfield
@@ -7,15 +8,31 @@ from nodulenet.pipeline.cells import values_at_centres
 from nodulenet.pipeline.resample import extent_of
 
 
-def is_plausible_grid(steps: Tensor, origin: Tensor, shape: Tensor) -> Tensor:
-    """One bool, of `steps[3, 3]` in millimetres, a row for each axis. A NaN fails every comparison."""
+def is_plausible_affine(affine: Tensor, shape: Tensor) -> Tensor:
+    """One bool, of an `affine[4, 4]` in millimetres. A NaN fails every comparison."""
+    steps = affine[:3, :3].t()
+    is_not_transposed = (affine[3, :3] == 0).all()
     spacing = steps.square().sum(1).sqrt()
     axes = steps / spacing[:, None]
     cosines = (axes * axes.roll(1, 0)).sum(1).abs()
     is_usual = (spacing >= checks.MIN_SPACING_MM) & (spacing <= checks.MAX_SPACING_MM)
     is_usual = is_usual & (spacing * shape <= checks.MAX_EXTENT_MM) & (cosines <= checks.MAX_AXIS_COSINE)
     fits_a_bore = (spacing * shape).prod() <= checks.MAX_VOLUME_LITRES * checks.MM3_IN_A_LITRE
-    return (is_usual & origin.isfinite()).all() & fits_a_bore
+    return (is_usual & affine[:3, 3].isfinite()).all() & fits_a_bore & is_not_transposed
+
+
+def is_placeholder(affine: Tensor) -> Tensor:
+    """One bool: whether an `affine[4, 4]` has voxels of 1 mm at the origin, as if it was never set."""
+    return (affine.abs() == torch.eye(4, device=affine.device)).all()
+
+
+def has_impossible_extent(shape: Tensor, spacing: Tensor) -> Tensor:
+    """One bool, of an axial volume's `shape[3]` and `spacing[3]`."""
+    extent = shape * spacing
+    field_mm = extent[1:].max()
+    is_no_crop = (shape[1:].min() >= checks.WHOLE_SLICE_PIXELS) | (spacing[1:].max() < checks.FINEST_PIXEL_MM)
+    is_tiny = (field_mm < checks.NARROWEST_FIELD_MM) & is_no_crop
+    return is_tiny | (field_mm > checks.WIDEST_FIELD_MM) | (extent[0] > checks.TALLEST_MM)
 
 
 def has_thick_slices(spacing: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from nodulenet.assessment.credence import DEFAULT_GRADING_THRESHOLD
 from nodulenet.core.nodule import LOBES, NODULE_TYPES
-from nodulenet.export.geometry import Reorient, to_world
-from nodulenet.export.input_checks import ValueCheck, has_thick_slices
+from nodulenet.export.geometry import Reorient, to_world, voxel_volume
+from nodulenet.export.input_checks import ValueCheck, has_impossible_extent, has_thick_slices
 from nodulenet.export.labelling import LobeFinder, Painter
 from nodulenet.inference.detector import lobe_segmenter_of
 from nodulenet.inference.model_file import StoredModel
@@ -88,11 +88,14 @@ class WholeScan(nn.Module):
     @torch.jit.export
     def findings(self, voxels: Tensor, affine: Tensor, threshold: float | None = None) -> dict[str, Tensor]:
         """From `voxels[I, J, K]` in any orientation, and their `affine[4, 4]` to RAS. docs/export.md has the keys."""
-        if voxels.dim() == 4 and voxels.size(3) == 1:
+        is_one_frame = voxels.dim() == 4 and voxels.size(3) == 1
+        if is_one_frame:
             voxels = voxels[:, :, :, 0]
         if voxels.dim() != 3 or list(affine.shape) != [4, 4]:
             raise ValueError("expected voxels of shape [I, J, K] and an affine of shape [4, 4]")
         lowest = self.threshold if threshold is None else threshold
+        if lowest < 0 or lowest > 1:
+            raise ValueError("the threshold is a probability from 0 to 1")
         frame = self.reorient.frame(voxels, affine)
         hu = self.reorient(voxels, frame)
         spacing = frame.steps.square().sum(1).sqrt()
@@ -104,7 +107,7 @@ class WholeScan(nn.Module):
         boxes = found["boxes"]
         masks = found["masks"]
         centres = centroids_of(masks, boxes)
-        volumes = volumes_of(masks, boxes) * spacing.prod()
+        volumes = volumes_of(masks, boxes) * voxel_volume(frame)
         diameters = (6 / math.pi * volumes) ** (1 / 3)
 
         lobes = torch.zeros_like(wanted)
@@ -121,8 +124,8 @@ class WholeScan(nn.Module):
             "type": found["type"].argmax(1) if self.has_types else torch.full_like(wanted, -1),
             "lobe": lobes,
             "lobe_probability": lobe_probabilities,
-            "mask": labels,
-            "warnings": self._flags(hu, spacing, frame.is_plausible, lungs, found, labels),
+            "mask": labels[:, :, :, None] if is_one_frame else labels,
+            "warnings": self._flags(hu, spacing, frame.is_stand_in, lungs, found, labels),
         }
         for name in self.further_names:
             if name not in result:
@@ -130,7 +133,7 @@ class WholeScan(nn.Module):
         return result
 
     def _flags(
-        self, hu: Tensor, spacing: Tensor, is_plausible: Tensor, lungs: Tensor, found: dict[str, Tensor], labels: Tensor
+        self, hu: Tensor, spacing: Tensor, is_stand_in: Tensor, lungs: Tensor, found: dict[str, Tensor], labels: Tensor
     ) -> Tensor:
         is_not_hounsfield, is_windowed = self.value_check(hu, spacing)
         cells = _by_side(within_scan(lungs, extent_of(hu) * spacing, self.cell_mm))
@@ -141,13 +144,13 @@ class WholeScan(nn.Module):
         flags = {
             "not_hounsfield": is_not_hounsfield,
             "cut_to_a_window": is_windowed,
-            "implausible_affine": ~is_plausible,
+            "implausible_affine": is_stand_in,
             "thick_slices": has_thick_slices(spacing),
             "no_lungs": facts.volumes_ml.sum() == 0,
             "lungs_cut_off": facts.is_cut.any(),
             "lung_missing": facts.is_missing.any(),
             "large_opacity": facts.has_opacity.any(),
-            "impossible_size": facts.has_impossible_size,
+            "impossible_size": facts.has_impossible_size | has_impossible_extent(extent_of(hu), spacing),
             "orientation_disagrees": facts.disagreements.any(),
             "nodule_at_edge": _reaches_edge(labels),
             "crowded": torch.ones_like(found["scores"]).sum() >= self.crowded_from,

@@ -67,7 +67,7 @@ def measure_nodule(scan: Scan, anatomy: Anatomy, card: ModelCard, label: int, ro
     box = row["boxes"].astype(float)
     shares = row["masks"]
     cell = (box[3:] - box[:3]) / shares.shape
-    shape = measure_shape(shares, cell * axial.spacing)
+    shape = measure_shape(shares, cell * axial.upright_spacing)
     centre = axial.to_world(centroids_of(torch.tensor(shares[None]).double(), torch.tensor(box[None]))[0].numpy())
     mask, start = _voxel_mask(box, shares, round(shape.volume_mm3 / axial.voxel_volume), scan)
     said = anatomy.site_of(centre, sphere_diameter(shape.volume_mm3)) | _said_of(row, card)

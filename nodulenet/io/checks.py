@@ -18,12 +18,12 @@ MM3_IN_A_LITRE = 1e6
 MAX_AXIS_COSINE = 0.6  # between any two axes; a tilted gantry gives up to 0.5
 SPACING_ROUNDING_MM = 0.01
 # What scanners reconstruct.
-_NARROWEST_FIELD_MM = 100
-_WIDEST_FIELD_MM = 820
-_TALLEST_MM = 2300
+NARROWEST_FIELD_MM = 100
+WIDEST_FIELD_MM = 820
+TALLEST_MM = 2300
 # A narrow field may be a crop, unless it has as many pixels as a whole slice, or finer ones than a scanner's.
-_WHOLE_SLICE_PIXELS = 256
-_FINEST_PIXEL_MM = 0.2
+WHOLE_SLICE_PIXELS = 256
+FINEST_PIXEL_MM = 0.2
 
 
 def sides_text(zyx: np.ndarray) -> str:
@@ -71,9 +71,9 @@ def grid_warnings(grid: Grid) -> tuple[str, ...]:
     axial = grid.axial()
     extent = axial.spacing * axial.shape
     field_mm = extent[1:].max()
-    is_no_crop = min(axial.shape[1:]) >= _WHOLE_SLICE_PIXELS or axial.spacing[1:].max() < _FINEST_PIXEL_MM
-    is_tiny = field_mm < _NARROWEST_FIELD_MM and is_no_crop
-    is_huge = field_mm > _WIDEST_FIELD_MM or extent[0] > _TALLEST_MM
+    is_no_crop = min(axial.shape[1:]) >= WHOLE_SLICE_PIXELS or axial.spacing[1:].max() < FINEST_PIXEL_MM
+    is_tiny = field_mm < NARROWEST_FIELD_MM and is_no_crop
+    is_huge = field_mm > WIDEST_FIELD_MM or extent[0] > TALLEST_MM
     if is_tiny or is_huge:
         warnings.append(
             f"The scan comes out {sides_text(extent)} mm, an impossible size for a chest CT. {CHECK_SPACING}"

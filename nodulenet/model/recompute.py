@@ -27,6 +27,7 @@ class _FrozenStatistics:
             setattr(module, name, buffer)
 
 
+@torch._disable_dynamo  # It cannot compile the context. The public decorator would import it at once.
 def _recomputed(segment: nn.Module, x: Tensor) -> Tensor:
     return checkpoint(segment, x, use_reentrant=False, context_fn=lambda: (nullcontext(), _FrozenStatistics(segment)))
 

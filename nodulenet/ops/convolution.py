@@ -26,7 +26,7 @@ def _is_float32_on_cpu(input: Tensor, weight: Tensor) -> bool:
 
 
 class PaddedConv3d(nn.Conv3d, library.OpModule):
-    """A 3x3x3 `nn.Conv3d` with padding 1, that learns with the compiled kernel. In a graph it is PyTorch's."""
+    """A 3x3x3 `nn.Conv3d` with padding 1, that learns with the compiled kernel once it is channels-last."""
 
     def __init__(self, in_width: int, width: int, stride: int = 1, bias: bool = True) -> None:
         super().__init__(in_width, width, kernel_size=3, stride=stride, padding=1, bias=bias)
@@ -41,7 +41,10 @@ class PaddedConv3d(nn.Conv3d, library.OpModule):
 
     @torch.jit.unused
     def _takes_kernel(self, input: Tensor) -> bool:
-        if torch.jit.is_tracing() or torch.compiler.is_compiling() or library.is_transformed():
+        is_in_graph = torch.jit.is_tracing() or torch.compiler.is_compiling() or isinstance(input, torch.fx.Proxy)
+        if is_in_graph or library.is_transformed() or input.dim() != 5:
+            return False
+        if not self.weight.is_contiguous(memory_format=torch.channels_last_3d):  # as the kernel's output is
             return False
         is_float32 = _is_float32_on_cpu(input, self.weight) and not torch.is_autocast_enabled("cpu")
         return library.CPU and not self.fallback and is_float32 and _has_kernel(self)
@@ -60,6 +63,7 @@ class WinogradConv3d(library.OpModule):
         self.weight = conv.get_parameter("weight")
         self.bias = conv.get_parameter("bias")
         self.relu = relu
+        self.fallback = isinstance(conv, library.OpModule) and conv.fallback
 
     def forward(self, input: Tensor) -> Tensor:
         """`[N, C_in, D, H, W]` to `[N, C_out, D, H, W]`."""

@@ -33,9 +33,10 @@ class Int8Conv3d(nn.Module):
         steps = (taps / weight_units).round()
         self.register_buffer("weight", steps.unflatten(2, [-1, _GROUP]).transpose(3, 4).to(torch.int8).contiguous())
         self.register_buffer("scale", weight_units / units)
-        self.register_buffer("bias", bias / units - zero * steps.sum([0, 1, 2]) * self.scale)
         # Folded into the weights, the shortcut would take most of their range.
         self.register_buffer("shortcut", in_units / units if shortcut else None)
+        gain = steps.sum([0, 1, 2]) * self.scale + (0 if self.shortcut is None else self.shortcut)
+        self.register_buffer("bias", bias / units - zero * gain)
 
     def forward(self, input: Tensor) -> Tensor:
         """`[N, C_in, D, H, W]` to `[N, C_out, D / stride, H / stride, W / stride]`."""

@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from nodulenet.ops import rules
 
@@ -70,9 +71,9 @@ if MODE != "fallback" and (not CPU or (not CUDA and torch.cuda.is_available())):
 
 
 def is_transformed() -> bool:
-    """Whether a transform of `torch.func` is running. Those need plain PyTorch, which has a rule for each."""
+    """Whether forward-mode autograd or a transform of `torch.func` is running. Those need plain PyTorch's rules."""
     if not torch.jit.is_scripting():
-        return torch._C._are_functorch_transforms_active()
+        return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return False
 
 

@@ -60,6 +60,9 @@ _MIGRATIONS = (
         has_lost_images = NOT has_images,
         needs_review = state = 'held';
     """,
+    """
+    CREATE TABLE unfinished (study TEXT, series TEXT, PRIMARY KEY (study, series)) WITHOUT ROWID;
+    """,
 )
 VERSION = len(_MIGRATIONS)
 

@@ -58,6 +58,8 @@ class Shipment:
 
     sender: str  # It tells apart the studies that have no UID.
     counts: Counter[str] = field(default_factory=Counter)  # of images, by study
+    series: set[str] = field(default_factory=set)  # digests
+    lacks_an_image: bool = False  # One was refused, so it is not complete, however its sender ends.
     study_uids: set[str] = field(default_factory=set)
     lone: tuple[str, str] | None = None  # the last image's likeness and study, if no image had its study UID before
 
@@ -115,7 +117,7 @@ class Inbox:
 
     @contextmanager
     def _adding(
-        self, study: str, image: Image, settle: float, transfer: Transfer, keys: Sequence[str] = ()
+        self, study: str, image: Image, settle: float, series: str = "", keys: Sequence[str] = ()
     ) -> Iterator[Path | None]:
         """Yields where the file goes, or None if it is there already."""
         folder = images_folder(self.settings, study)
@@ -123,7 +125,7 @@ class Inbox:
             with self._lock_of(study):
                 known = self.queue.image(study, image.name)
                 if known and known.digest == image.digest:
-                    self.queue.postpone(study, settle)
+                    self.queue.note_repeat(study, settle)
                     yield None
                     return
                 if not folder.exists():
@@ -131,7 +133,7 @@ class Inbox:
                     sync_folder(folder.parent)
                     self.monitor.log("receiving", study)
                 yield folder / image.name
-                self.queue.add_image(study, image, settle, transfer, keys)
+                self.queue.add_image(study, image, settle, series, keys)
         except (OSError, sqlite3.OperationalError) as error:
             raise FullError(f"It cannot be stored ({getattr(error, 'strerror', None) or error}).") from error
         self.monitor.images.inc()
@@ -167,24 +169,29 @@ class Inbox:
         if header["Modality"] not in ("CT", "") and self.queue.study(study):
             return header  # A late report or presentation state is no reason to search again.
         self.check_room(len(content), study)
+        series = name_from(header["SeriesInstanceUID"])
         with self._lock_of(study):
             image = self._image_of(study, header, content)
-            with self._adding(study, image, self.settings.settle, Transfer.UNFINISHED, _route_keys(header)) as path:
+            with self._adding(study, image, self.settings.settle, series, _route_keys(header)) as path:
                 if path:
                     with replacing(path, durable=True) as partial:
                         partial.write_bytes(content)
         shipment.counts[study] += 1
+        shipment.series.add(series)
         return header
 
     def end(self, shipment: Shipment) -> None:
         """Its sender has said that it is complete. One that is never ended has broken off."""
+        if shipment.lacks_an_image:
+            return
         for study, count in shipment.counts.items():
-            self.queue.end_transfer(study, Transfer.ENDED if count > 1 else Transfer.BY_THE_IMAGE, self.settings.settle)
+            transfer = Transfer.ENDED if count > 1 else Transfer.BY_THE_IMAGE
+            self.queue.end_transfer(study, shipment.series, transfer, self.settings.settle)
 
     def add_upload(self, file: Path, digest: str, suffix: str) -> str:
         """Takes a whole scan out of `uploads`, and returns its study's id. The same file again is the same study."""
         study = "upload-" + name_from(digest, suffix)
-        with self._adding(study, Image("scan" + suffix, digest), 0, Transfer.ENDED) as path:
+        with self._adding(study, Image("scan" + suffix, digest), 0) as path:
             if path:
                 os.replace(file, path)
                 sync_folder(path.parent)

@@ -168,7 +168,7 @@ class Listener:
             self.inbox.monitor.log("image refused", reason=str(error))
             if not isinstance(error, FullError):
                 return CANNOT_UNDERSTAND
-            caller.shipment.counts.clear()  # Its studies now lack an image, however the sender ends.
+            caller.shipment.lacks_an_image = True
             return OUT_OF_RESOURCES
         return SUCCESS
 

@@ -72,10 +72,10 @@ def fetch_priors(study: str, peer: DicomPeer | WebPeer, inbox: Inbox) -> int:
         if known and not (known.is_prior and not known.date):  # A fetch that gave no result may have broken off.
             counted += bool(known.date or known.has_new_images)
         elif queries := list(_chest_series(peer, study_uid)):
-            inbox.queue.expect_prior(study_id(study_uid, patient))
             shipment = Shipment("priors")
-            for query in queries:
-                peer.fetch(query, partial(inbox.add_instance, shipment=shipment))
+            with inbox.queue.fetching(study_id(study_uid, patient)):
+                for query in queries:
+                    peer.fetch(query, partial(inbox.add_instance, shipment=shipment))
             inbox.end(shipment)
             counted += 1
             fetched += 1

@@ -1,7 +1,8 @@
 """The durable queue: studies, and the images that were acknowledged."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from nodulenet.service.database import Database
@@ -55,14 +56,31 @@ class Queue:
         """The study that images with that key have gone to."""
         return next((row["study"] for row in self._database.rows("SELECT study FROM routes WHERE key = ?", key)), None)
 
-    def add_image(
-        self, study: str, image: Image, settle: float, transfer: Transfer = Transfer.ENDED, keys: Sequence[str] = ()
-    ) -> None:
-        """The study waits again. Later images with one of the `keys` belong to it."""
+    def _is_being_fetched(self, study: str) -> bool:
+        return bool(self._database.rows("SELECT 1 FROM fetched WHERE study = ?", study))
+
+    def _note_sent(self, study: str, settle: float) -> None:
+        """A prior that someone sends is from then on a study like any other."""
+        if not self._is_being_fetched(study):
+            self._database.change(
+                "UPDATE studies SET is_prior = 0, priors_due = ?, state = ?, due = ?, version = version + 1 "
+                "WHERE id = ? AND is_prior",
+                *(0 if self._asks_for_priors else None, State.WAITING, time.time() + settle, study),
+            )
+
+    def add_image(self, study: str, image: Image, settle: float, series: str = "", keys: Sequence[str] = ()) -> None:
+        """The study waits again. Later images with one of the `keys` belong to it.
+
+        An image that is not a whole scan names its `series`, which is then unfinished until its sender ends it.
+        """
         now = time.time()
+        transfer = Transfer.UNFINISHED if series else Transfer.ENDED
+        self._note_sent(study, settle)
         with self._database.transaction() as tables:
-            is_prior = tables.execute("SELECT 1 FROM fetched WHERE study = ?", (study,)).fetchone() is not None
+            is_prior = self._is_being_fetched(study)
             priors_due = 0 if self._asks_for_priors and not is_prior else None
+            if series:
+                tables.execute("INSERT OR IGNORE INTO unfinished VALUES (?, ?)", (study, series))
             tables.execute("INSERT OR REPLACE INTO images VALUES (?, ?, ?, ?)", (study, *image))
             tables.executemany("INSERT OR IGNORE INTO routes VALUES (?, ?)", [(key, study) for key in keys])
             tables.execute(
@@ -73,18 +91,25 @@ class Queue:
                 (study, State.WAITING, now, now + settle, transfer, is_prior, priors_due),
             )
 
-    def postpone(self, study: str, settle: float) -> None:
-        """For an image that is there already: those that are missing may follow it."""
-        statement = "UPDATE studies SET due = ?1 + ?2, arrived = ?1 WHERE id = ?3 AND state = ?4"
-        self._database.change(statement, time.time(), settle, study, State.WAITING)
-
-    def end_transfer(self, study: str, transfer: Transfer, settle: float) -> None:
-        """Its sender has closed the connection in good order."""
+    def note_repeat(self, study: str, settle: float) -> None:
+        """For an image that is there already. Those that are missing may follow it, and it is how a PACS retries."""
+        self._note_sent(study, settle)
         self._database.change(
-            "UPDATE studies SET transfer = ?, state = ?, due = min(due, arrived + ?), version = version + 1, "
-            "has_new_images = 1 WHERE id = ? AND transfer = ? AND (has_new_images OR state = ?)",
-            *(transfer, State.WAITING, settle, study, Transfer.UNFINISHED, State.FAILED),
+            "UPDATE studies SET state = ?1, due = ?2 + ?3, arrived = ?2, has_new_images = has_new_images OR state = ?5 "
+            "WHERE id = ?4 AND state IN (?1, ?5)",
+            *(State.WAITING, time.time(), settle, study, State.FAILED),
         )
+
+    def end_transfer(self, study: str, series: Collection[str], transfer: Transfer, settle: float) -> None:
+        """The sender of these `series` has closed the connection in good order. That ends no other series."""
+        with self._database.transaction() as tables:
+            tables.executemany("DELETE FROM unfinished WHERE study = ? AND series = ?", [(study, s) for s in series])
+            tables.execute(
+                "UPDATE studies SET transfer = ?, state = ?, due = min(due, arrived + ?), version = version + 1, "
+                "has_new_images = 1 WHERE id = ? AND transfer = ? AND (has_new_images OR state = ?) "
+                "AND NOT EXISTS (SELECT 1 FROM unfinished WHERE study = id)",
+                (transfer, State.WAITING, settle, study, Transfer.UNFINISHED, State.FAILED),
+            )
 
     def note_settled(self) -> None:
         """Of studies that came image by image, and that have been quiet for long enough."""
@@ -97,6 +122,7 @@ class Queue:
             "UPDATE studies SET transfer = ?1, due = ?2 + ?3, arrived = ?2 WHERE state = ?4 AND transfer != ?5",
             *(Transfer.UNFINISHED, time.time(), settle, State.WAITING, Transfer.ENDED),
         )
+        self._database.change("DELETE FROM fetched")
         if not self._asks_for_priors:
             self._database.change("UPDATE studies SET priors_due = NULL WHERE priors_due IS NOT NULL")
 
@@ -151,6 +177,7 @@ class Queue:
                 "has_new_images = has_new_images OR state IN (?, ?) WHERE id = ? AND has_images AND state != ?",
                 (State.WAITING, Transfer.ENDED, State.FAILED, State.SKIPPED, id, State.PROCESSING),
             )
+            tables.execute("DELETE FROM unfinished WHERE study = ?", (id,))
             statement = "UPDATE deliveries SET state = ?, due = 0, tries = 0 WHERE study = ? AND state != ?"
             tables.execute(statement, (Delivered.PENDING, id, Delivered.SENT))
 
@@ -169,9 +196,14 @@ class Queue:
         """The next study whose priors are to be asked for."""
         return next(iter(self._studies("priors_due <= ? ORDER BY priors_due, arrived LIMIT 1", time.time())), None)
 
-    def expect_prior(self, id: str) -> None:
-        """When its images come, they are ones that the node has asked for."""
+    @contextmanager
+    def fetching(self, id: str) -> Iterator[None]:
+        """The images of that study that come meanwhile are ones that the node has asked for."""
         self._database.change("INSERT OR IGNORE INTO fetched VALUES (?)", id)
+        try:
+            yield
+        finally:
+            self._database.change("DELETE FROM fetched WHERE study = ?", id)
 
     def note_priors(self, id: str, again_at: float | None) -> None:
         """The priors that have come are taken up first."""
@@ -199,4 +231,5 @@ class Queue:
             statement = "UPDATE studies SET has_images = 0, has_lost_images = 1 WHERE id = ? AND state IN (?, ?, ?)"
             if is_idle := tables.execute(statement, (id, State.DONE, State.SKIPPED, State.FAILED)).rowcount:
                 tables.execute("DELETE FROM images WHERE study = ?", (id,))
+                tables.execute("DELETE FROM unfinished WHERE study = ?", (id,))
         return bool(is_idle)

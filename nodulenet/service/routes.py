@@ -92,10 +92,10 @@ def _with_states(node: Node, rows: Rows) -> Rows:
 
 
 def _files_of(node: Node, study: Study) -> dict[str, Path]:
-    """By name. The SEG and the SR are those that the destinations get, while the node has them."""
+    """By name, as the reader left them. The SEG and the SR are the destinations', while the node has them."""
     if study.state not in (State.DONE, State.HELD):
         return {}
-    files = node.desk.results.files(study.id)
+    files = node.desk.results.files(study.id, is_reviewed=True) or node.desk.results.files(study.id)
     sent = [node.settings.state_folder / file for file in study.current.files] if study.current else []
     if sent and sent[0].exists():
         files = {name: path for name, path in files.items() if name not in KINDS["dicom"].files}
@@ -195,6 +195,7 @@ def node_app(node: Node) -> FastAPI:
     @app.get("/api/jobs/{id}/files/{file}")
     def get_job_file(id: str, file: str) -> FileResponse:
         """One of a finished job's `files`, such as `nodules.json`."""
+        node.watcher.look()
         files = _files_of(node, study_named(id))
         if file not in files:
             raise LookupError("The job has no such file, or none yet.")

@@ -4,6 +4,7 @@ The peer needs `pip install monai torchvision`. Linux only.
 """
 
 import argparse
+import compileall
 import math
 import os
 import subprocess
@@ -28,6 +29,7 @@ from nodulenet.reporting.outputs import write_results
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.dicom import save, slices_of
 
+ROOT = Path(__file__).parents[2]
 EXTENT_MM = np.array([350.0, 420, 420])
 BATCH = 11
 PEER_SPACING = (1.25, 0.703, 0.703)
@@ -123,6 +125,8 @@ if __name__ == "__main__":
     chest = given if args.tiny else on_the_benchmark_grid(given)
     count = 2 if args.tiny else BATCH
     versions = {"": None} | ({", the other version": args.against} if args.against else {})
+    for checkout in versions.values():  # as pip does on installing
+        compileall.compile_dir((checkout or ROOT) / "nodulenet", quiet=1)
     with tempfile.TemporaryDirectory() as name:
         series = save(slices_of(chest), Path(name, "series"))
         runs = {f"one scan{label}": partial(predict, [series], checkout) for label, checkout in versions.items()}

@@ -30,7 +30,10 @@ def stored_metadata(kind, path):
         assert {entry.domain for entry in model.opset_import} == {""} and not model.functions
         files = {entry.key: entry.value for entry in model.metadata_props}
     elif kind == "pt2":
-        torch.export.load(path, extra_files=files)
+        from torch.export.pt2_archive import PT2ArchiveReader
+
+        with PT2ArchiveReader(str(path)) as archive:  # Loading the whole graph takes long.
+            return json.loads(archive.read_string(f"extra/{formats.METADATA_KEY}"))
     else:
         torch.jit.load(path, _extra_files=files)
     return json.loads(files[formats.METADATA_KEY])

@@ -12,7 +12,7 @@ import torch
 from scipy.spatial.transform import Rotation
 from support.scans import write_scan
 
-from nodulenet import Detector, NoduleNetError, Scan, read_scan
+from nodulenet import Detector, Nodule, NoduleNetError, Scan, read_scan
 from nodulenet.core.scan import Grid
 from nodulenet.export import export_model
 from nodulenet.export.geometry import Reorient
@@ -75,6 +75,30 @@ def test_what_was_not_searched_sets_a_flag(module, chest, crop):
     assert "thick_slices" in flags(module, crop.scan, affine=np.diag([1.0, 1, 5, 1]))
     for affine in (np.diag([0.001, 0.001, 0.002, 1]), np.diag([900.0, 900, 900, 1]), np.full((4, 4), np.nan)):
         assert "implausible_affine" in flags(module, crop.scan, affine=affine)
+
+
+def test_a_callers_slips_do_not_pass_silently(module, crop):
+    given = as_nibabel(crop.scan)
+    for affine in (np.eye(4), given["affine"].T):
+        assert "implausible_affine" in flags(module, crop.scan, affine=affine)
+    assert "impossible_size" in flags(module, crop.scan, affine=np.diag([0.12, 0.08, 0.2, 1]))  # in centimetres
+    voxels, affine = map(torch.from_numpy, given.values())
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        module.findings(voxels, affine, 50.0)
+    assert module.findings(voxels[..., None], affine)["mask"].shape == (*voxels.shape, 1)
+
+
+def test_a_gantrys_tilt_changes_no_volume(module, detector):
+    steps = np.array([[0, 1.25 * np.tan(np.radians(25)), 1.25], [0, 0.8, 0], [0.7, 0, 0]])
+    grid = Grid((40, 64, 70), np.array([5.0, -20, 30]), steps)
+    centre, diameter_mm = grid.to_world(np.divide(grid.shape, 2)), 14
+    distances = np.linalg.norm(grid.to_world(np.moveaxis(np.indices(grid.shape), 0, -1) + 0.5) - centre, axis=-1)
+    scan = Scan(-850 + 880 * (diameter_mm / 2 - distances + 0.5).clip(0, 1), grid, "a")
+    (nodule,) = detector(scan, 0.2)
+    found = module.findings(*map(torch.from_numpy, as_nibabel(scan).values()))
+    assert nodule.exact_volume_mm3 == pytest.approx(np.pi / 6 * diameter_mm**3, rel=0.06)
+    assert float(found["volume_mm3"][0]) == pytest.approx(nodule.exact_volume_mm3, rel=0.005)
+    assert Nodule.from_mask(scan, distances < 7, label=1).volume_mm3 == pytest.approx(np.pi / 6 * 14**3, rel=0.02)
 
 
 def test_mirrored_voxels_of_a_real_scan_set_a_flag(module, detector, real_scan):

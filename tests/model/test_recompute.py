@@ -37,6 +37,14 @@ def test_equals_the_plain_run_with_dropout_and_batch_norm(segment):
     assert recomputed.blocks[0][1].num_batches_tracked == 1
 
 
+def test_it_runs_under_torch_compile():
+    plain, x = chain(2).eval(), torch.randn(5, 4, dtype=torch.float64, requires_grad=True)
+    recomputed = copy.deepcopy(plain)
+    recomputed.segment = 1
+    outputs = plain(x), torch.compile(recomputed, backend="eager")(x)
+    assert_close(*(torch.autograd.grad(output.sum(), x) for output in outputs))
+
+
 def test_finite_differences():
     module, x = chain(), torch.randn(5, 4, dtype=torch.float64, requires_grad=True)
     module.segment = 4

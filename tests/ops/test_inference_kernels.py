@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from scipy.ndimage import map_coordinates
 from torch import nn
+from torch.autograd import forward_ad
 
 from nodulenet.ops import library, use_fallback_ops
 from nodulenet.ops.convolution import PaddedConv3d, WinogradConv3d, suits_winograd
@@ -52,14 +53,22 @@ def test_the_convolutions_gradients_and_theirs(relu):
 @pytest.mark.parametrize("bias", [False, True])
 def test_the_learning_module_takes_the_kernel_only_in_eager_float32(bias):
     conv, volume = PaddedConv3d(8, 16, bias=bias), torch.randn(2, 8, 4, 5, 7)
+    assert conv(volume).is_contiguous()
+    conv.to(memory_format=torch.channels_last_3d)
     expected = F.conv3d(volume, conv.weight, conv.bias, padding=1)
     torch.testing.assert_close(conv(volume), expected)
+    torch.testing.assert_close(conv(volume[0]), expected[0])
+    torch.testing.assert_close(torch.fx.symbolic_trace(conv)(volume), expected)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(conv(forward_ad.make_dual(volume, volume))).tangent
+    torch.testing.assert_close(tangent, F.conv3d(volume, conv.weight, padding=1))
     assert ("nodulenet" in conv(volume).grad_fn.name()) == suits_winograd(nn.Conv3d(8, 8, 3, padding=1))
     for graph in (torch.jit.script(conv), torch.jit.trace(conv, volume)):
         assert "nodulenet::" not in str(graph.inlined_graph)
     with torch.autocast("cpu"):
         assert conv(volume).dtype == torch.bfloat16
     assert torch.equal(use_fallback_ops(conv)(volume), expected)
+    assert WinogradConv3d(use_fallback_ops(PaddedConv3d(8, 8)), relu=False).fallback
 
 
 def test_the_fused_relu_keeps_a_nan():

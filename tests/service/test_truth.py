@@ -7,22 +7,26 @@ import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from pydicom.uid import generate_uid
+from pynetdicom import AE
 from starlette.testclient import TestClient
 from support.dicom import slices_of
 from support.nodes import Archive, InlineNode, encoded
 from support.results import decided, items
 
-from nodulenet import Findings, NoduleNetError
+from nodulenet import Detector, Findings, NoduleNetError
 from nodulenet.core.phantom import make_followup
 from nodulenet.core.scan import Grid, Scan
 from nodulenet.reporting.remarks import headline, remarks_on_exam
 from nodulenet.results.folder import ResultsFolder
+from nodulenet.service.inbox import FullError, study_id
+from nodulenet.service.listener import Listener
 from nodulenet.service.routes import node_app
 from nodulenet.service.settings import NodeSettings
 
@@ -134,6 +138,67 @@ def test_a_broken_transfer_waits_and_then_says_that_it_failed(node_with, archive
         node.receive(studies[LATER][20:], ends=False)  # Whole lungs need no word from the sender.
         node.settle()
     assert len(archive.reports()) == 2 and "Nodules found: 3" in archive.words(archive.reports()[1])
+
+
+def test_another_series_does_not_end_a_broken_one(node_with, archive, studies):
+    scout = copy.deepcopy(studies[LATER][:2])
+    for one in scout:
+        one.SeriesInstanceUID, one.SOPInstanceUID = "2.25.78", generate_uid()
+    with node_with() as node:
+        study = node.receive(studies[LATER][:20], ends=False)
+        node.receive(scout)
+        node.settle()
+        assert archive.received == [] and state(node, study) == "waiting"
+
+
+def test_a_transfer_with_a_refused_image_has_not_ended(node_with, studies):
+    with node_with() as node:
+        listener = Listener(node.settings.model_copy(update={"dicom_port": 0}), node.inbox)
+        sender = AE()
+        sender.add_requested_context(studies[LATER][0].SOPClassUID, studies[LATER][0].file_meta.TransferSyntaxUID)
+        association = sender.associate("127.0.0.1", listener.port)
+        with mock.patch.object(node.inbox, "check_room", side_effect=[None, FullError("Full."), None, None]):
+            statuses = [association.send_c_store(one).Status for one in studies[LATER][:4]]
+        association.release()
+        listener.stop()
+        assert statuses == [0, 0xA700, 0, 0] and node.queue.studies()[0].transfer == "unfinished"
+
+
+@pytest.mark.parametrize("fetched", [0, None], ids=["in vain", "whole"])
+def test_a_prior_that_is_then_sent_gets_its_result(node_with, archive, studies, fetched):
+    with node_with() as node:
+        with node.queue.fetching(study_id(EARLIER, studies[EARLIER][0].PatientID)):
+            node.receive(studies[EARLIER][:fetched])
+        node.settle()
+        assert archive.received == []
+        node.receive(studies[EARLIER])
+        node.settle()
+    assert len(archive.reports(EARLIER)) == 1
+
+
+def test_sending_a_failed_study_again_is_a_retry(node_with, archive, studies):
+    with node_with() as node:
+        study = node.receive(studies[LATER])
+        with mock.patch.object(Detector, "__call__", side_effect=NoduleNetError("Out of memory.")):
+            node.settle()
+        assert state(node, study) == "failed"
+        node.receive(studies[LATER])
+        node.settle()
+        assert state(node, study) == "done" and "Nodules found: 3" in archive.words(archive.reports()[-1])
+
+
+def test_a_jobs_files_follow_the_reader(node_with, studies):
+    counts = []
+    with node_with() as node:
+        study = node.receive(studies[LATER])
+        for action in (None, "reject", "undo"):
+            if action:
+                act(node, study, action)
+            node.settle()
+            counts.append(
+                len(TestClient(node_app(node)).get(f"/api/jobs/{study}/files/nodules.json").json()["nodules"])
+            )
+    assert counts == [3, 2, 3]
 
 
 def test_quiet_while_the_node_was_down_does_not_end_a_study_that_comes_image_by_image(node_with, archive, studies):
