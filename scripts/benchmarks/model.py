@@ -24,6 +24,8 @@ from nodulenet.io.marks import Annotation, Prediction
 from nodulenet.training.data import folds_of
 
 RNG = np.random.default_rng(0)
+BAND_EDGES_MM = (5, 10)
+SIZE_BANDS = ("under 5 mm", "5 to 10 mm", "10 mm and more")
 Trial = tuple[Detector, LabelledScan]  # a case, and a model that was not trained on it
 
 
@@ -55,6 +57,7 @@ def show_curve(name: str, trials: list[Trial], results: list[Findings]) -> None:
 
 def show_measurements(trials: list[Trial], results: list[Findings]) -> None:
     rows = []
+    by_size = defaultdict(list)
     by_type = defaultdict(list)
     said = defaultdict(list)
     for (detector, case), found in zip(trials, results):
@@ -63,12 +66,15 @@ def show_measurements(trials: list[Trial], results: list[Findings]) -> None:
                 inside = case.labels == truth.label
                 dice = 2 * inside[nodule.mask_region][nodule.mask].sum() / (inside.sum() + nodule.mask.sum())
                 rows.append((dice, abs(nodule.diameter_mm - truth.diameter_mm), nodule.diameter_mm - truth.diameter_mm))
+                band = SIZE_BANDS[np.searchsorted(BAND_EDGES_MM, truth.diameter_mm, side="right")]
+                by_size[band].append(nodule.diameter_mm - truth.diameter_mm)
                 by_type[truth.type].append(nodule.type == truth.type)
                 for name in BUILT_IN:
                     if name in truth.values and getattr(nodule, name) is not None:
                         said[name].append((truth.values[name], getattr(nodule, name)))
     for name, values in zip(("Dice", "diameter error", "diameter bias"), np.array(rows).T):
         print(f"{name}: {values.mean():.3f} +- {1.96 * values.std() / len(values) ** 0.5:.3f} (n = {len(values)})")
+    print("  by size:", {band: f"{np.mean(errors):+.2f} (n = {len(errors)})" for band, errors in by_size.items()})
     recalls, counts = np.array([(np.mean(right), len(right)) for right in by_type.values()]).T
     margin = 1.96 * np.sqrt((recalls * (1 - recalls) / counts).sum()) / len(recalls)
     print(f"type, balanced accuracy: {recalls.mean():.3f} +- {margin:.3f}")

@@ -9,7 +9,7 @@ import torch
 from support.native import TORCH
 from support.paths import RELEASE_1, ROOT
 
-from nodulenet import Detector
+from nodulenet import Detector, Scan
 from nodulenet.base.errors import NoduleNetError
 from nodulenet.export import export_model, formats
 from nodulenet.export.check import check_export
@@ -19,6 +19,7 @@ from nodulenet.inference.model_file import load_model
 from nodulenet.ops import library, use_fallback_ops
 
 FILES = {"torchscript": "model.pt", "native": "native.pt", "pt2": "model.pt2", "onnx": "model.onnx"}
+AROUND_THE_NODULE = slice(70, 110)  # of the real scan
 
 
 def stored_metadata(kind, path):
@@ -55,7 +56,9 @@ def test_agrees_with_the_detector_on_a_real_scan(request, tmp_path, kind):
     assert metadata["model_sha256"] == model.sha256 and "LIDC" in metadata["credit"]
     assert "not_hounsfield" in metadata["warnings"]
     how = ("torchscript", model, library.PATHS["cpu"]) if kind == "native" else (kind, model, None)
-    scans = [request.getfixturevalue("real_scan")]
+    whole = request.getfixturevalue("real_scan").axial()
+    slab = whole.hu[AROUND_THE_NODULE]
+    scans = [Scan(slab, whole.grid.crop((AROUND_THE_NODULE.start, 0, 0), slab.shape))]
     assert check_export(path, *how, scans, metadata["input_names"]).candidates >= 1
 
 
