@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv3d_weight
 
 _OPS = torch.ops.nodulenet
 
@@ -148,7 +149,7 @@ def _convolution_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input_grad = _OPS.conv_3x3x3(grad, weight.flip(0, 1, 2).transpose(3, 4), grad.new_zeros(input.shape[1]), False)
     if for_weight:
         as_torchs = weight.permute(4, 3, 0, 1, 2).shape
-        weight_grad = torch.nn.grad.conv3d_weight(input, as_torchs, grad, padding=1).permute(2, 3, 4, 1, 0)
+        weight_grad = conv3d_weight(input, as_torchs, grad, padding=1).permute(2, 3, 4, 1, 0)
     return input_grad, weight_grad, grad.sum([0, 2, 3, 4]) if for_bias else None, None
 
 
