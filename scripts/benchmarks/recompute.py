@@ -4,30 +4,47 @@ import argparse
 import multiprocessing
 import resource
 import time
+from collections.abc import Callable
 from pathlib import Path
 
+from nodulenet.base.allocator import keep_freed_memory
 from nodulenet.core.nodule_outputs import TYPE
 from nodulenet.datasets import read_dataset
 from nodulenet.io.config_file import load_config
 from nodulenet.model.network import NoduleNet
+from nodulenet.model.recompute import set_recompute_segment
 from nodulenet.training.data import prepare_data
 from nodulenet.training.objective import Objective
 from nodulenet.training.sampling import PatchSampler
 
 
-def measure(path: Path, segment: int, steps: int) -> tuple[float, float]:
-    """The process's peak resident gigabytes, and the fastest step's seconds."""
-    overrides = ["data.format=phantoms", "train.batch_size=2", f"model.recompute_segment={segment}"]
-    config = load_config(path, [*overrides, "train.negative_rois=8"])
+def timed_step(path: Path) -> Callable[[int], float]:
+    """From a segment's length to the seconds of one forward and backward pass."""
+    config = load_config(path, ["data.format=phantoms", "train.batch_size=2", "train.negative_rois=8"])
     sampler = PatchSampler(prepare_data(config, read_dataset(config.data)).train, config)
     objective = Objective(NoduleNet(config.model), config, [TYPE], [sampler.class_shares(TYPE)])
     batch = sampler[0]
-    seconds = []
-    for _ in range(steps):
+
+    def step(segment: int) -> float:
+        set_recompute_segment(objective, segment)
         started = time.perf_counter()
         sum(objective(batch, 1.0).values()).backward()
-        seconds.append(time.perf_counter() - started)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, min(seconds)
+        return time.perf_counter() - started
+
+    return step
+
+
+def peak_gigabytes(path: Path, segment: int) -> float:
+    timed_step(path)(segment)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def fastest_seconds(path: Path, segments: list[int], steps: int) -> list[float]:
+    """They take turns, since a machine's speed drifts."""
+    keep_freed_memory()  # as training does
+    step = timed_step(path)
+    rounds = [[step(segment) for segment in segments] for _ in range(steps)]
+    return [min(times) for times in zip(*rounds)]
 
 
 if __name__ == "__main__":
@@ -36,8 +53,10 @@ if __name__ == "__main__":
     parser.add_argument("--segments", type=int, nargs="+", default=[1, 2, 3, 6])
     parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()
+    segments = [0, *args.segments]
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:  # a fresh process, a fresh peak
-        results = {s: pool.apply(measure, (args.config, s, args.steps)) for s in [0, *args.segments]}
-    for segment, (memory, seconds) in results.items():
-        changes = f"{memory / results[0][0] - 1:+.0%} memory, {seconds / results[0][1] - 1:+.0%} time"
+        peaks = [pool.apply(peak_gigabytes, (args.config, segment)) for segment in segments]
+    times = fastest_seconds(args.config, segments, args.steps)
+    for segment, memory, seconds in zip(segments, peaks, times):
+        changes = f"{memory / peaks[0] - 1:+.0%} memory, {seconds / times[0] - 1:+.0%} time"
         print(f"s = {segment}: {memory:.2f} GB, {seconds:.2f} s ({changes})")

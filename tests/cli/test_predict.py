@@ -166,6 +166,7 @@ def test_two_ranks_write_the_same_table(cli, scans, tmp_path):
     assert (tmp_path / "1/predictions.csv").read_text() == (tmp_path / "2/predictions.csv").read_text()
 
 
+@pytest.mark.slow
 def test_the_demo_finds_its_nodules(cli, tmp_path):
     status, printed, _ = cli("demo", "-o", tmp_path)
     assert status == 0 and "phantom: 3 nodules" in printed and printed.strip().endswith("phantom/report.html")

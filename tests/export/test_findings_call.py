@@ -101,6 +101,7 @@ def test_a_gantrys_tilt_changes_no_volume(module, detector):
     assert Nodule.from_mask(scan, distances < 7, label=1).volume_mm3 == pytest.approx(np.pi / 6 * 14**3, rel=0.02)
 
 
+@pytest.mark.slow
 def test_mirrored_voxels_of_a_real_scan_set_a_flag(module, detector, real_scan):
     coarse = Grid(real_scan.hu[:, ::3, ::3].shape, real_scan.grid.origin, real_scan.grid.steps * [[1], [3], [3]])
     for flips in ((), (0,), (1, 2)):

@@ -43,6 +43,7 @@ def test_printed_tracks_have_the_tables_numbers(cli, tmp_path, pair):
     assert len(shown) == 8 and set(shown) == {row["track"] for row in table(tmp_path / "out/followup.csv")}
 
 
+@pytest.mark.slow
 def test_a_patients_dicom_in_any_order(cli, tmp_path, pair, monkeypatch):
     earlier, later, centres = pair
     for name, scan, day in (("b", earlier, "20240101"), ("a", later, "20240719")):

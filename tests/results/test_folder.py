@@ -87,6 +87,7 @@ def test_a_decision_may_come_before_the_comparison(home, cli):
     assert len(rows) == 3 and all(row["change"] and row["tracking_uid"] for row in rows)  # with no guideline
 
 
+@pytest.mark.slow
 def test_a_review_survives_a_new_model_which_says_what_is_new(home, cli, other_model):
     out = home / "out"
     growing, new, stable = (with_change(out, change) for change in ("growing", "new", "stable"))

@@ -30,6 +30,7 @@ from nodulenet.service.listener import Listener
 from nodulenet.service.routes import node_app
 from nodulenet.service.settings import NodeSettings
 
+pytestmark = pytest.mark.slow
 EARLIER, LATER = "2.25.1", "2.25.2"
 
 
@@ -382,7 +383,6 @@ class Hospital(RuleBasedStateMachine):
             shutil.rmtree(self.home)
 
 
-@pytest.mark.slow
 def test_any_mix_of_arrivals_decisions_restarts_and_outages(studies, detector):
     chosen = settings(max_examples=int(os.environ.get("NODULENET_EXAMPLES", 8)), stateful_step_count=14)
     run_state_machine_as_test(lambda: Hospital(studies, detector), settings=chosen)
