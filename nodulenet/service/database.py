@@ -62,6 +62,7 @@ _MIGRATIONS = (
     """,
     """
     CREATE TABLE unfinished (study TEXT, series TEXT, PRIMARY KEY (study, series)) WITHOUT ROWID;
+    DROP TABLE fetched;
     """,
 )
 VERSION = len(_MIGRATIONS)

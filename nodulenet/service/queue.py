@@ -27,6 +27,7 @@ class Queue:
     def __init__(self, database: Database, asks_for_priors: bool = False) -> None:
         self._database = database
         self._asks_for_priors = asks_for_priors
+        self._being_fetched: set[str] = set()  # No fetch outlives the node.
 
     def _studies(self, condition: str, *values: object) -> list[Study]:
         return list(map(Study.of, self._database.rows(f"SELECT * FROM studies WHERE {condition}", *values)))
@@ -56,12 +57,9 @@ class Queue:
         """The study that images with that key have gone to."""
         return next((row["study"] for row in self._database.rows("SELECT study FROM routes WHERE key = ?", key)), None)
 
-    def _is_being_fetched(self, study: str) -> bool:
-        return bool(self._database.rows("SELECT 1 FROM fetched WHERE study = ?", study))
-
     def _note_sent(self, study: str, settle: float) -> None:
         """A prior that someone sends is from then on a study like any other."""
-        if not self._is_being_fetched(study):
+        if study not in self._being_fetched:
             self._database.change(
                 "UPDATE studies SET is_prior = 0, priors_due = ?, state = ?, due = ?, version = version + 1 "
                 "WHERE id = ? AND is_prior",
@@ -76,9 +74,9 @@ class Queue:
         now = time.time()
         transfer = Transfer.UNFINISHED if series else Transfer.ENDED
         self._note_sent(study, settle)
+        is_prior = study in self._being_fetched
+        priors_due = 0 if self._asks_for_priors and not is_prior else None
         with self._database.transaction() as tables:
-            is_prior = self._is_being_fetched(study)
-            priors_due = 0 if self._asks_for_priors and not is_prior else None
             if series:
                 tables.execute("INSERT OR IGNORE INTO unfinished VALUES (?, ?)", (study, series))
             tables.execute("INSERT OR REPLACE INTO images VALUES (?, ?, ?, ?)", (study, *image))
@@ -122,7 +120,6 @@ class Queue:
             "UPDATE studies SET transfer = ?1, due = ?2 + ?3, arrived = ?2 WHERE state = ?4 AND transfer != ?5",
             *(Transfer.UNFINISHED, time.time(), settle, State.WAITING, Transfer.ENDED),
         )
-        self._database.change("DELETE FROM fetched")
         if not self._asks_for_priors:
             self._database.change("UPDATE studies SET priors_due = NULL WHERE priors_due IS NOT NULL")
 
@@ -199,11 +196,11 @@ class Queue:
     @contextmanager
     def fetching(self, id: str) -> Iterator[None]:
         """The images of that study that come meanwhile are ones that the node has asked for."""
-        self._database.change("INSERT OR IGNORE INTO fetched VALUES (?)", id)
+        self._being_fetched.add(id)
         try:
             yield
         finally:
-            self._database.change("DELETE FROM fetched WHERE study = ?", id)
+            self._being_fetched.discard(id)
 
     def note_priors(self, id: str, again_at: float | None) -> None:
         """The priors that have come are taken up first."""
