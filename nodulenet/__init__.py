@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from nodulenet.inference.detector import Detector
     from nodulenet.io.scans import read_scan
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 NOTICE = "Research software, not a medical device. Not for clinical decisions."
 __all__ = ["Detector", "Findings", "Nodule", "NoduleNetError", "Scan", "compare", "read_scan"]
 

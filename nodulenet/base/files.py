@@ -13,7 +13,7 @@ from typing import Any
 from nodulenet.base.errors import UsageError
 
 StrPath = str | os.PathLike[str]
-PARTIAL_PREFIX = ".partial-"
+_PARTIAL_PREFIX = ".nodulenet-partial-"
 _LOCK_WAIT_SECONDS = 0.2
 
 
@@ -28,24 +28,40 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(path: StrPath, durable: bool = False) -> Iterator[Path]:
-    """Yields a name beside `path`, with its suffix, and renames it to `path` if the block succeeds.
-
-    `durable` also waits for the disk, so that the file survives a power cut and not only a kill.
-    """
-    path = Path(path)
+def partial_path(path: Path) -> Iterator[Path]:
+    """Yields a temporary name beside `path`, with its suffix. Whatever is left there is removed."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{PARTIAL_PREFIX}{threading.get_native_id()}-{path.name}")
+    partial = path.with_name(f"{_PARTIAL_PREFIX}{threading.get_native_id()}-{path.name}")
     try:
         yield partial
-        if durable:
-            with open(partial, "rb+") as file:
-                os.fsync(file.fileno())
-        os.replace(partial, path)
-        if durable:
-            sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def publish(partial: Path, path: Path, durable: bool) -> None:
+    """Renames `partial` to `path`. `durable` also waits for the disk, so that the file survives a power cut."""
+    if durable:
+        with open(partial, "rb+") as file:
+            os.fsync(file.fileno())
+    os.replace(partial, path)
+    if durable:
+        sync_folder(path.parent)
+
+
+def leftover_partials(folder: Path) -> list[Path]:
+    """The temporary files in a folder. Under its lock, they are those of writes that a kill cut short."""
+    return list(folder.glob(f"{_PARTIAL_PREFIX}*"))
+
+
+@contextmanager
+def replacing(path: StrPath, durable: bool = False) -> Iterator[Path]:
+    """Yields a temporary path, which replaces `path` if the block succeeds.
+
+    This is for our hidden files, and for a file that the user has named. All other outputs go through a `Manifest`.
+    """
+    with partial_path(Path(path)) as partial:
+        yield partial
+        publish(partial, Path(path), durable)
 
 
 def write_text(path: StrPath, text: str, durable: bool = False) -> None:

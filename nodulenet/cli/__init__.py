@@ -1,6 +1,7 @@
 """The `nodulenet` command. Each subcommand parses and calls; it imports torch only once it runs."""
 
 import argparse
+import logging
 import os
 import sys
 import traceback
@@ -72,9 +73,22 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return own.parse_intermixed_args(chosen.words)
 
 
+class _WarningPrinter(logging.Handler):
+    """Prints the library's warnings as the commands print their own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from nodulenet.base.terminal import say
+
+        say(f"warning: {record.getMessage()}", stderr=True)
+
+
+_WARNINGS = _WarningPrinter(logging.WARNING)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 a scan or a check failed, 2 wrong usage or config."""
     args = _parse(argv)
+    logging.getLogger("nodulenet").addHandler(_WARNINGS)
     try:
         return args.command.run(args) or 0
     except BrokenPipeError:

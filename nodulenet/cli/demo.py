@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 
 from nodulenet.cli.compare import show_comparison
 from nodulenet.cli.predict import predict_and_show
+from nodulenet.core.output_kinds import FOLLOWUP_FILES, TABLES
 
 if TYPE_CHECKING:
+    from nodulenet.core.scan import Scan
     from nodulenet.inference.detector import Detector
 
 
@@ -17,17 +19,24 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
+def _write_scan(path: Path, scan: "Scan") -> None:
+    from nodulenet.core.output_manifests import tables_manifest
+    from nodulenet.reporting.nifti import write_nifti
+
+    with tables_manifest(path.parent).writing(path.name) as partial:
+        write_nifti(partial, scan.hu, scan.grid)
+
+
 def _follow_up(output: Path, detector: "Detector") -> int:
     from nodulenet.base.terminal import say
     from nodulenet.core.phantom import make_followup
     from nodulenet.jobs.job import Options
     from nodulenet.jobs.patients import compare_batch
-    from nodulenet.reporting.nifti import write_nifti
 
     scans = make_followup()[:2]
     paths = [output / f"{scan.id}.nii.gz" for scan in scans]
     for path, scan in zip(paths, scans):
-        write_nifti(path, scan.hu, scan.grid)
+        _write_scan(path, scan)
     say("\nA generated follow-up, in which one nodule doubles, one stays, one goes and one comes:")
     options = Options(guideline="lung-rads")
     return show_comparison(compare_batch(paths, output, detector, options, ["2024-01-15", "2024-07-15"]), output)
@@ -35,14 +44,16 @@ def _follow_up(output: Path, detector: "Detector") -> int:
 
 def run(args: Namespace) -> int:
     from nodulenet.base.terminal import say
+    from nodulenet.core.output_manifests import tables_manifest
     from nodulenet.core.phantom import make_phantom
     from nodulenet.inference.detector import Detector
     from nodulenet.jobs.batch import Options
-    from nodulenet.reporting.nifti import write_nifti
 
+    tables_manifest(args.output).check_free(TABLES)
+    tables_manifest(args.output / "followup").check_free([*TABLES, *FOLLOWUP_FILES])
     phantom = make_phantom()
     path = args.output / "phantom.nii.gz"
-    write_nifti(path, phantom.scan.hu, phantom.scan.grid)
+    _write_scan(path, phantom.scan)
     say(f"Generated {path}, with these nodules:")
     for centre, diameter in zip(phantom.centers_mm, phantom.diameters_mm):
         say("  {:4.1f} mm at {:.1f}, {:.1f}, {:.1f}".format(diameter, *centre))

@@ -7,7 +7,8 @@ from typing import Any
 
 from nodulenet.base.errors import UsageError
 from nodulenet.base.files import make_output_folder
-from nodulenet.core.output_kinds import PREDICTIONS, STATUS
+from nodulenet.core.output_kinds import ERROR_FILES, EVALUATION_FILES, PREDICTIONS, STATUS
+from nodulenet.core.output_manifests import tables_manifest
 
 
 def _columns(text: str) -> dict[str, str]:
@@ -62,9 +63,12 @@ def _against_data(args: Namespace) -> dict[str, Any]:
         raise UsageError(f"'{args.labels}' is no regular expression.", "--labels") from error
     with showing_progress() as progress:
         analysis = analyse(args.predictions, data, args.threshold, progress)
+        if args.against:
+            other = analyse(args.against, data, args.threshold, progress, list(analysis.seen.values()))
+            if len(other.seen) > len(analysis.seen):
+                analysis = analyse(args.predictions, data, args.threshold, progress, list(other.seen.values()))
         summary = analysis.summary()
         if args.against:
-            other = analyse(args.against, data, args.threshold, progress)
             if [record.id for record in other.records.values()] != [record.id for record in analysis.records.values()]:
                 raise UsageError(f"{args.against} has results for other scans than {args.predictions}.", "--against")
             summary["against"] = paired_difference(other.froc, analysis.froc)
@@ -74,21 +78,25 @@ def _against_data(args: Namespace) -> dict[str, Any]:
 
 
 def _against_table(args: Namespace) -> dict[str, Any]:
-    from nodulenet.evaluation.summary import paired_difference, score_tables, summarise
+    from nodulenet.evaluation.summary import SEEN_KEY, paired_difference, score_tables, summarise
+    from nodulenet.jobs.analysis import seen_cases
 
     if args.labels or args.partly_labelled or args.threshold:
         raise UsageError("--labels, --partly-labelled and --threshold need --data.")
     ours, theirs = (path / PREDICTIONS if path and path.is_dir() else path for path in (args.predictions, args.against))
     scans = args.scans or (args.predictions / STATUS if args.predictions.is_dir() else None)
     tables = (args.annotations, args.excluded, scans, args.columns)
-    froc, warnings = score_tables(ours, *tables, theirs)
-    summary: dict[str, Any] = summarise(froc) | {"warnings": warnings}
+    checks = [seen_cases(path) for path in (args.predictions, args.against) if path]
+    seen = sorted({name for check in checks for name in check.names})
+    froc, warnings = score_tables(ours, *tables, theirs, seen)
+    warnings += dict.fromkeys(warning for check in checks for warning in check.warnings)
+    summary: dict[str, Any] = summarise(froc) | {"warnings": warnings, SEEN_KEY: seen}
     if theirs:
-        summary["against"] = paired_difference(score_tables(theirs, *tables, ours).froc, froc)
+        summary["against"] = paired_difference(score_tables(theirs, *tables, ours, seen).froc, froc)
     if args.output:
         from nodulenet.reporting.froc_files import write_evaluation
 
-        write_evaluation(args.output, froc, summary)
+        write_evaluation(tables_manifest(args.output), froc, summary)
     return summary
 
 
@@ -101,6 +109,8 @@ def run(args: Namespace) -> None:
         raise UsageError("Give the labels: a folder with --data, or a table with --annotations.")
     if args.output:
         make_output_folder(args.output)
+        inputs = (args.predictions, args.against, args.annotations, args.excluded, args.scans)
+        tables_manifest(args.output).check_free([*EVALUATION_FILES, *(ERROR_FILES if args.data else ())], inputs)
     summary = _against_data(args) if args.data else _against_table(args)
     for warning in summary["warnings"]:
         warn(warning)

@@ -19,5 +19,6 @@ def run(args: Namespace) -> int:
 
     points = read_points(args.points, args.columns)
     detector, options = predict.detector_and_options(args)
-    options = replace(options, points=points, point_columns=read_point_columns(args.points, args.columns))
+    columns = read_point_columns(args.points, args.columns)
+    options = replace(options, points=points, point_columns=columns, input_files=[*options.input_files, args.points])
     return predict.predict_and_show(args.scans, args.output, detector, options, args.debug)

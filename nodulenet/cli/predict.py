@@ -91,6 +91,7 @@ def detector_and_options(args: Namespace) -> tuple["Detector", "Options"]:
         guideline=args.guideline,
         grading_threshold=args.grading_threshold,
         patients=read_patients(args.patients) if args.patients else None,
+        input_files=[args.patients] if args.patients else [],
     )
 
 

@@ -4,18 +4,25 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from nodulenet.base.errors import UsageError
+from nodulenet.base.files import replacing
 from nodulenet.cli.train import add_config_arguments, config_of
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument(
-        "-o", "--output", type=Path, default=Path("preview.png"), metavar="PNG", help="a file or a folder"
+        "-o",
+        "--output",
+        type=Path,
+        default=Path(),
+        metavar="PNG",
+        help="a file, or a folder for preview.png (default: .)",
     )
 
 
 def run(args: Namespace) -> None:
     from nodulenet.base.terminal import say
+    from nodulenet.core.output_manifests import tables_manifest
     from nodulenet.datasets import read_dataset
     from nodulenet.io.graph_file import with_graph_inlined
     from nodulenet.training.preview import draw_preview
@@ -29,5 +36,7 @@ def run(args: Namespace) -> None:
     check_network(config)
     data = checked_data(config, read_dataset(config.data))
     new_network(config, data)  # What training would refuse is refused here too.
-    draw_preview(path, config, data)
+    is_named = path == args.output
+    with replacing(path) if is_named else tables_manifest(path.parent).writing(path.name) as partial:
+        draw_preview(partial, config, data)
     say(f"The patches are in {path}")

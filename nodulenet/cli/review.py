@@ -19,7 +19,6 @@ def add_address_arguments(parser: ArgumentParser) -> None:
         default=os.environ.get("NODULENET_TOKEN"),
         help="better given as NODULENET_TOKEN, which others cannot list",
     )
-    add("--model", type=Path, metavar="FILE", help="a model file (default: the bundled model)")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--reviewer", default="", metavar="NAME", help="whose decisions these are (default: the page asks)"
     )
+    parser.add_argument("--model", type=Path, metavar="FILE", help="the results' model, if the folder lacks it")
     parser.set_defaults(host="127.0.0.1", port=8080)
 
 

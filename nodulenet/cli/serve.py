@@ -14,6 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--config", type=Path, metavar="YAML", help="these settings and more, such as limits; docs/pacs.md lists them")
     add_address_arguments(parser)
+    add("--model", type=Path, metavar="FILE", help="a model file (default: the bundled model)")
     add("--dicom-port", type=int, metavar="N", help="default: 11112")
     add("--ae-title", metavar="AET", help="default: NODULENET")
     add("--allow", action="append", metavar="AET[@ADDRESS]", help="a caller to let in; needed beyond loopback")

@@ -40,10 +40,13 @@ def run(args: Namespace) -> None:
 
     from nodulenet.base.terminal import say
     from nodulenet.cli.printing import show_evaluation
+    from nodulenet.training.run_folder import RunFolder
     from nodulenet.training.runs import cross_validate, train
 
     is_own_config = args.resume and (args.config.parent / "log.jsonl").exists()
     output = args.output or (args.config.parent if is_own_config else Path("runs", args.config.stem))
+    if args.overwrite and args.config.resolve() == (output / "config.yaml").resolve():
+        RunFolder(output).keep_config()
     result = (cross_validate if args.cross_validate else train)(config, output, args.resume, args.overwrite)
     if os.environ.get("RANK", "0") == "0":
         show_evaluation(result) if isinstance(result, dict) else say(f"The model is {result}")

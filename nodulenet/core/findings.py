@@ -11,10 +11,11 @@ import numpy as np
 
 from nodulenet import NOTICE, __version__
 from nodulenet.base.errors import UsageError
-from nodulenet.base.files import StrPath, write_json
+from nodulenet.base.files import StrPath, json_text
 from nodulenet.core.anatomy import Anatomy
 from nodulenet.core.nodule import Nodule, Unmeasured, as_point
 from nodulenet.core.output_kinds import file_of
+from nodulenet.core.output_manifests import case_manifest
 from nodulenet.core.risk_factors import RiskFactors
 from nodulenet.core.scan import Grid, Scan
 
@@ -138,7 +139,7 @@ class Findings:
 
     def save(self, folder: StrPath) -> None:
         """Writes `nodules.json`, which is all that `load` needs."""
-        write_json(Path(folder, file_of("json")), self.document())
+        case_manifest(Path(folder)).write_text(file_of("json"), json_text(self.document()))
 
     @classmethod
     def load(cls, folder: StrPath) -> "Findings":

@@ -36,14 +36,25 @@ KINDS = {
 DEFAULT_OUTPUTS = tuple(sorted(name for name, kind in KINDS.items() if kind.is_default))
 RESULT_FILES = tuple(file for name, kind in KINDS.items() if name != "csv" for file in kind.files)
 CASE_RECORD = ".nodulenet.json"
+STATE = ".nodulenet"
+DERIVED_RECORD = f"{STATE}/derived.json"
+REVIEWED = "reviewed"
 # What a results folder holds for all its scans together.
 PREDICTIONS = KINDS["csv"].files[0]
 STATUS = "status.csv"
 INDEX = "index.html"
+TABLES = (STATUS, PREDICTIONS, INDEX)
 FOLLOWUP_JSON = "followup.json"
 FOLLOWUP_CSV = "followup.csv"
 FOLLOWUP_PAGE = "followup.html"
 FOLLOWUP_FILES = (FOLLOWUP_JSON, FOLLOWUP_CSV, FOLLOWUP_PAGE)
+# What `evaluate` writes.
+EVALUATION_JSON = "evaluation.json"
+FROC_PLOT = "froc.png"
+EVALUATION_FILES = (EVALUATION_JSON, FROC_PLOT)
+LESION_TABLE = "lesions.csv"
+ERROR_PAGE = "errors.html"
+ERROR_FILES = (LESION_TABLE, ERROR_PAGE)
 
 
 def file_of(kind: str) -> str:

@@ -1,5 +1,6 @@
 """Scoring a predictions table: the figures that `nodulenet evaluate` reports."""
 
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,9 @@ from nodulenet.io.marks import UNKNOWN_DIAMETER_MM, read_annotations, read_predi
 from nodulenet.io.tables import NO_ALIASES, Aliases, nearly_known, read_ids
 
 SCHEMA_VERSION = 1
+SEEN_KEY = "left_out_as_seen"  # of the scans that are not scored because the model has learnt from them
 SIZE_EDGES_MM = (0, 6, 10, 20, np.inf)
+ALL_SEEN = "the model has learnt from every one of these scans, so a score would mean nothing. Use other scans."
 _MANY_MISSING_SHARE = 0.2  # of the scans
 
 
@@ -25,6 +28,15 @@ class ScoredTables(NamedTuple):
     warnings: list[str]
 
 
+def seen_warnings(names: Sequence[str]) -> list[str]:
+    """A warning that names the scans that are left out because the model has learnt from them, if there are any."""
+    return (
+        [f"These scans are not scored, because the model has learnt from them: {listing(list(names))}."]
+        if names
+        else []
+    )
+
+
 def score_tables(
     predictions: StrPath,
     annotations: StrPath,
@@ -32,10 +44,12 @@ def score_tables(
     scans: StrPath | None = None,
     columns: Aliases = NO_ALIASES,
     beside: StrPath | None = None,
+    seen: Collection[str] = (),
 ) -> ScoredTables:
     """Scores a table of predictions against one of nodules. `columns` give the tables' own names for ours.
 
     `beside` is a second table of predictions, whose scans are counted too, so that the two can be compared.
+    `seen` names the scans that the model has learnt from, which are left out.
     """
     listed = read_ids(Path(scans), aliases=columns) if scans else []
     marks = read_predictions(Path(predictions), columns, listed)
@@ -59,11 +73,15 @@ def score_tables(
             f"{annotations}: these ids differ from a scan's only in leading zeros, letter case or a suffix: "
             f"{listing(lost)}. Mend them."
         )
+    left_out = [name for name in listed if name in seen]
+    listed = [name for name in listed if name not in seen]
+    if left_out and not listed:
+        raise DataError(f"{predictions}: {ALL_SEEN}")
     if not any(name in nodules for name in listed):
         raise DataError(
             f"{annotations}: none of the {len(listed)} scans has a nodule, so there is no sensitivity. Check the ids."
         )
-    warnings = []
+    warnings = seen_warnings(left_out)
     if not scans:
         warnings.append(
             f"With no list of scans, the {len(listed)} scans that have a nodule or a prediction are counted. "

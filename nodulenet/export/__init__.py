@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nodulenet.base.errors import NoduleNetError, UsageError
 from nodulenet.base.files import StrPath, replacing
+from nodulenet.base.manifest import check_not_inputs
 from nodulenet.export.check import Agreement, check_export
 from nodulenet.export.formats import WRITERS
 from nodulenet.export.packages import PACKAGES
@@ -83,14 +84,22 @@ def export_model(
         make_portable(module, runs_in_torch=format != "onnx")
     package = PACKAGES.get(format)
     file_format = "torchscript" if package else format
+    if package:
+        texts = package.texts(stored, module)
+        names = [package.model_file, *texts]
+        manifest = package.manifest(path, names)
+        manifest.check_free(names, [model])
+    else:
+        check_not_inputs([path], [model])
     content = WRITERS[file_format](module, _metadata(stored, module, native_ops))
     try:
-        with replacing(path / package.model_file if package else path) as partial:
+        with manifest.writing(package.model_file) if package else replacing(path) as partial:
             partial.write_bytes(content)
             library_path = library.PATHS["cpu"] if native_ops else None
             agreement = check_export(partial, file_format, load_model(model), library_path, takes=module.input_names)
         if package:
-            package.write(path, stored, module)
+            for name, text in texts.items():
+                manifest.write_text(name, text)
     except OSError as error:
         raise NoduleNetError(
             f"{path}: it cannot be written ({error.strerror}). Free space, or give another."

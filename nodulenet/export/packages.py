@@ -1,6 +1,6 @@
 """The files around a TorchScript export that make it a MONAI bundle, or a Triton model repository."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from nodulenet import NOTICE, __version__
-from nodulenet.base.files import write_json, write_text
+from nodulenet.base.files import json_text
+from nodulenet.base.manifest import EarlierFiles, Manifest
 from nodulenet.export.whole_scan import MAIN_NAMES, WARNINGS, WholeScan
 from nodulenet.inference.model_file import StoredModel
 
@@ -40,10 +41,23 @@ _TRITON_OUTPUTS = dict.fromkeys(MAIN_NAMES, ("FP32", [_ANY])) | {
 
 
 class Package(NamedTuple):
-    """Where in the folder the export goes, and what writes the rest."""
+    """A folder around a TorchScript export. Paths are relative to `subfolder`."""
 
+    subfolder: str
     model_file: str
-    write: Callable[[Path, StoredModel, WholeScan], None]
+    texts: Callable[[StoredModel, WholeScan], dict[str, str]]
+    signature: tuple[str, str]  # a file and a text in it, which identify a package of an earlier release
+
+    def manifest(self, path: Path, names: Sequence[str]) -> Manifest:
+        """The manifest of the package at `path`, whose files are `names`."""
+        folder = path / self.subfolder
+
+        def earlier_files() -> EarlierFiles:
+            file, text = self.signature
+            is_ours = (folder / file).is_file() and text.encode() in (folder / file).read_bytes()
+            return dict.fromkeys(names if is_ours else ())
+
+        return Manifest(folder, earlier_files)
 
 
 def _volume_format(format: str, dtype: str, meaning: str) -> dict[str, object]:
@@ -60,7 +74,7 @@ def _volume_format(format: str, dtype: str, meaning: str) -> dict[str, object]:
     }
 
 
-def _write_bundle(folder: Path, stored: StoredModel, module: WholeScan) -> None:
+def _bundle_texts(stored: StoredModel, module: WholeScan) -> dict[str, str]:
     metadata = {
         "schema": _SCHEMA,
         "version": __version__,
@@ -80,14 +94,14 @@ def _write_bundle(folder: Path, stored: StoredModel, module: WholeScan) -> None:
             "outputs": {"pred": _volume_format("segmentation", "int16", "each nodule's label")},
         },
     }
-    write_json(folder / "configs/metadata.json", metadata)
-    write_text(folder / "configs/inference.json", (_TEMPLATES / "inference.json").read_text(encoding="utf-8"))
-    write_text(folder / "scripts/detection.py", (_TEMPLATES / "detection.py").read_text(encoding="utf-8"))
-    write_text(folder / "scripts/__init__.py", "")
-    write_text(folder / "docs/README.md", f"{_BUNDLE_README}\n{stored.card.credit}\n")
-    write_text(
-        folder / "LICENSE", "The code is under the Apache License 2.0: https://www.apache.org/licenses/LICENSE-2.0\n"
-    )
+    return {
+        "configs/metadata.json": json_text(metadata),
+        "configs/inference.json": (_TEMPLATES / "inference.json").read_text(encoding="utf-8"),
+        "scripts/detection.py": (_TEMPLATES / "detection.py").read_text(encoding="utf-8"),
+        "scripts/__init__.py": "",
+        "docs/README.md": f"{_BUNDLE_README}\n{stored.card.credit}\n",
+        "LICENSE": "The code is under the Apache License 2.0: https://www.apache.org/licenses/LICENSE-2.0\n",
+    }
 
 
 def _triton_tensor(role: str, name: str, kind: tuple[str, list[int]]) -> str:
@@ -95,7 +109,7 @@ def _triton_tensor(role: str, name: str, kind: tuple[str, list[int]]) -> str:
     return f'{role} {{ name: "{name}" data_type: TYPE_{dtype} dims: {dims} }}'
 
 
-def _write_repository(folder: Path, stored: StoredModel, module: WholeScan) -> None:
+def _triton_texts(stored: StoredModel, module: WholeScan) -> dict[str, str]:
     """Triton's PyTorch back end finds an input by its argument's name, and an output by the index that ends its own."""
     names = {"warnings": module.warning_names, "types": module.type_names, "lobes": module.lobe_names}
     lines = [
@@ -107,10 +121,10 @@ def _write_repository(folder: Path, stored: StoredModel, module: WholeScan) -> N
         *(_triton_tensor("output", f"{name}__{index}", _TRITON_OUTPUTS[name]) for index, name in enumerate(MAIN_NAMES)),
         *(f'parameters {{ key: "{key}" value {{ string_value: "{",".join(each)}" }} }}' for key, each in names.items()),
     ]
-    write_text(folder / _TRITON_NAME / "config.pbtxt", "\n".join(lines) + "\n")
+    return {"config.pbtxt": "\n".join(lines) + "\n"}
 
 
 PACKAGES = {
-    "monai": Package("models/model.ts", _write_bundle),
-    "triton": Package(f"{_TRITON_NAME}/1/model.pt", _write_repository),
+    "monai": Package("", "models/model.ts", _bundle_texts, ("configs/metadata.json", "The nodulenet project")),
+    "triton": Package(_TRITON_NAME, "1/model.pt", _triton_texts, ("config.pbtxt", NOTICE)),
 }

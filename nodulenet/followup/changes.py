@@ -12,6 +12,7 @@ from nodulenet.followup.tracks import Entry
 from nodulenet.followup.visit import Visit
 
 _CUT = "it reaches the edge of the scan, so its size is not compared"
+_OTHER_MODEL = "its outlines stem from different models, so its size is not compared; outline it again"
 _ONLY_IN_A_TWIN = "only another scan of the same day shows it"
 
 
@@ -41,20 +42,23 @@ class _Past:
     """What the days so far have shown of the nodule."""
 
     def __init__(self) -> None:
-        self.series: list[Measurement] = []  # one a day, since it was last absent
-        self.history: list[Sighting] = []
+        # One a day, since it was last absent. Only outlines of one model are compared; None is the scans' own model.
+        self.series: dict[str | None, list[Measurement]] = {}
+        self.history: dict[str | None, list[Sighting]] = {}
         self.was_seen = False
         self.was_absent = False
         self.was_credible = False
         self.why_uncovered: str | None = None
 
-    def shown(self, entry: Entry, measured: Measurement, is_cut: bool) -> Entry:
+    def shown(self, entry: Entry, measured: Measurement, is_cut: bool, model: str | None) -> Entry:
         """The entry of a scan that shows the nodule."""
         margin = math.exp(INTERVAL_SDS * measured.volume_noise)
         volume = measured.nodule.exact_volume_mm3
         entry = replace(entry, volume_interval=(volume / margin, volume * margin))
+        if self.series and model not in self.series:
+            return replace(entry, change=Change.NOT_COVERED, remark=_OTHER_MODEL)
         if self.series:
-            growth = growth_over([*self.series, measured])
+            growth = growth_over([*self.series[model], measured])
             if is_cut and growth.change != Change.GROWING:  # The part that is cut off can only add to growth.
                 return replace(entry, change=Change.NOT_COVERED, remark=_CUT)
             return replace(entry, change=growth.change, growth=growth)
@@ -78,22 +82,24 @@ def _judge_day(past: _Past, day: Sequence[tuple[Entry, Visit]], visits: Sequence
     is_shown = any(entry.nodule for entry, _ in day)
     past.was_credible |= any(entry.nodule and is_credible(entry.nodule, visit.findings) for entry, visit in day)
     judged = []
-    whole: tuple[Measurement, Sighting] | None = None
+    whole: tuple[str | None, Measurement, Sighting] | None = None
     for entry, visit in day:
         if entry.nodule is None:
             judged.append(Judged(past.not_shown(entry, is_shown), is_credible=past.was_credible))
             continue
         measured = Measurement(entry.nodule, visit.day, visit.protocol)
         is_cut = entry.nodule.is_cut_by(visit.findings.grid.shape)
-        entry = past.shown(entry, measured, is_cut)
+        model = visit.other_models.get(entry.nodule.id)
+        entry = past.shown(entry, measured, is_cut, model)
         sighting = _sighting(measured, entry, visits)
-        judged.append(Judged(entry, (*past.history, sighting), past.was_credible))
+        judged.append(Judged(entry, (*past.history.get(model, ()), sighting), past.was_credible))
         if not is_cut:
-            whole = measured, sighting
+            whole = model, measured, sighting
 
     if whole:
-        past.series.append(whole[0])
-        past.history.append(whole[1])
+        model, measured, sighting = whole
+        past.series.setdefault(model, []).append(measured)
+        past.history.setdefault(model, []).append(sighting)
     if is_shown:
         past.was_seen = True
         past.was_absent = False

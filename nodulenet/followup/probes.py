@@ -38,6 +38,7 @@ class Sight(Word):
     OUTSIDE = "its place is outside the scan"
     HIDDEN = "its place holds no air"
     UNSEEN = "its place could not be looked at, since the scan's images are not at hand"
+    NO_MODEL = "its place could not be looked at, since the scan's model is not at hand"
 
 
 class Place(NamedTuple):

@@ -41,6 +41,8 @@ class Visit:
     personal: Mapping[str, str] = field(default_factory=dict)
     rejected: tuple[Nodule, ...] = ()  # by a reader
     matches: Mapping[str, Match] = field(default_factory=dict)  # by the id of a finding here
+    # Likewise: the model that a reviewed outline stems from, where that is not the model of `findings`.
+    other_models: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def protocol(self) -> Protocol:

@@ -114,6 +114,10 @@ class Detector:
         """From a model file; by default, the bundled one. `allow_import` is the backbone class that it may import."""
         return cls(load_model(path, layer_norm, allow_import), device, precision, views)
 
+    def stored_models(self) -> list[StoredModel]:
+        """The models that it is made of."""
+        return [self.model]
+
     def threshold_for(self, threshold: float | None = None, false_positives: float | None = None) -> float:
         """The given threshold, or the stored one for a rate of false positives a scan, or the model's default."""
         calibration = self.model.card.calibration

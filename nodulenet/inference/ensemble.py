@@ -15,6 +15,7 @@ from nodulenet.core.nodule import Nodule
 from nodulenet.core.nodule_outputs import BUILT_IN
 from nodulenet.core.scan import Scan
 from nodulenet.inference.detector import Detector, Progress
+from nodulenet.inference.model_file import StoredModel
 
 
 def _common(values: Sequence[Any]) -> Any:
@@ -55,12 +56,17 @@ class Ensemble(Detector):
     """
 
     def __init__(self, members: Sequence[Detector]) -> None:
-        self.members = sorted(members, key=lambda member: member.model.sha256)
+        single = [each for member in members for each in (member.members if isinstance(member, Ensemble) else [member])]
+        self.members: list[Detector] = sorted(single, key=lambda member: member.model.sha256)
         first = self.members[0]
         sha256 = digest_of([member.model.sha256 for member in self.members])
         super().__init__(
-            replace(first.model, sha256=sha256, path=None), first.device, first.asked_precision, first.views
+            replace(first.model, sha256=sha256, content=b""), first.device, first.asked_precision, first.views
         )
+
+    def stored_models(self) -> list[StoredModel]:
+        """The members' models."""
+        return [member.model for member in self.members]
 
     def threshold_for(self, threshold: float | None = None, false_positives: float | None = None) -> float:
         """The given threshold, or else the mean of the members' own."""

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,7 @@ class StoredModel:
     card: ModelCard
     sha256: str
     lobes: LobeNet | None = None
-    path: Path | None = None
+    content: bytes = field(default=b"", repr=False)  # of its file, which may have moved or changed since
 
     def pipeline(self) -> Pipeline:
         """All its stages as one module, ready for inference."""
@@ -159,6 +159,5 @@ def load_model(path: StrPath | None = None, layer_norm: str = "fused", allow_imp
         raise ModelError(
             f"{path}: the model file is damaged ({' '.join(str(error).split())}). Copy it again."
         ) from error
-    return StoredModel(
-        network.eval(), lungs, card, hashlib.sha256(path.read_bytes()).hexdigest(), lobes, path.resolve()
-    )
+    stored = path.read_bytes()
+    return StoredModel(network.eval(), lungs, card, hashlib.sha256(stored).hexdigest(), lobes, stored)

@@ -1,7 +1,7 @@
 """Scoring a results folder against a data set's labels, lesion by lesion."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,22 +14,27 @@ from nodulenet.base.files import StrPath
 from nodulenet.core.config import DataConfig
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule
+from nodulenet.core.output_kinds import PREDICTIONS, STATE
+from nodulenet.core.output_manifests import tables_manifest
 from nodulenet.core.scan import Grid
 from nodulenet.datasets import Record, read_dataset
 from nodulenet.datasets.choosing import AmbiguousError
 from nodulenet.evaluation.froc import Froc
 from nodulenet.evaluation.lesions import Fate, JudgedScan, Lesion, judge_scan, sensitivity_by
 from nodulenet.evaluation.roc import Roc, roc_of
-from nodulenet.evaluation.summary import summarise
+from nodulenet.evaluation.summary import ALL_SEEN, SEEN_KEY, seen_warnings, summarise
 from nodulenet.io.cases import Case
 from nodulenet.io.marks import Prediction, read_predictions
-from nodulenet.io.model_header import cases_seen_by
 from nodulenet.io.volumes import open_volume
 from nodulenet.reporting.error_page import MOST_PICTURED, Pictured, pictured, write_error_files
 from nodulenet.reporting.froc_files import write_evaluation
 from nodulenet.results.case import Facts
 from nodulenet.results.folder import ResultsFolder
+from nodulenet.results.model_store import ModelStore
 
+_SEEN_UNKNOWN = (
+    "The model's file is gone, or does not record its training scans. Make sure that it has learnt from none of these."
+)
 _FIRST_CHANNEL = "_0000"
 _ALL_PARTLY = (
     "Marks on no lesion were not counted, so there are no false positives, and the CPM is a plain sensitivity."
@@ -51,6 +56,7 @@ class Analysis:
     scan_roc: Roc | None
     records: dict[str, Record]  # by the results' ids
     warnings: list[str]
+    seen: dict[str, str]  # the scans that are left out as seen: their ids in the data set, by the results' ids
 
     def summary(self) -> dict[str, Any]:
         """The content of `evaluation.json`."""
@@ -63,6 +69,7 @@ class Analysis:
             "size_bias_mm": float(np.mean(errors)) if errors else None,
             "sensitivity_by": sensitivity_by(self.lesions),
             "scan_auc": self.scan_roc.area if self.scan_roc else None,
+            SEEN_KEY: list(self.seen),
         }
 
     def _pictures(self, lesions: list[Lesion]) -> list[Pictured]:
@@ -83,9 +90,10 @@ class Analysis:
         false = sorted(
             (each for each in self.lesions if each.fate == Fate.FALSE), key=lambda each: -(each.probability or 0)
         )
-        write_evaluation(folder, self.froc, summary)
+        manifest = tables_manifest(folder)
+        write_evaluation(manifest, self.froc, summary)
         pictures = self._pictures([*missed[:MOST_PICTURED], *false[:MOST_PICTURED]])
-        write_error_files(folder, self.lesions, summary, pictures, self.scan_roc)
+        write_error_files(manifest, self.lesions, summary, pictures, self.scan_roc)
 
 
 def _results_in(path: Path, known: list[str], warnings: list[str]) -> list[_Result]:
@@ -157,16 +165,30 @@ def _judged(result: _Result, record: Record, threshold: float) -> JudgedScan:
     return judged._replace(lesions=list(map(with_place, judged.lesions)))
 
 
-def _on_seen_cases(results: Sequence[_Result]) -> list[str]:
-    facts = [result.facts for result in results if result.facts]
-    models = {(each.detection.model_path, each.findings.model_sha256) for each in facts}
-    seen = {sha256: cases_seen_by(path, sha256) for path, sha256 in models}
-    names = [
-        each.case.name for each in facts if each.findings.source.get("reference") in seen[each.findings.model_sha256]
-    ]
-    if not names:
-        return []
-    return [f"The model was trained on {len(names)} of these scans, so the figures flatter it: {listing(names)}."]
+class SeenCases(NamedTuple):
+    """Which of a results folder's scans its models have learnt from."""
+
+    names: list[str]
+    warnings: list[str]  # of models for which that is not known
+
+
+def seen_cases(results: Path) -> SeenCases:
+    """For a results folder, or for its `predictions.csv`. Any other table does not say which model made it."""
+    root = results if results.is_dir() else results.parent
+    if not results.is_dir() and not (results.name == PREDICTIONS and (root / STATE).is_dir()):
+        return SeenCases([], [])
+    models = ModelStore(root)
+    references: dict[str, set[str]] = {}
+    names = []
+    for name, entry in ResultsFolder(root).catalogue.entries().items():
+        with suppress(DataError):  # Scoring reports it.
+            facts = entry.case.facts(entry.case.header())
+            sha256 = facts.findings.model_sha256
+            if sha256 not in references:
+                references[sha256] = models.cases_seen(sha256, facts.detection.model_path)
+            if facts.findings.source.get("reference") in references[sha256]:
+                names.append(name)
+    return SeenCases(names, [] if all(references.values()) else [_SEEN_UNKNOWN])
 
 
 def analyse(
@@ -174,10 +196,12 @@ def analyse(
     data: DataConfig,
     threshold: float = 0.0,
     progress: Callable[[str, int, int], object] = lambda stage, done, total: None,
+    leave_out: Collection[str] = (),
 ) -> Analysis:
     """Scores a results folder, or a table of predictions, on the labelled scans that it has results for.
 
-    A scan whose labels cannot be read is named in a warning, and left out.
+    A scan whose labels cannot be read is named in a warning, and left out. So is one that the model has learnt
+    from. `leave_out` has the data set's ids of further such scans, for a comparison with another model.
     """
     if not 0 <= threshold <= 1:
         raise UsageError(f"The threshold is a probability from 0 to 1, not {threshold}.")
@@ -194,6 +218,13 @@ def analyse(
         warnings.append(f"These results have no labels, and are not scored: {listing(unlabelled)}.")
     if len(pairs) < len(dataset.records):
         warnings.append(f"{len(dataset.records) - len(pairs)} labelled scans have no result, and are not scored.")
+    seen = seen_cases(Path(results))
+    left_as_seen = {
+        result.name: record.id for result, record in pairs if result.name in seen.names or record.id in leave_out
+    }
+    pairs = [(result, record) for result, record in pairs if result.name not in left_as_seen]
+    if not pairs:
+        raise DataError(f"{results}: {ALL_SEEN}")
     scans = []
     left_out = []
     for done, (result, record) in enumerate(pairs):
@@ -207,7 +238,7 @@ def analyse(
     if not any(len(scan.outcome.nodule_scores) for scan in scans):
         cause = " ".join(left_out[:1]) or "None of them has a lesion, so there is no sensitivity."
         raise DataError(f"{data.root}: no labelled scan can be scored. {cause}")
-    warnings += left_out + _on_seen_cases([result for result, _ in pairs])
+    warnings += left_out + seen_warnings(list(left_as_seen)) + seen.warnings
     if not any(scan.outcome.is_whole for scan in scans):
         warnings.append(_ALL_PARTLY)
     whole = [scan for scan in scans if scan.outcome.is_whole]
@@ -218,4 +249,5 @@ def analyse(
         scan_roc=roc_of(scores, [len(scan.outcome.nodule_scores) > 0 for scan in whole]),
         records={result.name: record for result, record in pairs},
         warnings=warnings,
+        seen=left_as_seen,
     )

@@ -13,10 +13,13 @@ import torch
 from nodulenet.base.errors import DataError, listing
 from nodulenet.base.files import StrPath, locked
 from nodulenet.base.ranks import joined
+from nodulenet.core.output_kinds import FOLLOWUP_FILES, INDEX, KINDS, PREDICTIONS, STATUS, TABLES
+from nodulenet.core.output_manifests import case_manifest
 from nodulenet.inference.detector import Detector
 from nodulenet.io.cases import Case, find_cases
 from nodulenet.io.tables import nearly_known
 from nodulenet.jobs.job import DEFAULT_OPTIONS, Job, Options
+from nodulenet.jobs.model_change import search_other_scans_again
 from nodulenet.jobs.naming import placed
 from nodulenet.reporting.outcome import Outcome
 from nodulenet.results.case_outputs import Derived
@@ -97,6 +100,20 @@ def check_tables(options: Options, cases: Sequence[Case]) -> None:
         _check_ids("patients' data", list(options.patients), ids | {case.patient for case in cases if case.patient})
 
 
+def check_table_outputs(results: ResultsFolder, options: Options, others: Sequence[str] = ()) -> None:
+    """Raises `UsageError` if a file that covers the whole results folder is an input, or is not ours."""
+    wanted = [STATUS, INDEX, *([PREDICTIONS] if "csv" in options.write else []), *others]
+    kept_up = [name for name in results.manifest.names() if Path(name).name in (*TABLES, *FOLLOWUP_FILES)]
+    results.manifest.check_free([*wanted, *kept_up], options.input_files)
+
+
+def check_case_outputs(results: ResultsFolder, options: Options, cases: Sequence[Case]) -> None:
+    """Raises `UsageError` if a file that would be written for one of the cases is an input, or is not ours."""
+    files = [file for kind in options.write if kind != "csv" for file in KINDS[kind].files]
+    for case in cases:
+        case_manifest(results.root / case.id).check_free(files, [case.path, *options.input_files])
+
+
 def derive_all(results: ResultsFolder, names: set[str], on_warning: Callable[[str], object]) -> dict[str, Derived]:
     """Brings the folder up to date, and warns of what is wrong with other cases than those `names`."""
     derivation = results.derive()
@@ -133,14 +150,18 @@ def predict_batch(
     with joined(detector.device, trains=False) as ranks, ExitStack() as held:
         ranks.on_first(lambda: held.enter_context(locked(output)))
         results = batch_folder(output, detector)
+        ranks.on_first(lambda: check_table_outputs(results, options))
         places = ranks.on_first(lambda: placed(_find(paths, options.series), results, options.name))
         check_tables(options, [case for case, _ in places])
         jobs = [Job(case, source, results, detector, options) for case, source in places[ranks.rank :: ranks.count]]
+        ranks.on_first(lambda: check_case_outputs(results, options, [case for case, _ in places]))
         own = {job.case.id: outcome for job in jobs if (outcome := job.without_points())}
         for failure in _run([job for job in jobs if job.case.id not in own], detector.device.type != "cpu", progress):
             if failure:
                 own[failure.id] = reported(failure)
         ranks.gather(None)  # Every rank's facts are on the disk before the tables are derived.
+        searched = [case.id for case, _ in places]
+        ranks.on_first(lambda: search_other_scans_again(results, searched, detector, options.threshold))
         derived = ranks.on_first(lambda: derive_all(results, {case.id for case, _ in places}, on_warning))
         own |= {job.case.id: reported(job.outcome(derived[job.case.id])) for job in jobs if job.case.id not in own}
         outcomes = {name: outcome for share in ranks.gather(own) for name, outcome in share.items()}

@@ -1,6 +1,5 @@
 """One scan's way from its files to a detection in the results folder."""
 
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -8,6 +7,7 @@ from dataclasses import dataclass, replace
 from nodulenet import __version__
 from nodulenet.assessment.guidelines import guideline_named
 from nodulenet.base.errors import DataError, NoduleNetError, listing
+from nodulenet.base.files import StrPath
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Point, as_point
 from nodulenet.core.output_kinds import DEFAULT_OUTPUTS, checked_outputs
@@ -52,6 +52,8 @@ class Options:
     point_columns: Mapping[str, Sequence[dict[str, str]]] | None = (
         None  # by id: for each point, cells to keep beside it
     )
+
+    input_files: Collection[StrPath] = ()  # the tables that these options were read from, which no output may replace
 
     def checked(self, detector: Detector) -> "Options":
         """With the model's own threshold, if none is given. Raises `UsageError`."""
@@ -145,17 +147,12 @@ class Job:
 
     def store(self, scan: Scan, findings: Findings) -> None:
         """Makes what `search` gave the case's current detection."""
-        model_path = self.detector.model.path
-        detection = Detection(
-            settings=self.settings,
-            findings=findings.document(),
-            personal=personal_marks(scan),
-            model_path=os.fspath(model_path) if model_path else None,
-        )
+        detection = Detection(settings=self.settings, findings=findings.document(), personal=personal_marks(scan))
         adding.store_detection(self.folder, self.settings.key, detection, findings)
         self._choose()
 
     def _choose(self) -> None:
+        self.results.models.add(self.detector)
         adding.choose_detection(self.folder, self.settings.key, self.source, self.wishes)
         self.results.attempts.forget(self.case.id)
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from pydicom.datadict import tag_for_keyword
 
 from nodulenet.base.errors import ScanError, UsageError
-from nodulenet.core.output_kinds import FOLLOWUP_FILES, INDEX, PREDICTIONS, STATUS
+from nodulenet.core.output_kinds import CASE_RECORD, FOLLOWUP_FILES, INDEX, PREDICTIONS, RESULT_FILES, REVIEWED, STATUS
 from nodulenet.io.cases import Case
 from nodulenet.io.dicom.files import read_headers
 from nodulenet.results.adding import move_case
-from nodulenet.results.case import REVIEWED, CaseFolder
+from nodulenet.results.case import DECISIONS, CaseFolder
 from nodulenet.results.folder import ResultsFolder
 from nodulenet.results.records import Input
 
@@ -101,6 +101,20 @@ def _may_use(known: Input | None, source: Input, is_readable: bool, root: Path) 
     return _is_same_scan(known, source) and known.is_gone(root)
 
 
+def _check_case_folder(case: Case, folder: CaseFolder, is_known: bool) -> None:
+    """Raises `UsageError` if writing a case's results would touch its input, or a user's files of the same names."""
+    if folder.path.is_file():
+        raise UsageError(
+            f"{folder.path}: a file has the name of this scan's results. Give another folder.", "-o, --name"
+        )
+    if not is_known and folder.path.exists():
+        if any(path.resolve().is_relative_to(folder.path.resolve()) for path in (case.path, *case.files())):
+            raise UsageError(
+                f"{folder.path}: it holds the input, so it cannot hold its results. Give another folder.", "-o, --name"
+            )
+        folder.manifest.check_free([*RESULT_FILES, DECISIONS])
+
+
 def placed(cases: list[Case], results: ResultsFolder, template: str | None = None) -> list[tuple[Case, Input]]:
     """Each distinct case with its id, and its input. The result of an input that was renamed is renamed with it."""
     if template is not None:
@@ -123,7 +137,11 @@ def placed(cases: list[Case], results: ResultsFolder, template: str | None = Non
             if is_usable and name.casefold() not in taken:
                 break
         former = holder or next((old for old, known in gone.items() if _is_same_scan(known, source)), None)
+        is_known = holder is not None and (root / holder / CASE_RECORD).exists()
+        _check_case_folder(case, CaseFolder(root, holder or name), is_known or bool(holder and owners[holder]))
         if former is not None and former != name:
+            if holder is None and (root / name).exists():
+                raise UsageError(f"{root / name}: it is in the way of the renamed scan's results. Move it away.")
             move_case(CaseFolder(root, former), name)
             del folders[former.casefold()]
         gone.pop(former or name, None)

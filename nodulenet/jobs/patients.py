@@ -10,17 +10,20 @@ from pathlib import Path
 from nodulenet.base.errors import NoduleNetError, UsageError, listing
 from nodulenet.base.files import StrPath, locked
 from nodulenet.base.records import digest_of
+from nodulenet.core.output_kinds import FOLLOWUP_FILES
 from nodulenet.followup.dates import parsed_date, required_dates
 from nodulenet.followup.tracks import FollowUp
 from nodulenet.inference.detector import Detector
 from nodulenet.io.cases import find_cases
-from nodulenet.jobs.batch import batch_folder, check_tables, derive_all
+from nodulenet.jobs.batch import batch_folder, check_case_outputs, check_table_outputs, check_tables, derive_all
 from nodulenet.jobs.job import DEFAULT_OPTIONS, Job, Options
+from nodulenet.jobs.model_change import search_other_scans_again
 from nodulenet.jobs.naming import placed
 from nodulenet.reporting.outcome import Outcome
 from nodulenet.results import adding
+from nodulenet.results.case import CaseFolder
 from nodulenet.results.folder import ResultsFolder
-from nodulenet.results.records import patient_link
+from nodulenet.results.records import CaseRecord, patient_link
 
 
 @dataclass(frozen=True)
@@ -68,23 +71,28 @@ def _search(job: Job) -> Outcome | None:
     return None
 
 
-def _join(jobs: Sequence[Job], dates: Mapping[str, date], needs_dates: bool) -> None:
+def _join(jobs: Sequence[Job], dates: Mapping[str, date], linked: Mapping[str, set[str]]) -> None:
     """Raises `UsageError`, and adds no fact, if the scans cannot be put in order."""
     facts = {job.case.id: job.folder.facts(job.folder.header()) for job in jobs}
     stored = {name: each.record.patient.day for name, each in facts.items() if each.record.patient.day}
-    if needs_dates:
+    if _scan_count(jobs, linked) > 1:
         required_dates({name: each.findings for name, each in facts.items()}, {**stored, **dates})
     link = _link_by_id(jobs) or digest_of(sorted(each.findings.source.get("reference", "") for each in facts.values()))
     for job in jobs:
         adding.join_patient(job.folder, [link], dates.get(job.case.id))
+    for name in linked.get(link, set()) - facts.keys():
+        adding.join_patient(CaseFolder(jobs[0].results.root, name), [link])
 
 
-def _compare(jobs: Sequence[Job], dates: Mapping[str, date], needs_dates: bool, comparison: Comparison) -> None:
+def _compare(
+    jobs: Sequence[Job], dates: Mapping[str, date], linked: Mapping[str, set[str]], comparison: Comparison
+) -> None:
     """One patient's scans, which all have a detection. It adds to `comparison`."""
     results = jobs[0].results
     names = {job.case.id for job in jobs}
     before = [job.folder.header().record.patient for job in jobs]
-    _join(jobs, dates, needs_dates)
+    _join(jobs, dates, linked)
+    search_other_scans_again(results, names, jobs[0].detector, jobs[0].options.threshold)
     conclusions = results.conclusions(jobs[0].case.id)
     followups = [each for each in conclusions.followups if names & {findings.scan_id for findings in each.findings}]
     comparison.followups.extend(each for each in followups if not any(each is known for known in comparison.followups))
@@ -112,10 +120,15 @@ def _check_counts(jobs: list[Job], patients: list[list[Job]], dates: int, linked
         raise NoduleNetError("The scans are all of different patients, so nothing was compared.")
 
 
+def _links_of(record: CaseRecord) -> tuple[str, ...]:
+    """A case that `predict` made has no link yet, and is known by its patient's id."""
+    return record.patient.links or ((patient_link(record.input.patient),) if record.input.has_patient else ())
+
+
 def _linked_cases(results: ResultsFolder) -> dict[str, set[str]]:
     linked = defaultdict(set)
     for name, entry in results.catalogue.entries().items():
-        for link in entry.record.patient.links if entry.record else ():
+        for link in _links_of(entry.record) if entry.record else ():
             linked[link].add(name)
     return linked
 
@@ -138,6 +151,7 @@ def compare_batch(
     comparison = Comparison()
     with locked(output):
         results = batch_folder(output, detector)
+        check_table_outputs(results, options, FOLLOWUP_FILES)
         # A folder's scans go by name, as `dates` do.
         found = [
             replace(case, headers=())
@@ -147,6 +161,7 @@ def compare_batch(
         is_cohort = len(found) > len(inputs)
         jobs = [Job(case, source, results, detector, options) for case, source in placed(found, results, options.name)]
         check_tables(options, [job.case for job in jobs])
+        check_case_outputs(results, options, [job.case for job in jobs])
         patients = _patients(jobs, is_cohort)
         linked = _linked_cases(results)
         _check_counts(jobs, patients, len(days), linked)
@@ -168,7 +183,7 @@ def compare_batch(
                 if len(searched) < 2 and _link_by_id(searched) is None:
                     continue
                 try:
-                    _compare(searched, given, _scan_count(searched, linked) > 1, comparison)
+                    _compare(searched, given, linked, comparison)
                 except Exception as error:  # One patient's fault, of whatever kind, must not stop the rest.
                     if isinstance(error, UsageError) and len(patients) == 1:
                         raise

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nodulenet import NOTICE
-from nodulenet.base.files import write_text
+from nodulenet.base.manifest import Manifest
 from nodulenet.core.nodule import Nodule
+from nodulenet.core.output_kinds import ERROR_PAGE, FROC_PLOT, LESION_TABLE
 from nodulenet.core.scan import Scan
 from nodulenet.evaluation.lesions import Lesion
 from nodulenet.evaluation.roc import Roc
@@ -18,7 +19,6 @@ from nodulenet.reporting.pages import render
 from nodulenet.reporting.views import PIXELS, View, still_views
 
 MOST_PICTURED = 40  # of the misses, and of the false marks
-ERROR_PAGE = "errors.html"
 _SMALLEST_FIELD_MM = 60
 _FIELD_OVER_LESION = 2
 _POSITION_DECIMALS = 3
@@ -57,17 +57,22 @@ def _write_lesions(path: Path, lesions: Sequence[Lesion]) -> None:
 
 
 def write_error_files(
-    folder: Path, lesions: Sequence[Lesion], summary: dict[str, Any], pictures: Sequence[Pictured], roc: Roc | None
+    manifest: Manifest,
+    lesions: Sequence[Lesion],
+    summary: dict[str, Any],
+    pictures: Sequence[Pictured],
+    roc: Roc | None,
 ) -> None:
     """The page takes in the folder's `froc.png`."""
-    _write_lesions(folder / "lesions.csv", lesions)
+    with manifest.writing(LESION_TABLE) as partial:
+        _write_lesions(partial, lesions)
     page = render(
         ERROR_PAGE,
         summary=summary,
         pictures=pictures,
         pixels=PIXELS,
-        froc="data:image/png;base64," + base64.b64encode((folder / "froc.png").read_bytes()).decode(),
+        froc="data:image/png;base64," + base64.b64encode((manifest.folder / FROC_PLOT).read_bytes()).decode(),
         roc=list(zip(*roc)) if roc else None,
         notice=NOTICE,
     )
-    write_text(folder / ERROR_PAGE, page)
+    manifest.write_text(ERROR_PAGE, page)

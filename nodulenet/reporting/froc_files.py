@@ -1,12 +1,13 @@
 """An evaluation's files: its figures as JSON, and the curve as a picture."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from nodulenet.base.files import replacing, write_json
+from nodulenet.base.files import json_text
+from nodulenet.base.manifest import Manifest
+from nodulenet.core.output_kinds import EVALUATION_JSON, FROC_PLOT
 from nodulenet.evaluation.froc import RATES, Froc
 from nodulenet.evaluation.intervals import of_sensitivity
 
@@ -36,9 +37,8 @@ def _curve(froc: Froc) -> Figure:
     return figure
 
 
-def write_evaluation(folder: Path, froc: Froc, summary: dict[str, Any]) -> None:
-    """Writes `summary` as `evaluation.json`, and the curve with its interval as `froc.png`."""
-    write_json(folder / "evaluation.json", summary)
-    figure = _curve(froc)
-    with replacing(folder / "froc.png") as partial:
-        figure.savefig(partial, dpi=_DOTS_AN_INCH)
+def write_evaluation(manifest: Manifest, froc: Froc, summary: dict[str, Any], prefix: str = "") -> None:
+    """Writes `summary` as `evaluation.json`, and the curve with its interval as `froc.png`, behind `prefix`."""
+    manifest.write_text(prefix + EVALUATION_JSON, json_text(summary))
+    with manifest.writing(prefix + FROC_PLOT) as partial:
+        _curve(froc).savefig(partial, dpi=_DOTS_AN_INCH)

@@ -1,14 +1,17 @@
 """Writing one scan's result files."""
 
 from collections.abc import Collection
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
 
 from nodulenet.base.errors import NoduleNetError, UsageError, quoted
 from nodulenet.base.files import StrPath
+from nodulenet.base.manifest import Manifest
 from nodulenet.core.findings import Findings
 from nodulenet.core.output_kinds import DEFAULT_OUTPUTS, KINDS, checked_outputs
+from nodulenet.core.output_manifests import case_manifest
 from nodulenet.core.scan import Scan
 from nodulenet.reporting.result import NotWritten, Result
 
@@ -35,18 +38,21 @@ class Writing:
         return replace(findings, notes=notes, warnings=(*findings.warnings, *filter(None, [self.problem])))
 
 
-def write_kind(name: str, result: Result, folder: Path) -> Writing:
+def write_kind(name: str, result: Result, manifest: Manifest) -> Writing:
     """What cannot be written anew is removed, and never left stale."""
-    paths = [folder / file for file in KINDS[name].files]
+    files = KINDS[name].files
     try:
-        return Writing(note=resolve_name(f"nodulenet.reporting.{KINDS[name].writer}")(result, *paths))
+        with ExitStack() as stack:
+            paths = [stack.enter_context(manifest.writing(file)) for file in files]
+            return Writing(note=resolve_name(f"nodulenet.reporting.{KINDS[name].writer}")(result, *paths))
     except NotWritten as reason:
         writing = Writing(note=str(reason))
     except Exception as error:  # Whatever is wrong with one output must not cost the others.
         cause = quoted(f"{type(error).__name__}: {error}")
-        writing = Writing(problem=f"{' and '.join(KINDS[name].files)} could not be written: {cause}.")
-    for path in filter(Path.is_file, paths):
-        path.unlink()
+        writing = Writing(problem=f"{' and '.join(files)} could not be written: {cause}.")
+    for file in files:
+        with suppress(OSError):
+            manifest.remove(file)
     return writing
 
 
@@ -58,9 +64,10 @@ def write_results(
     if not findings.grid.matches(scan.grid):
         raise UsageError(f"The findings of {findings.scan_id} lie on another grid than {scan.id}. Give their own scan.")
     findings = replace(findings, scan_id=scan.id, source=scan.describe(identify))
+    manifest = case_manifest(Path(folder))
     problems = {}
     for name in (name for name in KINDS if name in write):
-        writing = write_kind(name, Result(scan, findings, identify), Path(folder))
+        writing = write_kind(name, Result(scan, findings, identify), manifest)
         findings = writing.added_to(findings)
         if writing.problem:
             problems[name] = writing.problem

@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import date
 
 from nodulenet.base.errors import DataError, NewerFormatError
+from nodulenet.base.manifest import MANIFEST
 from nodulenet.core.findings import Findings
 from nodulenet.results.case import CaseFolder
 from nodulenet.results.catalogue import read_entry
@@ -85,6 +86,9 @@ def join_patient(
 def move_case(case: CaseFolder, name: str) -> None:
     """Gives it another name, with all its facts."""
     with case.locked():
+        if case.reviewed_manifest.names():
+            case.reviewed_manifest.save()
         case.path.rename(case.root / name)
-    with suppress(OSError):  # If not, its reviewed outputs are derived again.
-        case.reviewed.rename(case.reviewed.with_name(name))
+    if (case.reviewed / MANIFEST).exists():
+        with suppress(OSError):  # If not, its reviewed outputs are derived again.
+            case.reviewed.rename(case.reviewed.with_name(name))

@@ -4,8 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from nodulenet.base.errors import DataError
+from nodulenet.core.output_kinds import STATE
 from nodulenet.reporting.outcome import Status
-from nodulenet.results.case import STATE
 from nodulenet.results.records import Attempt, Input
 
 

@@ -37,6 +37,7 @@ class StoredProbe(Part):
     sight: Sight
     nodule: StoredNodule | None
     is_half_believed: bool
+    model_sha256: str | None = None  # Releases before 0.4 did not say, and may have used another than the detection's.
 
     def serves(self, place: Place) -> bool:
         """A stroke of a reader's brush moves a nodule's place too little to look again."""
@@ -121,9 +122,9 @@ class Cache:
             return ProbeLog.read(self.folder / f"probes-{key}.json") or ProbeLog()
         return ProbeLog()
 
-    def probes(self, key: str, places: Sequence[Place]) -> list[Probe | None]:
-        """For each place, what was found there, if it has been looked at."""
-        stored = self._probe_log(key).probes
+    def probes(self, key: str, places: Sequence[Place], model_sha256: str | None) -> list[Probe | None]:
+        """For each place, what that model found there, if it has looked."""
+        stored = [probe for probe in self._probe_log(key).probes if probe.model_sha256 == model_sha256]
         found: list[Probe | None] = []
         for place in places:
             serving = [probe for probe in stored if probe.serves(place)]
@@ -131,8 +132,11 @@ class Cache:
             found.append(Probe(nearest.sight, nearest.nodule, nearest.is_half_believed) if nearest else None)
         return found
 
-    def add_probes(self, key: str, places: Sequence[Place], probes: Sequence[Probe]) -> None:
+    def add_probes(self, key: str, places: Sequence[Place], probes: Sequence[Probe], model_sha256: str | None) -> None:
         """One for each place."""
-        added = [StoredProbe(**place._asdict(), **vars(probe)) for place, probe in zip(places, probes)]
+        added = [
+            StoredProbe(**place._asdict(), **vars(probe), model_sha256=model_sha256)
+            for place, probe in zip(places, probes)
+        ]
         with suppress(OSError):
             ProbeLog(probes=(*self._probe_log(key).probes, *added)).write(self.folder / f"probes-{key}.json")

@@ -11,17 +11,16 @@ from filelock import FileLock
 from nodulenet.base.errors import DataError, NewerFormatError
 from nodulenet.base.records import digest_of_bytes
 from nodulenet.core.findings import Findings
-from nodulenet.core.output_kinds import CASE_RECORD, RESULT_FILES, file_of
+from nodulenet.core.output_kinds import CASE_RECORD, RESULT_FILES, REVIEWED, STATE, file_of
+from nodulenet.core.output_manifests import case_manifest, reviewed_manifest
 from nodulenet.reporting.result import MADE_FROM
 from nodulenet.results import legacy
 from nodulenet.results.cache import Cache
 from nodulenet.results.decision_log import DecisionLog, Event, Move, SignOff, standing
 from nodulenet.results.documents import findings_in, naming_damage
-from nodulenet.results.reading import Reading
+from nodulenet.results.reading import ProbePlaces, Reading
 from nodulenet.results.records import CaseRecord, Detection
 
-STATE = ".nodulenet"
-REVIEWED = "reviewed"
 DECISIONS = "review.json"
 
 
@@ -73,19 +72,24 @@ class Facts:
         places = dict.fromkeys([*moved, *known.real_paths(self.case.root), known.given])
         return [Path(place) for place in places if place]
 
-    def reading(self, findings: Findings) -> Reading:
-        """The decisions, on `findings`, which are this detection's. Raises `DataError` if they cannot be read."""
+    def _findings_of(self, key: str) -> Findings | None:
+        with suppress(DataError):
+            return self.case.findings_of(self.case.detection(key))
+        return None
+
+    def reading(self, findings: Findings, probe: ProbePlaces) -> Reading:
+        """The decisions, on `findings`, which are this detection's. Raises `DataError` if they cannot be read.
+
+        `probe` measures places with this detection's model.
+        """
         if isinstance(self.log, DataError):
             raise self.log
-        last = next(reversed(standing(self.log.events)), None)
-        seen_key = last and (last.detection or self.record.detections[0])
-        seen = None
-        if seen_key and seen_key != self.key:
-            try:
-                seen = self.case.findings_of(self.case.detection(seen_key))
-            except DataError:  # Then all that is undecided counts as unseen.
-                seen = findings.with_nodules([])
-        return Reading.of(findings, self.log.events, seen)
+        # Decisions of version 1 name no detection, and were made on the first.
+        keys = {event.detection: event.detection or self.record.detections[0] for event in standing(self.log.events)}
+        unknown = replace(findings.with_nodules([]), model_sha256="")
+        earlier = {stated: self._findings_of(key) for stated, key in keys.items() if key != self.key}
+        seen = {stated: unknown if found is None else found for stated, found in earlier.items()}
+        return Reading.of(findings, self.log.events, seen, probe)
 
 
 class CaseFolder:
@@ -97,6 +101,8 @@ class CaseFolder:
         self.path = root / name
         self.state = self.path / STATE
         self.reviewed = root / REVIEWED / name
+        self.manifest = case_manifest(self.path)
+        self.reviewed_manifest = reviewed_manifest(root, name)
         self.cache = Cache(self.state / "cache")
 
     @contextmanager
@@ -120,7 +126,8 @@ class CaseFolder:
 
     def result_files(self) -> list[str]:
         """The names of the outputs that it has now."""
-        return [name for name in RESULT_FILES if (self.path / name).exists()]
+        written = self.manifest.names()
+        return [name for name in RESULT_FILES if name in written]
 
     def header(self, may_be_saved: bool = True) -> Header:
         """It only reads. Findings that an earlier release or a program `may_be_saved` here become its detection.

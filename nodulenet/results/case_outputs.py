@@ -11,17 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from nodulenet.base.errors import DataError
-from nodulenet.base.files import PARTIAL_PREFIX
+from nodulenet.base.files import leftover_partials
 from nodulenet.base.records import Part, Record, digest_of
 from nodulenet.core.findings import Findings
 from nodulenet.core.output_kinds import (
     DEFAULT_OUTPUTS,
+    DERIVED_RECORD,
     FOLLOWUP_CSV,
     FOLLOWUP_FILES,
     FOLLOWUP_JSON,
     FOLLOWUP_PAGE,
     KINDS,
     RESULT_FILES,
+    REVIEWED,
+    STATE,
     file_of,
 )
 from nodulenet.core.scan import Scan
@@ -32,7 +35,7 @@ from nodulenet.reporting.outcome import Outcome, Status
 from nodulenet.reporting.outputs import Writing, write_kind
 from nodulenet.reporting.result import MADE_FROM, Result
 from nodulenet.reporting.tables import index_row
-from nodulenet.results.case import DECISIONS, REVIEWED, STATE, CaseFolder, Facts
+from nodulenet.results.case import DECISIONS, CaseFolder, Facts
 from nodulenet.results.conclusions import Conclusion, Conclusions
 from nodulenet.results.documents import findings_in
 from nodulenet.results.manifest import Output, Outputs
@@ -107,7 +110,7 @@ class Derived(Record):
 
 def derived_file(case: CaseFolder) -> Path:
     """Where a case's `Derived` is stored."""
-    return case.state / "derived.json"
+    return case.path / DERIVED_RECORD
 
 
 def _essence(findings: Findings) -> object:
@@ -172,7 +175,8 @@ class _CaseWriter:
         if writing := outputs.keep(name, made_from):
             return writing
         files = KINDS[name].files
-        if is_saved and name not in outputs.before and any((outputs.folder / file).exists() for file in files):
+        if is_saved and name not in outputs.before and not set(files).isdisjoint(outputs.manifest.names()):
+            outputs.manifest.save()
             outputs.note_written(name, made_from, files, Writing())
             return Writing()
         if KINDS[name].uses_scan and self.scan is None:
@@ -180,8 +184,8 @@ class _CaseWriter:
             made_from = digest_of(made_from, _WITHOUT_SCAN)
             if writing := outputs.keep(name, made_from):
                 return writing
-            self._set_aside([outputs.folder / file for file in files])
-        writing = write_kind(name, self._result(name, findings, made_from), outputs.folder)
+            self._set_aside([outputs.folder / file for file in outputs.manifest.names() if file in files])
+        writing = write_kind(name, self._result(name, findings, made_from), outputs.manifest)
         outputs.note_written(name, made_from, files, writing)
         return writing
 
@@ -236,7 +240,7 @@ def _patient_name(conclusions: Conclusions) -> str:
 def _remove_leftovers(case: CaseFolder) -> None:
     """Of writes that a kill cut short. The decisions are written under another lock."""
     for folder in (case.path, case.state, case.reviewed):
-        for path in folder.glob(f"{PARTIAL_PREFIX}*"):
+        for path in leftover_partials(folder):
             if not path.name.endswith(DECISIONS):
                 with suppress(OSError):
                     path.unlink()
@@ -307,19 +311,20 @@ class PatientWriter:
         writer = _CaseWriter(conclusion, self.workshop)
         _remove_leftovers(case)
 
-        own = Outputs(case.path, before.own if before else {})
+        own = Outputs(case.manifest, before.own if before else {})
         found = writer.write(own, conclusion.found, set(record.wishes.write))
         if name == self.first and self.conclusions.followups:
             self._write_sheets(own)
         if record.wishes.has_own_followup:
             self._write_own_followup(name, own)
 
-        reviewed = Outputs(case.reviewed, before.reviewed if before else {})
+        reviewed = Outputs(case.reviewed_manifest, before.reviewed if before else {})
         read = found if conclusion.read is conclusion.found else conclusion.read
         if conclusion.has_decisions:
             read = writer.write(reviewed, read, writer.reviewed_kinds())
         else:
-            shutil.rmtree(case.reviewed, ignore_errors=True)
+            with suppress(OSError):
+                case.reviewed_manifest.remove_folder()
         if isinstance(conclusion.reading, DataError):
             found = replace(found, warnings=(*found.warnings, str(conclusion.reading)))
 
@@ -349,8 +354,9 @@ def derived_of_lost(
     """For a case with no result. Its files go only if its input has changed: damage must not cost what is left."""
     is_withdrawn = record is not None and record.current is None and bool(record.detections)
     if is_withdrawn:
-        Outputs(case.path, {}).finish(_CASE_FILES)
-        shutil.rmtree(case.reviewed, ignore_errors=True)
+        Outputs(case.manifest, {}).finish(_CASE_FILES)
+        with suppress(OSError):
+            case.reviewed_manifest.remove_folder()
     known = record or (before.record if before else None)
     outcome = Outcome(case.name, known.input.given if known else "", Status.FAILED, [cause])
     return Derived(

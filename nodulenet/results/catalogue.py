@@ -13,8 +13,8 @@ from pathlib import Path
 from nodulenet import __version__
 from nodulenet.base.errors import DataError
 from nodulenet.base.records import digest_of_bytes
-from nodulenet.core.output_kinds import is_result
-from nodulenet.results.case import REVIEWED, CaseFolder, Header
+from nodulenet.core.output_kinds import REVIEWED, is_result
+from nodulenet.results.case import CaseFolder, Header
 from nodulenet.results.case_outputs import Derived, derived_file
 from nodulenet.results.records import CaseRecord
 

@@ -3,6 +3,7 @@
 There are two views. What the model `found` knows of no decision; what was `read` follows the readers.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -69,7 +70,9 @@ class Conclusion:
     def is_outdated(self) -> bool:
         """Whether it was signed off, and now says what the reader has not seen."""
         is_signed = isinstance(self.reading, Reading) and self.reading.sign_off is not None
-        return is_signed and (bool(self.readable.unseen) or _EARLIER_CHANGED in self.read.since_review)
+        if not is_signed:
+            return False
+        return bool(self.readable.unseen) or self.readable.is_remeasured or _EARLIER_CHANGED in self.read.since_review
 
 
 @dataclass(frozen=True)
@@ -168,7 +171,7 @@ class _Patient:
         self.readings: dict[str, Reading | DataError] = {}
         for name, facts in self.facts.items():
             try:
-                self.readings[name] = facts.reading(self.measured[name])
+                self.readings[name] = facts.reading(self.measured[name], partial(workshop.probes, facts))
             except DataError as error:
                 self.readings[name] = error
         given = {name: facts.record.patient.day for name, facts in self.facts.items()}
@@ -178,6 +181,12 @@ class _Patient:
         undated = [name for name in self.facts if name not in self.days]
         if undated and self.is_series:
             self.left_out.append(f"Not compared, for lack of a real study date: {quoted(listing(undated))}.")
+        models = {name: self.measured[name].model_sha256 for name in sorted(self.days, key=self.days.__getitem__)}
+        if others := [name for name, model in models.items() if model != next(reversed(models.values()))]:
+            self.left_out.append(
+                f"{quoted(listing(others))} cannot be compared with the latest scan, which another model has measured. "
+                "Run all the scans with one model."
+            )
         self._alignments: dict[tuple[str, str], Alignment] = {}
 
     def _align(self, earlier: Visit, later: Visit) -> Alignment:
@@ -203,6 +212,7 @@ class _Patient:
             findings=reading.current(),
             rejected=tuple(reading.with_verdict(Verdict.REJECTED)),
             matches={item.nodule.id: item.match for item in reading.items if item.match},
+            other_models={item.nodule.id: item.other_model for item in reading.items if item.other_model is not None},
         )
 
     def _uncompared(self, name: str, reasons: Sequence[str]) -> Conclusion:
@@ -246,17 +256,21 @@ class _Patient:
         return cases, read_person, read
 
     def conclusions(self) -> Conclusions:
-        persons = sort_into_persons([self._found_visit(name) for name in self.days], self._align)
+        by_model = defaultdict(list)
+        for name in self.days:
+            by_model[self.measured[name].model_sha256].append(self._found_visit(name))
         cases: dict[str, Conclusion] = {}
         compared = []
         followups = []
-        for person in persons:
-            if len(person.visits) > 1:
+        doubts: dict[str, str] = {}
+        for visits in by_model.values():
+            persons = sort_into_persons(visits, self._align)
+            doubts |= {person.visits[0].findings.scan_id: person.doubt for person in persons if person.doubt}
+            for person in (person for person in persons if len(person.visits) > 1):
                 own, read_person, followup = self._compared(person, [*self.left_out, *set_aside(person, persons)])
                 cases |= own
                 compared.append(read_person)
                 followups.append(followup)
-        doubts = {person.visits[0].findings.scan_id: person.doubt for person in persons if person.doubt}
         for name in self.facts.keys() - cases.keys():
             cases[name] = self._uncompared(name, [*filter(None, [doubts.get(name)]), *self.left_out])
         failures = [] if followups else [*dict.fromkeys(doubts.values()), *self.left_out]

@@ -11,14 +11,16 @@ from cachetools import LRUCache
 
 from nodulenet.base.errors import DataError, UsageError
 from nodulenet.base.files import StrPath, locked
-from nodulenet.core.output_kinds import FOLLOWUP_FILES, FOLLOWUP_JSON, RESULT_FILES, is_result
+from nodulenet.core.output_kinds import FOLLOWUP_FILES, FOLLOWUP_JSON, RESULT_FILES, REVIEWED, STATE, TABLES, is_result
+from nodulenet.core.output_manifests import tables_manifest
 from nodulenet.reporting.outcome import Outcome
 from nodulenet.results.attempts import Attempts
-from nodulenet.results.case import REVIEWED, STATE, CaseFolder, Facts, Header, held
+from nodulenet.results.case import CaseFolder, Facts, Header, held
 from nodulenet.results.case_outputs import Derived, PatientWriter, derived_file, derived_of_lost
 from nodulenet.results.catalogue import Catalogue, Entry, Patient, read_entry
 from nodulenet.results.conclusions import Conclusion, Conclusions, conclude
 from nodulenet.results.folder_outputs import FolderManifest, FolderWriter, Listed, manifest_file
+from nodulenet.results.model_store import ModelStore
 from nodulenet.results.upgrade import adopt_old_tables
 from nodulenet.results.workshop import Workshop
 
@@ -64,6 +66,8 @@ class ResultsFolder:
         )
         self.root = root.parent if is_derived else root
         self.workshop = workshop or Workshop()
+        self.manifest = tables_manifest(self.root)
+        self.models = ModelStore(self.root)
         self.catalogue = Catalogue(self.root)
         self.attempts = Attempts(self.root)
         self._writer = FolderWriter(self.root)
@@ -186,8 +190,8 @@ class ResultsFolder:
 
     def track_offsets(self) -> dict[str, int]:
         """By case: what the follow-up's files, as they were last derived, add to its patient's track numbers."""
-        path = self.root / FOLLOWUP_JSON
-        patients = json.loads(path.read_bytes())["patients"] if path.exists() else []
+        is_written = FOLLOWUP_JSON in self.manifest.names()
+        patients = json.loads((self.root / FOLLOWUP_JSON).read_bytes())["patients"] if is_written else []
         return {
             scan["seriesuid"]: min((track["track"] - 1 for track in patient["tracks"]), default=0)
             for patient in patients
@@ -197,7 +201,9 @@ class ResultsFolder:
     def files(self, name: str, is_reviewed: bool = False) -> dict[str, Path]:
         """A case's outputs by name, as they were last derived."""
         case = CaseFolder(self.root, name)
-        paths = ((case.reviewed if is_reviewed else case.path) / file for file in (*RESULT_FILES, *FOLLOWUP_FILES))
+        manifest = case.reviewed_manifest if is_reviewed else case.manifest
+        written = manifest.names()
+        paths = (manifest.folder / file for file in (*RESULT_FILES, *FOLLOWUP_FILES) if file in written)
         return {path.name: path for path in paths if path.is_file() and not path.is_symlink()}
 
     def file(self, name: str, file: str, is_reviewed: bool = False) -> Path:
@@ -230,6 +236,7 @@ def outcomes_of(listed: Sequence[Listed]) -> list[Outcome]:
 def collect(folder: StrPath) -> list[Outcome]:
     """Brings a results folder up to date, with both tables and `index.html`, whichever command or release wrote it."""
     results = ResultsFolder(Path(folder))
+    results.manifest.check_free(TABLES)
     with locked(results.root):
         derivation = results.derive(with_predictions=True)
     if not derivation.listed:

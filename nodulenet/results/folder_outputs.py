@@ -1,6 +1,5 @@
 """Deriving what a results folder holds for all its scans together: the tables, the index and the follow-up."""
 
-import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,28 +10,32 @@ from urllib.parse import quote
 
 from nodulenet import __version__
 from nodulenet.base.errors import DataError
-from nodulenet.base.files import PARTIAL_PREFIX
+from nodulenet.base.files import leftover_partials
+from nodulenet.base.manifest import Manifest
 from nodulenet.base.records import Record, digest_of
 from nodulenet.core.output_kinds import (
+    DERIVED_RECORD,
     FOLLOWUP_CSV,
     FOLLOWUP_FILES,
     FOLLOWUP_JSON,
     FOLLOWUP_PAGE,
     INDEX,
     PREDICTIONS,
+    REVIEWED,
     STATUS,
+    TABLES,
     file_of,
 )
+from nodulenet.core.output_manifests import tables_manifest
 from nodulenet.reporting import followup_files
 from nodulenet.reporting.outcome import Outcome, Status
 from nodulenet.reporting.tables import index_row, index_text, nodules_text, status_text
-from nodulenet.results.case import REVIEWED, STATE, CaseFolder
+from nodulenet.results.case import CaseFolder
 from nodulenet.results.case_outputs import SHEETS, Derived, StoredOutcome, stored_pictures, stored_sheets
 from nodulenet.results.manifest import Output, Outputs
 from nodulenet.results.records import Attempt
 
-_TABLES = (STATUS, PREDICTIONS, INDEX)
-_FOLDER_FILES = (*_TABLES, *FOLLOWUP_FILES, *(f"{REVIEWED}/{name}" for name in _TABLES))
+_FOLDER_FILES = (*TABLES, *FOLLOWUP_FILES, *(f"{REVIEWED}/{name}" for name in TABLES))
 _TRACKS_A_PATIENT = 1000  # Each patient's numbers start at a multiple, so a decision renumbers no other patient's.
 
 
@@ -45,7 +48,7 @@ class FolderManifest(Record):
 
 def manifest_file(root: Path) -> Path:
     """Where it is stored."""
-    return root / STATE / "derived.json"
+    return root / DERIVED_RECORD
 
 
 @dataclass(frozen=True)
@@ -180,16 +183,16 @@ class FolderWriter:
         before = None
         with suppress(DataError):
             before = FolderManifest.read(manifest_file(self.root))
-        for path in (*self.root.glob(f"{PARTIAL_PREFIX}*"), *(self.root / REVIEWED).glob(f"{PARTIAL_PREFIX}*")):
+        for path in (*leftover_partials(self.root), *leftover_partials(self.root / REVIEWED)):
             path.unlink(missing_ok=True)
-        outputs = Outputs(self.root, before.outputs if before else {})
+        outputs = Outputs(tables_manifest(self.root), before.outputs if before else {})
         records = (each.derived.record for each in listed if each.derived and each.derived.record)
         is_wished = any("csv" in record.wishes.write for record in records)
         self._write_tables(
             outputs,
             "",
             [each.found for each in listed],
-            with_predictions or is_wished or (self.root / PREDICTIONS).exists(),
+            with_predictions or is_wished or PREDICTIONS in outputs.manifest.names(),
         )
         index_digest = digest_of(__version__, [each.index_digest for each in listed])
         outputs.text(INDEX, index_digest, lambda: index_text([each.index_row for each in listed]))
@@ -216,4 +219,5 @@ class FolderWriter:
         names = {each.name for each in listed}
         for path in (self.root / REVIEWED).glob("[!.]*/"):
             if path.is_dir() and path.name not in names and not (self.root / path.name).exists():
-                shutil.rmtree(path, ignore_errors=True)  # Its case was renamed or deleted.
+                with suppress(OSError):  # Its case was renamed or deleted. A user's copy has no manifest.
+                    Manifest(path).remove_folder()

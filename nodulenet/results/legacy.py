@@ -14,6 +14,7 @@ from nodulenet.base.records import digest_of
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule
 from nodulenet.core.output_kinds import FOLLOWUP_JSON, KINDS, PREDICTIONS, STATUS
+from nodulenet.core.output_manifests import case_manifest, tables_manifest
 from nodulenet.followup.alignment import Alignment
 from nodulenet.followup.growth import Change
 from nodulenet.followup.probes import Place, Probe, Sight
@@ -57,11 +58,10 @@ def adopted(
 ) -> tuple[CaseRecord, Detection]:
     """The case's record with `findings` as its current detection. Whatever files it has are kept up."""
     if record is None:
-        present = [
-            name for name, kind in KINDS.items() if name != "csv" and any((folder / f).exists() for f in kind.files)
-        ]
-        wishes = Wishes(write=tuple(sorted(present)), has_own_followup=(folder / FOLLOWUP_JSON).exists())
-        if (folder.parent / PREDICTIONS).exists():
+        written = set(case_manifest(folder).names())
+        present = [name for name, kind in KINDS.items() if name != "csv" and written.intersection(kind.files)]
+        wishes = Wishes(write=tuple(sorted(present)), has_own_followup=FOLLOWUP_JSON in written)
+        if PREDICTIONS in tables_manifest(folder.parent).names():
             wishes = wishes.updated(Wishes(write=("csv",)))
         record = CaseRecord(input=_input_of(old, findings.source.get("path", "")), wishes=wishes)
     stated = Wishes(guideline=(findings.assessment or {}).get("guideline"))
@@ -80,6 +80,8 @@ def adopted_from_old_record(folder: Path, old: OldRecord) -> tuple[CaseRecord, D
 
 def old_failures(root: Path) -> dict[str, Attempt]:
     """By name. A scan that failed had no folder, so only the last `status.csv` knew of it."""
+    if STATUS not in tables_manifest(root).names():
+        return {}
     with suppress(NoduleNetError):
         return {
             row.text("seriesuid"): Attempt(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from nodulenet.base.files import write_text
+from nodulenet.base.manifest import Manifest
 from nodulenet.base.records import Part, digest_of_bytes
 from nodulenet.reporting.outputs import Writing
 
@@ -46,8 +46,9 @@ class Output(Part):
 class Outputs:
     """Brings one folder's outputs up to date. Those that it is not asked for are removed by `finish`."""
 
-    def __init__(self, folder: Path, before: Mapping[str, Output]) -> None:
-        self.folder = folder
+    def __init__(self, manifest: Manifest, before: Mapping[str, Output]) -> None:
+        self.manifest = manifest
+        self.folder = manifest.folder
         self.before = before
         self.now: dict[str, Output] = {}
         self.problems: list[str] = []
@@ -65,7 +66,7 @@ class Outputs:
         if writing.problem:
             self.problems.append(writing.problem)
             return
-        marks = {name: FileMark.of(self.folder / name) for name in files if (self.folder / name).is_file()}
+        marks = {name: FileMark.of(self.folder / name) for name in self.manifest.names() if name in files}
         self.now[kind] = Output(made_from=made_from, files=marks, note=writing.note)
 
     def text(self, file: str, made_from: str, make: Callable[[], str]) -> None:
@@ -74,19 +75,21 @@ class Outputs:
             return
         writing = Writing()
         try:
-            write_text(self.folder / file, make())
+            self.manifest.write_text(file, make())
         except OSError as error:
             writing = Writing(problem=f"{self.folder / file} could not be written ({error.strerror}).")
             self.remove([file])
         self.note_written(file, made_from, [file], writing)
 
     def remove(self, files: Sequence[str]) -> None:
-        """Those that exist."""
-        for path in filter(Path.is_file, (self.folder / name for name in files)):
+        """Those that we wrote."""
+        for name in (name for name in self.manifest.names() if name in files):
             try:
-                path.unlink()
+                self.manifest.remove(name)
             except OSError as error:
-                self.problems.append(f"{path} is out of date, and could not be removed ({error.strerror}).")
+                self.problems.append(
+                    f"{self.folder / name} is out of date, and could not be removed ({error.strerror})."
+                )
 
     def finish(self, every_file: Sequence[str]) -> dict[str, Output]:
         """Removes whatever of `every_file` is no output now, and returns the new list."""

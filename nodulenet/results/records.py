@@ -144,7 +144,7 @@ class Detection(Record):
     settings: SearchSettings | None  # None for one that an earlier release or a program saved
     findings: dict[str, Any]  # as `nodules.json` has them
     personal: dict[str, str] = {}  # noqa: RUF012
-    model_path: str | None = None
+    model_path: str | None = None  # only in those of version 0.3, which kept no copy of the model
 
 
 class Attempt(Record):

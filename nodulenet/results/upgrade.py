@@ -22,7 +22,7 @@ def _adopt_comparison(comparison: legacy.OldComparison, entries: dict[str, Entry
     for name, key in keys.items():
         case = entries[name].case
         if probed := comparison.probes[name]:
-            case.cache.add_probes(key, [place for place, _ in probed], [probe for _, probe in probed])
+            case.cache.add_probes(key, [place for place, _ in probed], [probe for _, probe in probed], None)
         join_patient(case, [link], comparison.days[name])
 
 

@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from cachetools import LRUCache
 
-from nodulenet.base.errors import NoduleNetError, ScanError
+from nodulenet.base.errors import ModelError, ScanError
 from nodulenet.base.records import digest_of
 from nodulenet.core.anatomy import Anatomy
 from nodulenet.core.findings import Findings
 from nodulenet.core.scan import Scan
 from nodulenet.followup.alignment import Alignment, RegistrationError
-from nodulenet.followup.probes import Place, Probe, probe_scan, probe_sketch
+from nodulenet.followup.probes import Place, Probe, Sight, probe_scan, probe_sketch
 from nodulenet.followup.sketch import CELL_MM, Sketch, sketch_of
 from nodulenet.io.cases import find_cases
 from nodulenet.io.scans import read_case
 from nodulenet.results.case import Facts
+from nodulenet.results.model_store import ModelStore
 
 if TYPE_CHECKING:
     from nodulenet.inference.detector import Detector
@@ -31,6 +32,10 @@ _MOST_SCANS_TRIED = 20  # at one path
 
 class MovedError(ScanError):
     """A result whose scan is not where it was."""
+
+
+class MissingModelError(ModelError):
+    """A result whose model is neither in the results folder nor given."""
 
 
 def scan_at(path: Path, findings: Findings) -> Scan | None:
@@ -70,9 +75,9 @@ class Workshop:
     """It loads a model only once a step needs one: most derivations take no torch."""
 
     def __init__(self, detector: "Detector | Path | None" = None, voxel_bytes: int = VOXEL_BYTES_KEPT) -> None:
-        """`detector` is one, or its model file. It serves where a detection's own model is not at hand."""
+        """`detector` is one, or its model file. It is used only for the detections that it has made."""
         self._given = detector
-        self._detectors: dict[Path | None, Detector] = {}
+        self._detectors: dict[tuple[str, int | None], Detector] = {}
         # However large, two scans stay: the viewer shows as many.
         self._scans: LRUCache[str, Scan] = LRUCache(voxel_bytes, lambda scan: min(scan.hu.nbytes, voxel_bytes // 2))
         self._at_hand: dict[str, Scan] = {}
@@ -120,38 +125,46 @@ class Workshop:
         return None
 
     def detector(self, facts: Facts) -> "Detector":
-        """The one that made a case's detection, if that is at hand; else the given or the bundled one."""
+        """The one that made a case's detection. Raises `MissingModelError` if that is not at hand."""
         from nodulenet.inference.detector import Detector
+        from nodulenet.inference.ensemble import Ensemble
 
-        given = self._given if isinstance(self._given, Detector) else None
-        if given and given.model.sha256 == facts.findings.model_sha256:
+        sha256 = facts.findings.model_sha256
+        views = facts.detection.settings.views if facts.detection.settings else None
+        given = self._given
+        if isinstance(given, Detector) and given.model.sha256 == sha256 and views in (None, given.views):
             return given
-        with suppress(NoduleNetError):
-            own = self._loaded(Path(facts.detection.model_path)) if facts.detection.model_path else None
-            if own and own.model.sha256 == facts.findings.model_sha256:
-                return own
-        return given or self._loaded(self._given if isinstance(self._given, Path) else None)
-
-    def _loaded(self, path: Path | None) -> "Detector":
-        from nodulenet.inference.detector import Detector
-
         with self._loading:
-            if path not in self._detectors:
-                self._detectors[path] = Detector.load(path)
-            return self._detectors[path]
+            if (sha256, views) not in self._detectors:
+                given_path = given if isinstance(given, Path) else None
+                files = ModelStore(facts.case.root).files(sha256, facts.detection.model_path, given_path)
+                if not files:
+                    raise MissingModelError(
+                        f"The model that made the result of {facts.case.name} is not at hand, and another would "
+                        "measure differently. Give that model, or run the scan again."
+                    )
+                members = [Detector.load(path, views=views) for path in files]
+                self._detectors[sha256, views] = members[0] if len(members) == 1 else Ensemble(members)
+            return self._detectors[sha256, views]
 
     def anatomy(self, facts: Facts) -> Anatomy | None:
-        """None if it was not kept, and the scan has moved."""
+        """None if it was not kept, and the scan or the model is gone."""
         anatomy = facts.case.cache.anatomy(facts.key, facts.findings.grid)
         if anatomy is None and (scan := self.scan_if_there(facts)):
-            anatomy = self.detector(facts).anatomy(scan)
-            facts.case.cache.save_anatomy(facts.key, anatomy)
+            with suppress(MissingModelError):
+                anatomy = self.detector(facts).anatomy(scan)
+                facts.case.cache.save_anatomy(facts.key, anatomy)
         return anatomy
 
     def sketch(self, facts: Facts) -> Sketch | None:
         """None if it was not kept, and the scan has moved."""
         sketch = facts.case.cache.sketch(facts.key)
-        if sketch is None and (scan := self.scan_if_there(facts)) and (anatomy := self.anatomy(facts)):
+        if sketch is None and (scan := self.scan_if_there(facts)):
+            anatomy = self.anatomy(facts)
+            if anatomy is None:  # The lungs only guide the registration, so any model's outline will do.
+                from nodulenet.inference.detector import Detector
+
+                anatomy = Detector.load().anatomy(scan)
             sketch = sketch_of(scan, anatomy.lung_cells(CELL_MM))
             facts.case.cache.save_sketch(facts.key, sketch)
         return sketch
@@ -173,14 +186,20 @@ class Workshop:
     def probes(self, facts: Facts, places: Sequence[Place]) -> list[Probe]:
         """One for each place of a case's scan."""
         cache = facts.case.cache
-        known = cache.probes(facts.key, places) if places else []
+        known = cache.probes(facts.key, places, facts.findings.model_sha256) if places else []
         missing = [place for place, probe in zip(places, known) if probe is None]
-        made = []
-        if missing and (scan := self.scan_if_there(facts)):
-            made = probe_scan(scan, missing, self.detector(facts))
-            cache.add_probes(facts.key, missing, made)
-        elif missing:
-            sketch = cache.sketch(facts.key)
-            made = [probe_sketch(sketch, place) for place in missing]
-        fresh = iter(made)
+        fresh = iter(self._new_probes(facts, missing) if missing else ())
         return [probe or next(fresh) for probe in known]
+
+    def _new_probes(self, facts: Facts, places: Sequence[Place]) -> list[Probe]:
+        cache = facts.case.cache
+        if scan := self.scan_if_there(facts):
+            with suppress(MissingModelError):
+                made = probe_scan(scan, places, self.detector(facts))
+                cache.add_probes(facts.key, places, made, facts.findings.model_sha256)
+                return made
+        sketch = cache.sketch(facts.key)
+        return [
+            old or (Probe(Sight.NO_MODEL) if scan else probe_sketch(sketch, place))
+            for place, old in zip(places, cache.probes(facts.key, places, None))
+        ]

@@ -10,6 +10,9 @@ from pathlib import PurePosixPath
 
 from nodulenet.base.errors import DataError
 from nodulenet.base.files import locked
+from nodulenet.base.manifest import Manifest
+from nodulenet.core.output_kinds import FOLLOWUP_FILES, TABLES
+from nodulenet.core.output_manifests import tables_manifest
 from nodulenet.results.reading import Progress
 from nodulenet.service.database import Database
 from nodulenet.service.inbox import Inbox
@@ -27,6 +30,7 @@ from nodulenet.service.watching import Watcher
 from nodulenet.service.worker import Worker, WorkerError
 from nodulenet.web.desk import Desk
 
+_QUEUE = "queue.sqlite"
 _MOST_STARTS = 20  # for a study that seems to take the whole node down with it
 _IDLE_SECONDS = 0.1
 _CHORE_SECONDS = 1.0
@@ -36,13 +40,20 @@ _PRIORS_AGAIN_SECONDS = 300
 _HELD_ADVICE = "They stay held until each is signed off. To send them unread, start once with --release-held."
 
 
+def _check_output_folder(settings: NodeSettings) -> None:
+    """The node deletes files in its state folder, so that must be new or be a node's."""
+    tables_manifest(settings.output).check_free([*TABLES, *FOLLOWUP_FILES])
+    if not (settings.state_folder / _QUEUE).exists():
+        Manifest(settings.state_folder).check_free(["images", "outbox", "uploads"])
+
+
 class Node:
     """Each step returns whether it found work. `running` repeats them."""
 
     def __init__(self, settings: NodeSettings, stopping: threading.Event, releases_held: bool = False) -> None:
         self.settings = settings
         self.stopping = stopping
-        self._database = Database(settings.state_folder / "queue.sqlite")
+        self._database = Database(settings.state_folder / _QUEUE)
         self.queue = Queue(self._database, asks_for_priors=settings.priors_from is not None)
         self.outbox = Outbox(self._database)
         self.monitor = Monitor(self.queue, self.outbox)
@@ -68,6 +79,7 @@ class Node:
         cls, settings: NodeSettings, stopping: threading.Event, releases_held: bool = False
     ) -> Iterator["Node"]:
         """Inside, it takes scans."""
+        _check_output_folder(settings)
         with locked(settings.state_folder), ExitStack() as undo:
             node = cls(settings, stopping, releases_held)
             undo.callback(node.stop)

@@ -16,6 +16,7 @@ from nodulenet.io.cases import Case, find_cases
 from nodulenet.io.dicom.files import DicomFile, read_headers
 from nodulenet.io.dicom.series import is_ct_slice
 from nodulenet.jobs.job import Job, Options
+from nodulenet.jobs.model_change import search_other_scans_again
 from nodulenet.jobs.naming import input_of
 from nodulenet.pipeline.region import NARROWEST_CHEST_MM
 from nodulenet.reporting.dicom.failure import failure_content, failure_objects
@@ -161,6 +162,7 @@ class StudyRun:
         self.results.workshop.keep(scan, findings)
         patient = _patient_of(scan)
         join_patient(self._job.folder, [patient] if patient else [], leaves_others=True)
+        search_other_scans_again(self.results, [self.study.id], self.detector, self._job.options.threshold)
         return replace(self._concluded(), patient=patient, is_searched=True)
 
     def _broken_off(self) -> Verdict:

@@ -183,6 +183,9 @@ class Cache:
         if not (voxels / "summary.json").exists():
             self._store_voxels(record, voxels)
         summary = json.loads((voxels / "summary.json").read_text())
+        if "reference" not in summary:  # A cache from before version 0.3.
+            summary["reference"] = record.read_scan().reference
+            write_json(voxels / "summary.json", summary)
         source = Grid.of_lists(*summary["source"])
         if record.outlines is not None:
             drawn = voxels / _digest(
@@ -201,7 +204,7 @@ class Cache:
             marks=self._with_sizes(record, record.marks(source, drawing), voxels),
             rejected=record.rejected,
             partly_labelled=record.partly_labelled,
-            reference=summary.get("reference"),
+            reference=summary["reference"],
         )
 
     def cases(

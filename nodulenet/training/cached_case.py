@@ -43,7 +43,7 @@ class CachedCase:
     marks: Marks
     rejected: tuple[Annotation, ...]
     partly_labelled: bool
-    reference: str | None  # the scan's; None in a cache of an earlier release
+    reference: str  # the scan's
 
     @property
     def nodules(self) -> tuple[Annotation, ...]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, make_dataclass
 
 import numpy as np
@@ -14,6 +14,7 @@ from nodulenet.datasets import Dataset, Record
 from nodulenet.datasets.dicom_labels import BadLabelError
 from nodulenet.datasets.masks import MaskFile
 from nodulenet.datasets.records import ALWAYS_TRAINED, PhantomSeed
+from nodulenet.evaluation.summary import seen_warnings
 from nodulenet.io.marks import Annotation
 from nodulenet.training.cache import KEY_CHARACTERS, Cache
 from nodulenet.training.cached_case import CachedCase
@@ -30,9 +31,24 @@ class TrainingData:
     """The cached cases of a run, checked and split."""
 
     train: list[CachedCase]
-    validation: list[CachedCase]
+    held_out: list[CachedCase]
+    seen_ids: list[str]  # of the held-out cases that the model learns from, or its starting model has learnt from
     notes: list[str]
     format_1_digest: str  # by which a checkpoint of that format knows its data
+
+    @property
+    def validation(self) -> list[CachedCase]:
+        """The held-out cases that the model has never seen."""
+        seen = set(self.seen_ids)
+        return [case for case in self.held_out if case.id not in seen]
+
+    def check_can_validate(self) -> None:
+        """Raises `DataError` if no held-out case is unseen."""
+        if not self.validation:
+            raise DataError(
+                "Every validation case is a scan that this model or its starting model learns from, so no score would "
+                f"mean anything: {listing(self.seen_ids)}. Validate on other scans."
+            )
 
     def report(self) -> list[str]:
         """Lines that describe both sides of the split, then the notes."""
@@ -40,7 +56,7 @@ class TrainingData:
 
     def digest(self, outputs: Sequence[Output]) -> str:
         """Changes with the content, the split, or a label that is learnt."""
-        return _digest([[_content(case, outputs) for case in cases] for cases in (self.train, self.validation)])
+        return _digest([[_content(case, outputs) for case in cases] for cases in (self.train, self.held_out)])
 
 
 def _digest(content: object) -> str:
@@ -164,8 +180,13 @@ def _unusable(config: DataConfig, problems: list[str], flags: str) -> DataError:
     return DataError(f"{config.root or 'phantoms'}: the data cannot be used as it is.\n{lines}", flags)
 
 
-def prepare_data(config: Config, dataset: Dataset, advance: Callable[[], None] = lambda: None) -> TrainingData:
-    """Fills the cache, and raises one error that names everything wrong with the data."""
+def prepare_data(
+    config: Config, dataset: Dataset, advance: Callable[[], None] = lambda: None, seen: Collection[str] = ()
+) -> TrainingData:
+    """Fills the cache, and raises one error that names everything wrong with the data.
+
+    `seen` has the `reference` of each scan that the starting model has learnt from.
+    """
     train, validation = _split(dataset.records, config.data)
     cache = Cache(config.data.cache, config.model.spacing_mm)
     cases, errors = cache.cases(train + validation, advance)
@@ -200,10 +221,14 @@ def prepare_data(config: Config, dataset: Dataset, advance: Callable[[], None] =
             max((error.flags for error in errors.values()), default=""),
         )
 
+    learnt = {*seen, *(cases[record.id].reference for record in train)}
+    seen_ids = [record.id for record in validation if cases[record.id].reference in learnt]
+
     format_1_keys = [[_format_1_key(record, cache) for record in records] for records in (train, validation)]
     return TrainingData(
         train=[cases[record.id] for record in train],
-        validation=[cases[record.id] for record in validation],
-        notes=notes,
+        held_out=[cases[record.id] for record in validation],
+        seen_ids=seen_ids,
+        notes=notes + seen_warnings(seen_ids),
         format_1_digest=_digest(format_1_keys),
     )

@@ -3,10 +3,10 @@
 from nodulenet.base.ranks import Ranks
 from nodulenet.base.terminal import say
 from nodulenet.core.config import Config
+from nodulenet.core.output_kinds import FROC_PLOT, PREDICTIONS
 from nodulenet.datasets import Dataset
-from nodulenet.evaluation.summary import summarise
+from nodulenet.evaluation.summary import SEEN_KEY, seen_warnings, summarise
 from nodulenet.inference.model_file import load_model
-from nodulenet.reporting.csv_table import write_marks
 from nodulenet.training.cache import Cache
 from nodulenet.training.metrics import in_words
 from nodulenet.training.run_folder import RunFolder
@@ -17,12 +17,14 @@ from nodulenet.training.validation import froc_of
 def score_test_split(config: Config, dataset: Dataset, folder: RunFolder, ranks: Ranks) -> None:
     """Writes the run's `test/`, unless there is no such split, or it has been scored."""
     records = [record for record in dataset.records if record.split == "test"]
-    if not records or ranks.on_first((folder.test / "froc.png").exists):
+    if not records or ranks.on_first((folder.path / "test" / FROC_PLOT).exists):
         return
     by_id, errors = Cache(config.data.cache, config.model.spacing_mm).cases(records, lambda: None)
-    cases = list(by_id.values())
     warnings = [f"{name} is left out of the test: {error}" for name, error in errors.items()]
     model = load_model(folder.model, allow_import=config.model.backbone)
+    seen = [name for name, case in by_id.items() if case.reference in model.card.cases_seen]
+    cases = [case for name, case in by_id.items() if name not in seen]
+    warnings += seen_warnings(seen)
     marks, metrics = predict_cases(model.pipeline().to(ranks.device), cases, model.card.outputs, ranks)
 
     def record() -> None:
@@ -32,9 +34,9 @@ def score_test_split(config: Config, dataset: Dataset, folder: RunFolder, ranks:
             say(warning)
         if cases:
             froc = froc_of(cases, marks)
-            summary = summarise(froc) | {"warnings": warnings, "metrics": metrics}
-            write_marks(folder.test / "predictions.csv", {case.id: found for case, found in zip(cases, marks)})
-            write_evaluation(folder.test, froc, summary)
+            summary = summarise(froc) | {"warnings": warnings, "metrics": metrics, SEEN_KEY: seen}
+            folder.write_marks(f"test/{PREDICTIONS}", {case.id: found for case, found in zip(cases, marks)})
+            write_evaluation(folder.manifest, froc, summary, "test/")
             low, high = summary["cpm_interval"]
             say(f"Test, {len(cases)} cases: CPM {froc.cpm:.3f} ({low:.3f} to {high:.3f}); {in_words(metrics)}")
 

@@ -23,7 +23,6 @@ from nodulenet.io.marks import Prediction, read_predictions
 from nodulenet.model.network import NoduleNet
 from nodulenet.pipeline.stages import Pipeline
 from nodulenet.pipeline.windows import full_window
-from nodulenet.reporting.csv_table import write_marks
 from nodulenet.training.calibration import calibrated, calibration_for, has_masks
 from nodulenet.training.data import TrainingData
 from nodulenet.training.faults import first_fault, tap_modules
@@ -119,7 +118,7 @@ class Trainer:
         self.outputs = origin.outputs
         self.start_calibration = origin.start_calibration
         self.credit = origin.credit
-        self.cases_seen = sorted({*origin.cases_seen, *filter(None, (case.reference for case in data.train))})
+        self.cases_seen = sorted({*origin.cases_seen, *(case.reference for case in data.train)})
         # More context than training ever showed would be new to the heads.
         window = config.inference.window or min(full_window(config.model, network.backbone), config.train.patch_size)
         self.inference = config.inference.model_copy(update={"window": window})
@@ -184,8 +183,10 @@ class Trainer:
 
         def record() -> None:
             say(f"The starting model: validation CPM {froc_of(cases, marks).cpm:.3f}; {in_words(metrics)}")
-            self.folder.write_metrics("starting", metrics)
-            write_marks(self.folder.starting_marks, {case.id: found for case, found in zip(cases, marks)})
+            self.folder.write_metrics("starting", metrics, self.data.seen_ids)
+            self.folder.write_marks(
+                self.folder.starting_marks.name, {case.id: found for case, found in zip(cases, marks)}
+            )
 
         self.ranks.on_first(record)
 
@@ -312,7 +313,7 @@ class Trainer:
             others = {f"validation/{name}": value for name, value in metrics.items()}
             self.folder.log(state.step, {"validation/cpm": froc.cpm, **curve, **others})
             if is_best or config.train.keep == "last":
-                self.folder.write_metrics("validation", metrics)
+                self.folder.write_metrics("validation", metrics, self.data.seen_ids)
                 self._save_model(average, froc, marks)
 
         self.ranks.on_first(record)
@@ -337,9 +338,10 @@ class Trainer:
             training=self.config.model_dump(mode="json", exclude=_NOT_RECORDED),
             cases_seen=tuple(self.cases_seen),
         )
-        save_model(self.folder.model, network, self.lungs, card, self.lobes)
+        with self.folder.manifest.writing(self.folder.model.name, durable=True) as file:
+            save_model(file, network, self.lungs, card, self.lobes)
         by_case = {case.id: calibrated(found, fitted) for case, found in zip(self.data.validation, marks)}
-        write_marks(self.folder.validation, by_case)
+        self.folder.write_marks(self.folder.validation.name, by_case)
 
     def _checkpoint(self, name: str) -> None:
         content = {

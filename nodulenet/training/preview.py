@@ -7,7 +7,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle, Rectangle
 
-from nodulenet.base.files import replacing
 from nodulenet.core.config import Config
 from nodulenet.model.boxes import centres_of
 from nodulenet.training.data import TrainingData
@@ -60,5 +59,4 @@ def draw_preview(path: Path, config: Config, data: TrainingData) -> None:
     for index, axes in enumerate(figure.subplots(_ROWS, _COLUMNS).flat):
         batch, slot = divmod(index, config.train.batch_size)
         _draw(axes, sampler.patch(batch, slot))
-    with replacing(path) as partial:
-        figure.savefig(partial, format="png", dpi=_DOTS_PER_INCH)
+    figure.savefig(path, format="png", dpi=_DOTS_PER_INCH)

@@ -1,6 +1,6 @@
 """Starting and resuming runs: one, or one for each fold."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -8,22 +8,23 @@ from typing import Any, NamedTuple
 
 from nodulenet.base.errors import DataError, NoduleNetError, UsageError
 from nodulenet.base.files import StrPath, locked
+from nodulenet.base.manifest import check_not_inputs
 from nodulenet.base.ranks import Ranks, joined
 from nodulenet.base.terminal import progress_bar, say
 from nodulenet.core.config import Config
 from nodulenet.datasets import Dataset, read_dataset
 from nodulenet.evaluation.froc import Froc
-from nodulenet.evaluation.summary import summarise
+from nodulenet.evaluation.summary import SEEN_KEY, seen_warnings, summarise
 from nodulenet.io.graph_file import with_graph_inlined
 from nodulenet.io.marks import Prediction, read_predictions
 from nodulenet.model.network import NoduleNet
 from nodulenet.pipeline.devices import choose_device
-from nodulenet.reporting.csv_table import write_marks
 from nodulenet.training.data import TrainingData, folds_of, prepare_data, validation_folds
 from nodulenet.training.held_out import score_test_split
 from nodulenet.training.loop import Trainer
-from nodulenet.training.run_folder import RunFolder
+from nodulenet.training.run_folder import POOLED_FILES, RunFolder
 from nodulenet.training.search import outcome_of
+from nodulenet.training.starting_point import starting_model
 
 _FEWEST_FOLDS = 2
 
@@ -33,11 +34,21 @@ class _FoldRun(NamedTuple):
     folder: RunFolder
 
 
-def checked_data(config: Config, dataset: Dataset, shown: bool = True) -> TrainingData:
-    """Prepares the data; if `shown`, with a progress bar and a report."""
+def _references_seen(config: Config, checkpoint: dict[str, Any] | None) -> Sequence[str]:
+    if checkpoint:  # The starting model's file may be gone by now.
+        return checkpoint.get("cases_seen", ())
+    start = starting_model(config)
+    return start.card.cases_seen if start else ()
+
+
+def checked_data(
+    config: Config, dataset: Dataset, checkpoint: dict[str, Any] | None = None, shown: bool = True
+) -> TrainingData:
+    """Prepares the data of a new run, or of one with a `checkpoint`; if `shown`, with a progress bar and a report."""
+    seen = _references_seen(config, checkpoint)
     with progress_bar(shown) as bar:
         task = bar.add_task("Preparing scans", total=len(dataset.records))
-        data = prepare_data(config, dataset, lambda: bar.advance(task))
+        data = prepare_data(config, dataset, lambda: bar.advance(task), seen)
     if shown:
         for line in data.report():
             say(line)
@@ -55,10 +66,11 @@ def check_network(config: Config) -> None:
 
 def _run(config: Config, dataset: Dataset, folder: RunFolder, resume: bool, ranks: Ranks) -> TrainingData:
     check_network(config)
-    data = ranks.on_first(lambda: checked_data(config, dataset))
-    if not ranks.is_first:  # Instant with a shared cache; on another machine, this fills its own.
-        data = checked_data(config, dataset, shown=False)
     checkpoint = ranks.on_first(lambda: folder.load_checkpoint("last") if resume else None)
+    data = ranks.on_first(lambda: checked_data(config, dataset, checkpoint))
+    data.check_can_validate()
+    if not ranks.is_first:  # Instant with a shared cache; on another machine, this fills its own.
+        data = checked_data(config, dataset, checkpoint, shown=False)
     trainer = Trainer(config, data, checkpoint, folder, ranks)
     if resume and ranks.is_first:
         step = trainer.state.step
@@ -85,8 +97,9 @@ def _ranks_holding(output: Path, config: Config) -> Iterator[Ranks]:
 
 def _clear_folds(output: Path) -> None:
     """All at once: were each cleared in its turn, a run that is killed and resumed would pool old folds with new."""
-    for name in ("validation.csv", "evaluation.json", "froc.png"):
-        (output / name).unlink(missing_ok=True)
+    manifest = RunFolder(output).manifest
+    for name in POOLED_FILES:
+        manifest.remove(name)
     for path in sorted(output.glob("fold-*"), reverse=True):
         RunFolder(path).clear()
 
@@ -103,6 +116,18 @@ def _fold_run(config: Config, fold: int, output: StrPath) -> _FoldRun:
 def _checked(run: _FoldRun, resume: bool, overwrite: bool, ranks: Ranks) -> _FoldRun:
     config = ranks.on_first(partial(run.folder.checked, run.config, resume, overwrite))
     return _FoldRun(config, run.folder)
+
+
+def _check_pooled_files(config: Config, output: Path, overwrite: bool) -> None:
+    RunFolder(output).manifest.check_free(POOLED_FILES)
+    if overwrite and isinstance(config.train.init_from, Path):  # Folds beyond this run's are cleared too.
+        check_not_inputs([RunFolder(path).model for path in output.glob("fold-*")], [config.train.init_from])
+
+
+def _check_folds(runs: Sequence[_FoldRun], dataset: Dataset, resume: bool) -> None:
+    for run in runs:
+        checkpoint = run.folder.load_checkpoint("last") if resume else None
+        checked_data(run.config, dataset, checkpoint, shown=False).check_can_validate()
 
 
 def train(config: Config, output: StrPath, resume: bool = False, overwrite: bool = False) -> Path:
@@ -126,21 +151,26 @@ def cross_validate(config: Config, output: StrPath, resume: bool = False, overwr
     if len(runs) < _FEWEST_FOLDS:
         raise DataError(f"{config.data.root}: cross-validation needs two folds or more, and the data has {len(runs)}.")
     outcomes = []
+    seen: list[str] = []
     pooled: dict[str, list[Prediction]] = {}
     with _ranks_holding(Path(output), config) as ranks:
+        ranks.on_first(lambda: _check_pooled_files(config, Path(output), overwrite))
         runs = [_checked(run, resume, overwrite, ranks) for run in runs]
+        # A slip in any fold's data must cost neither the old run nor the other folds' time.
+        ranks.on_first(lambda: _check_folds(runs, dataset, resume))
         if overwrite:
-            # A slip in the data must not cost the old run.
-            ranks.on_first(lambda: checked_data(runs[0].config, dataset, shown=False))
             ranks.on_first(lambda: _clear_folds(Path(output)))
         for settings, folder in runs:
-            cases = _run(settings, dataset, folder, resume, ranks).validation
+            data = _run(settings, dataset, folder, resume, ranks)
+            cases = data.validation
+            seen += data.seen_ids
             pooled |= ranks.on_first(partial(read_predictions, folder.validation, known=[case.id for case in cases]))
             outcomes += [outcome_of(case, pooled.get(case.id, [])) for case in cases]
         froc = Froc(outcomes)
-        summary = summarise(froc)
-        ranks.on_first(lambda: write_marks(Path(output, "validation.csv"), pooled))
+        summary = summarise(froc) | {"warnings": seen_warnings(seen), SEEN_KEY: seen}
+        pooled_folder = RunFolder(Path(output))
+        ranks.on_first(lambda: pooled_folder.write_marks(pooled_folder.validation.name, pooled))
         from nodulenet.reporting.froc_files import write_evaluation
 
-        ranks.on_first(lambda: write_evaluation(Path(output), froc, summary))
+        ranks.on_first(lambda: write_evaluation(pooled_folder.manifest, froc, summary))
     return summary

@@ -81,7 +81,7 @@ def prepare(tmp_path, smoke):
 def test_every_layout_gives_the_same_nodules(tmp_path, prepare, layout):
     make, has_masks = LAYOUTS[layout]
     data = prepare(*make(tmp_path))
-    assert sorted(case.id for case in data.train + data.validation) == IDS
+    assert sorted(case.id for case in data.train + data.held_out) == IDS
     case = data.train[0]
     nodules = sorted(case.nodules, key=lambda nodule: -nodule.diameter_mm)
     np.testing.assert_allclose([nodule.center_mm for nodule in nodules], PHANTOM.centers_mm, atol=0.4)
@@ -94,7 +94,7 @@ def test_every_layout_gives_the_same_nodules(tmp_path, prepare, layout):
 
 def test_luna16s_subsets_are_its_folds(tmp_path, prepare):
     luna16(tmp_path)
-    assert [case.id for case in prepare("data.fold=2").validation] == ["003"]
+    assert [case.id for case in prepare("data.fold=2").held_out] == ["003"]
 
 
 def test_the_check_names_every_problem_at_once(tmp_path, prepare):
@@ -130,7 +130,7 @@ def test_a_table_that_contradicts_the_masks(tmp_path, prepare):
     table = tmp_path / "annotations.csv"
     right = table.read_text()
     table.write_text(right + "\n002,{},{},{},6".format(*PHANTOM.scan.grid.to_world((1, 1, 1))))
-    assert prepare().notes == ["These cases list a nodule that is not in their mask: 002. Positions must be LPS."]
+    assert prepare().notes[0] == "These cases list a nodule that is not in their mask: 002. Positions must be LPS."
     write_table(
         tmp_path, shift=np.array([0, 0, 12]) * -np.sign(PHANTOM.centers_mm - PHANTOM.scan.grid.to_world((12, 0, 0)))
     )

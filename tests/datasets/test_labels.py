@@ -33,8 +33,8 @@ def write_table(path, names, header=HEADER, extra=("", ""), phantom=PHANTOM):
 
 
 def folder(root, names=("a", "b", "mean"), phantom=PHANTOM, **table):
-    for name in names:
-        write_scan(root / f"images/{name}.mha", phantom.scan)
+    for number, name in enumerate(names):
+        write_scan(root / f"images/{name}.mha", phantom.scan, phantom.scan.hu + number)
         write_scan(root / f"masks/{name}.mha", phantom.scan, phantom.labels)
     write_table(root / "annotations.csv", names, phantom=phantom, **table)
 
@@ -46,7 +46,7 @@ def config(tmp_path, smoke):
 
 def prepared(config):
     data = prepare_data(config, read_dataset(config.data))
-    return {case.id: case for case in data.train + data.validation}
+    return {case.id: case for case in data.train + data.held_out}
 
 
 def test_editing_a_table_reads_no_voxel(tmp_path, config, monkeypatch):
@@ -166,7 +166,7 @@ def test_nndetections_folds_balls_and_findings_to_ignore(tmp_path, config, suffi
     write_table(tmp_path / "ignore.csv", "a")
     settings = config("data.fold=1", f"data.excluded={tmp_path / 'ignore.csv'}")
     data = prepare_data(settings, read_dataset(settings.data))
-    assert [case.id for case in data.validation] == ["b"] and len(data.train[0].ignored) == 2
+    assert [case.id for case in data.held_out] == ["b"] and len(data.train[0].ignored) == 2
     assert [[nodule.label for nodule in case.nodules] for case in data.train] == [[None, None], [1, 2]]
     assert "perfect spheres" in data.notes[0]
 

@@ -12,7 +12,6 @@ from support.scans import write_scan
 
 from nodulenet.evaluation.intervals import of_difference, wilson
 from nodulenet.evaluation.roc import roc_of
-from nodulenet.inference.model_file import load_model, save_model
 from nodulenet.jobs.batch import predict_batch
 from nodulenet.jobs.job import Options
 
@@ -72,18 +71,6 @@ def test_points_without_diameters(cli, scored, chest, tmp_path):
     assert cli("evaluate", scored / "results", "--data", tmp_path / "data", "-o", tmp_path)[0] == 0
     found = table(tmp_path / "lesions.csv")[0]
     assert (found["outcome"], found["diameter_mm"], found["size_error_mm"]) == ("found", "", "")
-
-
-def test_a_scan_that_the_model_learnt_from_is_named(cli, scored, chest, tmp_path):
-    from nodulenet import read_scan
-
-    model = load_model()
-    seen = {"cases_seen": (read_scan(scored / "data/images/a.nii.gz").reference,)}
-    save_model(tmp_path / "m", model.network, model.lungs, model.card.model_copy(update=seen))
-    cli("predict", scored / "data/images", "-o", tmp_path / "results", "--model", tmp_path / "m")
-    for results, is_seen in ((tmp_path / "results", True), (scored / "results", False)):
-        summary = json.loads(cli("evaluate", results, "--data", scored / "data", "--json")[1])
-        assert any("was trained on" in warning for warning in summary["warnings"]) == is_seen
 
 
 def test_four_of_four_is_not_certainty():

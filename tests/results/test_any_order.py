@@ -111,7 +111,7 @@ class Folder(RuleBasedStateMachine):
     @precondition(lambda self: not self.is_cut_short)
     @rule(number=st.integers(0, 1000), content=st.sampled_from([None, b"", b"{"]))
     def damage_what_is_derived(self, number, content):
-        facts = ("detection-", ".nodulenet.json", "review.json", "lock")
+        facts = ("detection-", ".nodulenet.json", "review.json", "lock", ".safetensors")
         paths = sorted(
             path for path in self.out.rglob("*") if path.is_file() and not any(f in path.name for f in facts)
         )
@@ -122,7 +122,8 @@ class Folder(RuleBasedStateMachine):
     def teardown(self):
         if self.is_cut_short:
             collect(self.out)
-        ours, theirs = outputs(self.out), outputs(rebuilt(self.out, self.home / "scratch"))
+        ours = {name: content for name, content in outputs(self.out).items() if ".kept" not in name}
+        theirs = outputs(rebuilt(self.out, self.home / "scratch"))
         assert sorted(ours) == sorted(theirs) and [name for name in ours if ours[name] != theirs[name]] == []
         assert len(list(self.out.glob("*/nodules.json"))) <= len(DATES)
         shutil.rmtree(self.home)

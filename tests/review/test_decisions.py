@@ -200,7 +200,8 @@ def test_a_newer_or_damaged_log_is_never_overwritten(results):
 
 def test_reviews_become_a_training_set(tmp_path, crop, cli):
     for name, patient in (("a1", "A"), ("a2", "A"), ("b", "B"), ("unread", "C")):
-        save(slices_of(crop.scan, PatientID=patient, StudyInstanceUID=generate_uid()), tmp_path / "in" / name)
+        scan = replace(crop.scan, hu=crop.scan.hu + (patient == "B"))
+        save(slices_of(scan, PatientID=patient, StudyInstanceUID=generate_uid()), tmp_path / "in" / name)
     cli("predict", tmp_path / "in", "-o", tmp_path / "out", "--write", "json")
     with reviewing(tmp_path / "out") as client:
         for name, action in (("a1", "accept"), ("a2", "reject"), ("b", "accept")):

@@ -22,7 +22,7 @@ def outputs(root):
 
 def rebuilt(root, copy):
     """Another folder, derived from nothing but this one's facts."""
-    for path in [*root.glob(".nodulenet/attempts/*"), *(path for name in FACTS for path in root.glob(f"*/{name}"))]:
+    for path in [*root.glob(".nodulenet/*/*"), *(path for name in FACTS for path in root.glob(f"*/{name}"))]:
         (copy / path.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, copy / path.relative_to(root))
     ResultsFolder(copy).derive()

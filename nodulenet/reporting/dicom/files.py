@@ -19,13 +19,6 @@ def save_object(dataset: Dataset, path: Path, durable: bool = False) -> None:
         dataset.save_as(partial, enforce_file_format=True)
 
 
-def _save_or_remove(dataset: Dataset | None, path: Path) -> None:
-    if dataset is None:
-        path.unlink(missing_ok=True)  # An earlier one would contradict the report.
-    else:
-        save_object(dataset, path)
-
-
 def _dicom_result(result: Result, what: str) -> DicomResult:
     if result.scan is None:
         raise NotWritten(f"The scan is not at hand, so no {what} was written.")
@@ -47,7 +40,8 @@ def write_dicom(result: Result, seg_path: Path, sr_path: Path) -> str | None:
     objects = _dicom_result(result, "SEG or SR")
     segmentation = segmentation_of(objects)
     report = report_of(objects, segmentation)
-    _save_or_remove(segmentation, seg_path)
+    if segmentation is not None:
+        save_object(segmentation, seg_path)
     save_object(report, sr_path)
     return _on_made_up_uids(objects)
 
@@ -55,5 +49,6 @@ def write_dicom(result: Result, seg_path: Path, sr_path: Path) -> str | None:
 def write_rtstruct(result: Result, path: Path) -> str | None:
     """With no finding there is none."""
     objects = _dicom_result(result, "structure set")
-    _save_or_remove(structures_of(objects), path)
+    if (structures := structures_of(objects)) is not None:
+        save_object(structures, path)
     return _on_made_up_uids(objects)
