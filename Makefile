@@ -6,7 +6,7 @@ READY := $(VENV)/.nodulenet-installed
 # One thread for each of two test processes is faster than two threads for one.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: install demo wheel test test-all test-oldest lint
+.PHONY: install demo wheel test test-slow test-model test-release test-all test-oldest lint
 
 install: $(READY)
 
@@ -29,10 +29,19 @@ wheel: $(READY)
 		|| { rm dist/nodulenet-*.whl; echo "The operators did not compile, so there is no wheel." >&2; exit 1; }
 
 test: $(READY)
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not (slow or acceptance or release)"
+
+test-slow: $(READY)
+	$(PYTEST) -m "slow and not (acceptance or release)"
+
+test-model: $(READY)
+	$(PYTEST) -m "acceptance and not release"
+
+test-release: $(READY)
+	$(PYTEST) -m release
 
 test-all: $(READY)
-	$(PYTEST) $(ONLY)
+	$(PYTEST)
 
 # uv can resolve every dependency to its lowest version. Give it a Python 3.10 as OLDEST_PYTHON if it finds none.
 OLDEST_PYTHON ?= 3.10
@@ -43,13 +52,14 @@ test-oldest: $(READY)
 	$(BIN)/uv venv --quiet --python $(OLDEST_PYTHON) build/oldest/.venv
 	cd build/oldest && export VIRTUAL_ENV=$$PWD/.venv && uv="$(abspath $(BIN))/uv pip install --quiet" \
 		&& $$uv --resolution lowest-direct -r pyproject.toml --extra dicom --extra onnx --extra serve --extra tensorboard \
-		&& $$uv "setuptools>=77" pytest pytest-xdist hypothesis dcmqi playwright && $$uv --no-build-isolation --no-deps --editable . \
+		&& $$uv "setuptools>=77" pytest pytest-xdist grimp hypothesis dcmqi playwright && $$uv --no-build-isolation --no-deps --editable . \
 		&& NODULENET_TEST_DATA=$${NODULENET_TEST_DATA:-$(abspath ../shared/data)} OMP_NUM_THREADS=1 \
-		.venv/bin/python -m pytest -n 2 -m "not slow or lowest_versions"
+		.venv/bin/python -m pytest -n 2 -m "not (slow or release) or lowest_versions"
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 include scripts/recipe/model.mk

@@ -16,7 +16,7 @@ train:
   mask_rois: 12
   twins: 5
   learning_rate: 0.0012
-  average_decay: 0.998
+  ema_decay: 0.998
   roi_start: 0
   mask_start: 0
   mine_every: 900

@@ -12,7 +12,7 @@ model:
   mask_width: 8
 inference:
   max_candidates: 12
-  screening_floor: 0.01
+  proposal_threshold: 0.01
   views: 2
 train:
   steps: 60

@@ -7,25 +7,38 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from nodulenet.core.about import NOTICE, __version__
+
 if TYPE_CHECKING:
-    from nodulenet.base.errors import NoduleNetError
+    from nodulenet.core.errors import NoduleNetError
     from nodulenet.core.findings import Findings
     from nodulenet.core.nodule import Nodule
     from nodulenet.core.scan import Scan
     from nodulenet.followup.comparing import compare
     from nodulenet.inference.detector import Detector
     from nodulenet.io.scans import read_scan
+    from nodulenet.model.nodulenet import NoduleNet
 
-__version__ = "0.4.0"
-NOTICE = "Research software, not a medical device. Not for clinical decisions."
-__all__ = ["Detector", "Findings", "Nodule", "NoduleNetError", "Scan", "compare", "read_scan"]
+__all__ = [
+    "NOTICE",
+    "Detector",
+    "Findings",
+    "Nodule",
+    "NoduleNet",
+    "NoduleNetError",
+    "Scan",
+    "__version__",
+    "compare",
+    "read_scan",
+]
 
 # Imported on first use, so that `nodulenet --help` needs no torch and `nodulenet.ops` nothing else.
-_HOMES = {
+_MODULES = {
     "Detector": "inference.detector",
     "Findings": "core.findings",
     "Nodule": "core.nodule",
-    "NoduleNetError": "base.errors",
+    "NoduleNet": "model.nodulenet",
+    "NoduleNetError": "core.errors",
     "Scan": "core.scan",
     "compare": "followup.comparing",
     "read_scan": "io.scans",
@@ -33,6 +46,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'nodulenet' has no attribute {name!r}")
-    return getattr(import_module(f"nodulenet.{_HOMES[name]}"), name)
+    return getattr(import_module(f"nodulenet.{_MODULES[name]}"), name)

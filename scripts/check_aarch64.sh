@@ -25,5 +25,5 @@ aarch64-linux-gnu-g++ -std=c++17 -O3 -shared -fPIC -fno-tree-vectorize -fno-math
   -DTORCH_TARGET_VERSION=0x020a000000000000 "-I$work/site/torch/include" csrc/schemas.cpp csrc/cpu/backend.cpp \
   "-L$work/site/torch/lib" -ltorch_cpu -o nodulenet/ops/libnodulenet_cpu.so
 OMP_NUM_THREADS=1 NODULENET_OPS=compiled PYTHONHOME=$work/root/usr PYTHONPATH=$work/site:. \
-  qemu-aarch64 -cpu neoverse-n1 -L "$work/root" "$work/root/usr/bin/python3.11" -m pytest -q -W ignore -m "not slow" \
+  qemu-aarch64 -cpu neoverse-n1 -L "$work/root" "$work/root/usr/bin/python3.11" -m pytest -q -W ignore -m "not (slow or release)" \
   -k "not cuda and not fallback" tests/ops/test_{roi_align,layer_norm,nms,inference_kernels}.py

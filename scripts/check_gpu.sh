@@ -14,7 +14,7 @@ mkdir -p "$(dirname "$report")" && : >"$report" || exit 2
 
 # Built in a copy: the checkout's libraries may be in use, and pyproject.toml needs a newer setuptools than may be here.
 cp -r setup.py csrc nodulenet configs scripts tests "$work"
-printf '[pytest]\npythonpath = tests\naddopts = --import-mode=importlib\nmarkers = slow\n' >"$work/pytest.ini"
+printf '[pytest]\npythonpath = tests\naddopts = --import-mode=importlib\nmarkers =\n  slow\n  release\n' >"$work/pytest.ini"
 cd "$work"
 export PYTHONPATH=$work${PYTHONPATH:+:$PYTHONPATH} XDG_CACHE_HOME=$work/cache PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 summary=() status=0
@@ -40,7 +40,7 @@ fi
 rm -f nodulenet/ops/*.so
 step "building the operators" 180 "$python" setup.py --quiet build_ext --inplace
 step "loading them" 40 env NODULENET_OPS=compiled "$python" -m nodulenet info
-step "the operators' tests" 120 "$python" -m pytest -q tests/ops -k "$device" -m "not slow"
+step "the operators' tests" 120 "$python" -m pytest -q tests/ops -k "$device" -m "not (slow or release)"
 step "the detector against the CPU" 90 "$python" scripts/check_device.py detector "$device"
 for amp in off bf16 fp16; do
   step "training with amp=$amp" 90 "$python" -m nodulenet train --config configs/smoke.yaml -o "run-$amp" \

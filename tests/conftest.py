@@ -18,6 +18,33 @@ def pytest_configure():
         settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "acceptance":
+            item.add_marker("acceptance")
+
+
+@pytest.fixture(autouse=True)
+def _canned_findings(request):
+    if request.path.parent.name in (
+        "cli",
+        "evaluation",
+        "followup",
+        "releases",
+        "reporting",
+        "results",
+        "review",
+        "service",
+    ):
+        from support.canned import replay_network
+
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            replay_network(monkeypatch)
+            yield
+    else:
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
@@ -38,7 +65,8 @@ def device(request):
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED_DATA.is_dir():
-        pytest.skip(f"there is no real CT in {SHARED_DATA}; see docs/contributing.md")
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"there is no real CT in {SHARED_DATA}; see docs/contributing.md")
     return SHARED_DATA
 
 

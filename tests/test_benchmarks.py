@@ -11,7 +11,7 @@ from support.scans import write_scan
 
 from nodulenet.core.phantom import make_phantom
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 FOLDER = ROOT / "scripts/benchmarks"
 # Each one's arguments, and the start of the last figure that it prints.
 RUNS = {
@@ -66,7 +66,7 @@ def test_it_runs_to_its_end(name, inputs, monkeypatch, capsys):
         pytest.skip("it needs DCMTK and Orthanc")
     arguments, last_figure = RUNS[name]
     monkeypatch.syspath_prepend(FOLDER)
-    monkeypatch.setattr("nodulenet.base.allocator.keep_freed_memory", lambda: None)
+    monkeypatch.setattr("nodulenet.allocator.keep_freed_memory", lambda: None)
     monkeypatch.setattr(sys, "argv", [name, *(word.format(**inputs) for word in arguments.split())])
     runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
     assert last_figure in capsys.readouterr().out

@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+from pkgutil import resolve_name
 
 import pytest
 from support.dicom import save, slices_of
@@ -53,3 +54,9 @@ def test_docstring_examples():
 def test_the_config_reference_is_current():
     made = subprocess.check_output([sys.executable, ROOT / "scripts/config_reference.py"], text=True)
     assert made == (ROOT / "docs/config.md").read_text(encoding="utf-8")
+
+
+def test_every_name_in_the_manual_imports():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    names = set(re.findall(r"`(nodulenet\.(?!json|env|yaml|service)[\w.]+)", text))
+    assert len(names) > 12 and all(resolve_name(name.rstrip(".")) for name in names)

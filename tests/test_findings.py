@@ -61,7 +61,12 @@ def test_edited_findings_are_written_again_in_every_form(tmp_path, scan, finding
         (2, "Nodule 3"),
     ]
     assert segmentation.pixel_array.sum() == (labels > 0).sum()
-    assert all((tmp_path / file).exists() for name, kind in KINDS.items() if name != "lobes" for file in kind.files)
+    assert all(
+        (tmp_path / file).exists()
+        for name, kind in KINDS.items()
+        if name not in ("lobes", "embeddings")
+        for file in kind.files
+    )
 
 
 def test_edits_that_would_make_a_wrong_result_are_refused(tmp_path, scan, findings, crop):

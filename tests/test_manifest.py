@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nodulenet.base.errors import UsageError
-from nodulenet.base.manifest import MANIFEST, Manifest
+from nodulenet.core.errors import UsageError
+from nodulenet.core.manifest import MANIFEST, Manifest
 
 ACTIONS = ("write", "append", "remove", "remove all", "user writes", "user appends", "lose manifest", "damage manifest")
 STEPS = st.lists(st.tuples(st.sampled_from(ACTIONS), st.sampled_from(["a.txt", "b.nii.gz", "sub/c"])), max_size=12)

@@ -12,7 +12,6 @@ import zipfile
 import pytest
 from support.paths import ROOT
 
-pytestmark = pytest.mark.slow
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "NODULENET_OPS"}
 
 
@@ -40,6 +39,7 @@ def install_and_run(sdist, folder, **variables):
     return wheel, demo.stderr, json.loads(info.stdout)
 
 
+@pytest.mark.release
 def test_a_wheel_from_the_sdist_has_the_compiled_ops(sdist, tmp_path):
     wheel, warnings, info = install_and_run(sdist, tmp_path)
     assert info["ops"]["cpu"] and "fallback" not in warnings and "abi3" in wheel.name
@@ -48,6 +48,7 @@ def test_a_wheel_from_the_sdist_has_the_compiled_ops(sdist, tmp_path):
         assert not [name for name in archive.getnames() if name.endswith(".so")]
 
 
+@pytest.mark.release
 def test_without_a_compiler_the_fallbacks_run(sdist, tmp_path):
     _, warnings, info = install_and_run(sdist, tmp_path, CXX="no-such-compiler")
     assert not info["ops"]["cpu"] and "no-such-compiler" in info["ops_missing_because"]["cpu"]

@@ -7,9 +7,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from nodulenet import __version__
-from nodulenet.base.allocator import keep_freed_memory
-from nodulenet.base.errors import NoduleNetError
+from nodulenet.allocator import keep_freed_memory
 from nodulenet.cli import (
     collect,
     compare,
@@ -26,6 +24,8 @@ from nodulenet.cli import (
     train,
     verify,
 )
+from nodulenet.core.about import __version__
+from nodulenet.core.errors import NoduleNetError
 
 _SCAN_BYTES = 450 << 20  # less than any chest takes
 _INTERRUPTED = 130  # the exit status that shells give after Ctrl-C
@@ -77,7 +77,7 @@ class _WarningPrinter(logging.Handler):
     """Prints the library's warnings as the commands print their own."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        from nodulenet.base.terminal import say
+        from nodulenet.core.terminal import say
 
         say(f"warning: {record.getMessage()}", stderr=True)
 
@@ -94,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return 1
     except (NoduleNetError, OSError, ImportError) as error:
-        from nodulenet.base.terminal import say
+        from nodulenet.core.terminal import say
 
         if args.debug:
             traceback.print_exc()

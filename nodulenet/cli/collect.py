@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from nodulenet import NOTICE
+from nodulenet.core.about import NOTICE
 from nodulenet.core.output_kinds import INDEX
 
 
@@ -12,9 +12,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from nodulenet.base.terminal import say
+    from nodulenet.core.terminal import say
+    from nodulenet.reporting.cohort import collect
     from nodulenet.reporting.outcome import Status
-    from nodulenet.results.folder import collect
 
     outcomes = collect(args.folder)
     unreadable = [outcome for outcome in outcomes if outcome.error]

@@ -4,12 +4,12 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nodulenet import NOTICE
 from nodulenet.cli import predict
+from nodulenet.core.about import NOTICE
 from nodulenet.core.output_kinds import FOLLOWUP_PAGE
 
 if TYPE_CHECKING:
-    from nodulenet.jobs.patients import Comparison
+    from nodulenet.comparison import Comparison
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,8 +19,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def show_comparison(comparison: "Comparison", output: Path) -> int:
     """Returns the exit status."""
-    from nodulenet.base.terminal import say
     from nodulenet.cli.printing import show_followup, warn
+    from nodulenet.core.terminal import say
 
     for followup in comparison.followups:
         show_followup(followup, comparison.track_offsets.get(followup.findings[-1].scan_id, 0))
@@ -37,7 +37,7 @@ def run(args: Namespace) -> int:
     detector, options = predict.detector_and_options(args)
 
     from nodulenet.cli.printing import showing_progress, warn_of_numbered_ids
-    from nodulenet.jobs.patients import compare_batch
+    from nodulenet.comparison import compare_batch
 
     with showing_progress() as progress:
         dates = args.dates.split(",") if args.dates else ()

@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from nodulenet.base.terminal import say
+    from nodulenet.core.terminal import say
     from nodulenet.review.dataset import make_dataset
 
     summary = make_dataset(args.folder, args.output, args.model)

@@ -28,10 +28,10 @@ def _write_scan(path: Path, scan: "Scan") -> None:
 
 
 def _follow_up(output: Path, detector: "Detector") -> int:
-    from nodulenet.base.terminal import say
+    from nodulenet.comparison import compare_batch
     from nodulenet.core.phantom import make_followup
+    from nodulenet.core.terminal import say
     from nodulenet.jobs.job import Options
-    from nodulenet.jobs.patients import compare_batch
 
     scans = make_followup()[:2]
     paths = [output / f"{scan.id}.nii.gz" for scan in scans]
@@ -43,11 +43,11 @@ def _follow_up(output: Path, detector: "Detector") -> int:
 
 
 def run(args: Namespace) -> int:
-    from nodulenet.base.terminal import say
+    from nodulenet.batch import Options
     from nodulenet.core.output_manifests import tables_manifest
     from nodulenet.core.phantom import make_phantom
+    from nodulenet.core.terminal import say
     from nodulenet.inference.detector import Detector
-    from nodulenet.jobs.batch import Options
 
     tables_manifest(args.output).check_free(TABLES)
     tables_manifest(args.output / "followup").check_free([*TABLES, *FOLLOWUP_FILES])

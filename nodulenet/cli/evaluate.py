@@ -1,14 +1,19 @@
 """Score results by the LUNA16 rules, and show what was missed."""
 
 import json
+import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nodulenet.base.errors import UsageError
-from nodulenet.base.files import make_output_folder
+from nodulenet.core.errors import UsageError
+from nodulenet.core.files import make_output_folder
 from nodulenet.core.output_kinds import ERROR_FILES, EVALUATION_FILES, PREDICTIONS, STATUS
 from nodulenet.core.output_manifests import tables_manifest
+
+if TYPE_CHECKING:
+    from nodulenet.evaluation.froc import Froc
 
 
 def _columns(text: str) -> dict[str, str]:
@@ -32,7 +37,7 @@ def add_labels_argument(parser: ArgumentParser) -> None:
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     marks = "a results folder, or a table of seriesuid, coordX, coordY, coordZ, probability"
-    add("predictions", type=Path, metavar="RESULTS", help=marks)
+    add("predictions", type=Path, nargs="+", metavar="RESULTS", help=f"{marks}; several are compared")
     add("--data", type=Path, metavar="FOLDER", help="the labelled scans, in any layout that train takes")
     add_labels_argument(parser)
     add("--partly-labelled", action="store_true", help="only some lesions are labelled, so no mark counts as false")
@@ -40,18 +45,38 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--annotations", type=Path, metavar="CSV", help="the true nodules")
     add("--excluded", type=Path, metavar="CSV", help="findings that are neither hits nor false positives")
     add("--scans", type=Path, metavar="LIST", help="the ids of the scans that were run, such as predict's status.csv")
-    add("--against", type=Path, metavar="RESULTS", help="other predictions for the same scans, to compare with")
+    add("--against", type=Path, action="append", default=[], metavar="RESULTS", help="one more model to compare with")
     add_columns_argument(parser)
     add("-o", "--output", type=Path, metavar="DIR", help="write the curve, the figures and the errors here")
     add("--json", action="store_true", help="print JSON instead of a table")
 
 
-def _against_data(args: Namespace) -> dict[str, Any]:
+def _comparison(curves: dict[str, "Froc"]) -> dict[str, Any]:
+    from nodulenet.evaluation.summary import compare_models
+
+    if len(curves) == 1:
+        return {}
+    compared = compare_models(curves)
+    return {"against": compared["comparisons"][0], **compared}
+
+
+def _named(results: list[Path], curves: list["Froc"]) -> dict[str, "Froc"]:
+    """By the parts of their paths that tell them apart."""
+    if len(results) == 1:
+        return {"": curves[0]}
+    paths = [os.path.abspath(path) for path in results]
+    if len(set(paths)) < len(paths):  # Results may be compared with themselves, as a check.
+        return {f"{number}: {path.name}": curve for number, (path, curve) in enumerate(zip(results, curves), 1)}
+    shared = os.path.commonpath([os.path.dirname(path) for path in paths])
+    return {os.path.relpath(path, shared): curve for path, curve in zip(paths, curves)}
+
+
+def _against_data(args: Namespace, results: list[Path]) -> dict[str, Any]:
     from pydantic import ValidationError
 
     from nodulenet.cli.printing import showing_progress
     from nodulenet.core.config import DataConfig
-    from nodulenet.evaluation.summary import paired_difference
+    from nodulenet.evaluation.froc import Froc
     from nodulenet.jobs.analysis import analyse
 
     if not args.data.is_dir():
@@ -62,65 +87,72 @@ def _against_data(args: Namespace) -> dict[str, Any]:
     except ValidationError as error:
         raise UsageError(f"'{args.labels}' is no regular expression.", "--labels") from error
     with showing_progress() as progress:
-        analysis = analyse(args.predictions, data, args.threshold, progress)
-        if args.against:
-            other = analyse(args.against, data, args.threshold, progress, list(analysis.seen.values()))
-            if len(other.seen) > len(analysis.seen):
-                analysis = analyse(args.predictions, data, args.threshold, progress, list(other.seen.values()))
-        summary = analysis.summary()
-        if args.against:
-            if [record.id for record in other.records.values()] != [record.id for record in analysis.records.values()]:
-                raise UsageError(f"{args.against} has results for other scans than {args.predictions}.", "--against")
-            summary["against"] = paired_difference(other.froc, analysis.froc)
+        analyses = [analyse(path, data, args.threshold, progress) for path in results]
+        seen = {name for analysis in analyses for name in analysis.seen.values()}
+        analyses = [
+            analysis if len(analysis.seen) == len(seen) else analyse(path, data, args.threshold, progress, seen)
+            for path, analysis in zip(results, analyses)
+        ]
+    first = analyses[0]
+    ids = [record.id for record in first.records.values()]
+    curves = []
+    for path, analysis in zip(results, analyses):
+        outcomes = dict(zip((record.id for record in analysis.records.values()), analysis.froc.outcomes))
+        if outcomes.keys() != set(ids):
+            raise UsageError(f"{path} has results for other scans than {results[0]}.")
+        curves.append(Froc([outcomes[name] for name in ids]))
+    named = _named(results, curves)
+    warnings = list(dict.fromkeys(warning for analysis in analyses for warning in analysis.warnings))
+    summary = first.summary() | {"warnings": warnings} | _comparison(named)
     if args.output:
-        analysis.write(args.output, summary)
+        first.write(args.output, summary, named)
     return summary
 
 
-def _against_table(args: Namespace) -> dict[str, Any]:
-    from nodulenet.evaluation.summary import SEEN_KEY, paired_difference, score_tables, summarise
+def _against_table(args: Namespace, results: list[Path]) -> dict[str, Any]:
+    from nodulenet.evaluation.summary import SEEN_KEY, score_tables, summarise
     from nodulenet.jobs.analysis import seen_cases
 
     if args.labels or args.partly_labelled or args.threshold:
         raise UsageError("--labels, --partly-labelled and --threshold need --data.")
-    ours, theirs = (path / PREDICTIONS if path and path.is_dir() else path for path in (args.predictions, args.against))
-    scans = args.scans or (args.predictions / STATUS if args.predictions.is_dir() else None)
-    tables = (args.annotations, args.excluded, scans, args.columns)
-    checks = [seen_cases(path) for path in (args.predictions, args.against) if path]
+    tables = [path / PREDICTIONS if path.is_dir() else path for path in results]
+    scans = args.scans or (results[0] / STATUS if results[0].is_dir() else None)
+    checks = list(map(seen_cases, results))
     seen = sorted({name for check in checks for name in check.names})
-    froc, warnings = score_tables(ours, *tables, theirs, seen)
-    warnings += dict.fromkeys(warning for check in checks for warning in check.warnings)
-    summary: dict[str, Any] = summarise(froc) | {"warnings": warnings, SEEN_KEY: seen}
-    if theirs:
-        summary["against"] = paired_difference(score_tables(theirs, *tables, ours, seen).froc, froc)
+    scored = [
+        score_tables(table, args.annotations, args.excluded, scans, args.columns, set(tables) - {table}, seen)
+        for table in tables
+    ]
+    named = _named(results, [each.froc for each in scored])
+    warnings = list(dict.fromkeys(chain(*(each.warnings for each in scored), *(each.warnings for each in checks))))
+    summary = summarise(scored[0].froc) | {"warnings": warnings, SEEN_KEY: seen} | _comparison(named)
     if args.output:
-        from nodulenet.reporting.froc_files import write_evaluation
+        from nodulenet.evaluation.froc_files import write_evaluation
 
-        write_evaluation(tables_manifest(args.output), froc, summary)
+        write_evaluation(tables_manifest(args.output), named, summary)
     return summary
 
 
 def run(args: Namespace) -> None:
-    from nodulenet.base.terminal import say
-    from nodulenet.cli.printing import show_evaluation, warn
-    from nodulenet.evaluation.summary import difference_in_words
+    from nodulenet.cli.printing import show_comparisons, show_evaluation, warn
+    from nodulenet.core.terminal import say
 
     if not (args.data or args.annotations):
         raise UsageError("Give the labels: a folder with --data, or a table with --annotations.")
+    results = [*args.predictions, *args.against]
     if args.output:
         make_output_folder(args.output)
-        inputs = (args.predictions, args.against, args.annotations, args.excluded, args.scans)
+        inputs = (*results, args.annotations, args.excluded, args.scans)
         tables_manifest(args.output).check_free([*EVALUATION_FILES, *(ERROR_FILES if args.data else ())], inputs)
-    summary = _against_data(args) if args.data else _against_table(args)
+    summary = (_against_data if args.data else _against_table)(args, results)
     for warning in summary["warnings"]:
         warn(warning)
-    if summary["warnings"] and not (args.scans or args.data or args.predictions.is_dir()):
+    if summary["warnings"] and not (args.scans or args.data or results[0].is_dir()):
         say("--scans gives the list of scans.", stderr=True)
     if args.json:
         print(json.dumps(summary))
         return
     show_evaluation(summary)
-    if args.against:
-        say(f"From {args.against} to {args.predictions}: {difference_in_words(summary['against'])}")
+    show_comparisons(summary.get("comparisons", ()))
     if args.data and args.output:
         say(f"Open {(args.output / 'errors.html').resolve().as_uri()}")

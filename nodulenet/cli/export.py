@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from nodulenet.base.allocator import long_lived
+from nodulenet.allocator import long_lived
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from nodulenet.base.terminal import say
+    from nodulenet.core.terminal import say
     from nodulenet.export import export_model
 
     with long_lived():

@@ -6,13 +6,13 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nodulenet.base.allocator import long_lived
-from nodulenet.base.errors import listing
+from nodulenet.allocator import long_lived
+from nodulenet.core.errors import listing
 from nodulenet.core.output_kinds import DEFAULT_OUTPUTS, KINDS
 
 if TYPE_CHECKING:
+    from nodulenet.batch import Options, Outcome
     from nodulenet.inference.detector import Detector
-    from nodulenet.jobs.batch import Options, Outcome
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -46,9 +46,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def predict_and_show(scans: list[str], output: Path, detector: "Detector", options: "Options", debug: bool) -> int:
     """Returns the exit status."""
-    from nodulenet.base.terminal import say
+    from nodulenet.batch import predict_batch
     from nodulenet.cli.printing import show_outcomes, showing_progress, warn, warn_of_numbered_ids
-    from nodulenet.jobs.batch import predict_batch
+    from nodulenet.core.terminal import say
     from nodulenet.reporting.outcome import Status
 
     def on_failure(outcome: "Outcome") -> None:

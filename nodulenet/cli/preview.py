@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from nodulenet.base.errors import UsageError
-from nodulenet.base.files import replacing
 from nodulenet.cli.train import add_config_arguments, config_of
+from nodulenet.core.errors import UsageError
+from nodulenet.core.files import replacing
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,9 +21,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from nodulenet.base.terminal import say
     from nodulenet.core.output_manifests import tables_manifest
-    from nodulenet.datasets import read_dataset
+    from nodulenet.core.terminal import say
+    from nodulenet.io.datasets import read_dataset
     from nodulenet.io.graph_file import with_graph_inlined
     from nodulenet.training.preview import draw_preview
     from nodulenet.training.runs import check_network, checked_data

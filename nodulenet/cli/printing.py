@@ -9,13 +9,13 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from nodulenet import NOTICE
-from nodulenet.base.terminal import console, printable, progress_bar, say
-from nodulenet.base.words import counted, signed
+from nodulenet.core.about import NOTICE
+from nodulenet.core.terminal import console, printable, progress_bar, say
+from nodulenet.core.words import counted, signed
 
 if TYPE_CHECKING:
+    from nodulenet.batch import Outcome
     from nodulenet.followup.tracks import FollowUp, Track
-    from nodulenet.jobs.batch import Outcome
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
@@ -154,3 +154,21 @@ def show_evaluation(summary: dict[str, Any]) -> None:
     )
     if summary.get("mean_dice") is not None:
         say(f"Mean Dice {summary['mean_dice']:.3f}; size bias {signed(summary['size_bias_mm'], 2)} mm")
+
+
+def show_comparisons(comparisons: Iterable[Mapping[str, Any]]) -> None:
+    """From the `comparisons` of `evaluation.json`."""
+    from nodulenet.evaluation.summary import difference_in_words
+
+    for paired in comparisons:
+        say(f"\nFrom {paired['other']} to {paired['model']}: {difference_in_words(paired)}")
+        rows = [
+            (
+                f"{each['false_positives_per_scan']:g}",
+                signed(each["difference"], 3),
+                " to ".join(signed(end, 3) for end in each["difference_interval"]),
+                f"{each['p_value']:.3g}",
+            )
+            for each in paired["by_rate"]
+        ]
+        show_table(("FP/scan", "difference in sens.", "95%", "p"), rows)

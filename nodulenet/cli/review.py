@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 from pathlib import Path
 
-from nodulenet.base.errors import UsageError
+from nodulenet.core.errors import UsageError
 
 
 def add_address_arguments(parser: ArgumentParser) -> None:
@@ -40,16 +40,16 @@ def check_extra(*packages: str) -> None:
 def run(args: Namespace) -> None:
     check_extra()
 
-    from nodulenet.base.terminal import say
-    from nodulenet.web.app import review_app
-    from nodulenet.web.desk import Desk
-    from nodulenet.web.server import Address, Server, stop_on_signals
+    from nodulenet.core.terminal import say
+    from nodulenet.review.web.app import review_app
+    from nodulenet.review.web.review_service import ReviewService
+    from nodulenet.review.web.server import Address, Server, stop_on_signals
 
     address = Address(args.host, args.port, args.token)
-    desk = Desk(args.folder, args.reviewer, args.model)
-    server = Server(review_app(desk), address)
+    review_service = ReviewService(args.folder, args.reviewer, args.model)
+    server = Server(review_app(review_service), address)
     stopping = threading.Event()
     stop_on_signals(stopping)
     say(f"Open {server.url} to review. Ctrl-C stops.")
     server.run(stopping)
-    desk.close()
+    review_service.close()

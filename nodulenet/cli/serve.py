@@ -43,10 +43,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     check_extra("pynetdicom", "prometheus_client", "highdicom", "httpx", "python_multipart")
 
+    from nodulenet.review.web.server import Address, Server, stop_on_signals
     from nodulenet.service.node import Node
     from nodulenet.service.routes import node_app
     from nodulenet.service.settings import NodeSettings, node_settings
-    from nodulenet.web.server import Address, Server, stop_on_signals
 
     given = {key: value for key, value in vars(args).items() if key in NodeSettings.model_fields}
     settings = node_settings(args.config, given)

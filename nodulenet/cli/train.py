@@ -38,8 +38,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     config = config_of(args)
 
-    from nodulenet.base.terminal import say
     from nodulenet.cli.printing import show_evaluation
+    from nodulenet.core.terminal import say
     from nodulenet.training.run_folder import RunFolder
     from nodulenet.training.runs import cross_validate, train
 

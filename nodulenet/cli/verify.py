@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from nodulenet.base.errors import UsageError
+from nodulenet.core.errors import UsageError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,24 +29,24 @@ def run(args: Namespace) -> int:
     if bool(args.graph) != bool(args.inputs) or (args.weights and not args.graph):
         raise UsageError("--graph needs --inputs; --inputs and --weights need --graph.")
 
-    from nodulenet.base.terminal import say
+    from nodulenet.core.terminal import say
     from nodulenet.diagnostics import subjects
     from nodulenet.diagnostics.consistency import BACKENDS, verify
     from nodulenet.diagnostics.deviations import Report
-    from nodulenet.diagnostics.exported import FINDINGS, findings_section
+    from nodulenet.export.check import FINDINGS_CHECK, findings_section
 
     if args.graph:
         module, calls = subjects.from_graph(args.graph, args.inputs, args.weights)
     else:
         module, calls = subjects.from_config(args.config) if args.config else subjects.from_model(args.model)
     has_model_file = not (args.graph or args.config)
-    wanted = args.backends.split(",") if args.backends else [*BACKENDS, FINDINGS]
-    if args.backends and FINDINGS in wanted and not has_model_file:
-        raise UsageError(f"The check '{FINDINGS}' needs a model file.")
+    wanted = args.backends.split(",") if args.backends else [*BACKENDS, FINDINGS_CHECK]
+    if args.backends and FINDINGS_CHECK in wanted and not has_model_file:
+        raise UsageError(f"The check '{FINDINGS_CHECK}' needs a model file.")
     sections = []
-    if backends := [name for name in wanted if name != FINDINGS]:
+    if backends := [name for name in wanted if name != FINDINGS_CHECK]:
         sections += verify(module, *calls, backends=backends, device=args.device, tolerance=args.tolerance).sections
-    if FINDINGS in wanted and has_model_file:
+    if FINDINGS_CHECK in wanted and has_model_file:
         sections.append(findings_section(args.model))
     report = Report(sections)
     print(json.dumps(report.as_dict(), allow_nan=False)) if args.json else say(str(report))

@@ -5,13 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from nodulenet.core.nodule import LOBES
 from nodulenet.core.scan import Grid
 
 SIDES = ("left", "right")
 SHARE_STEPS = 255  # Shares are rounded to bytes at once, so that a stored anatomy gives just the same.
-NEAR_MM = 25  # A finding farther than this from any lung has no side.
-NEARNESS_POWER = 4  # The nearest cells count the most.
 _UPPER, _MIDDLE, _LOWER = range(3)
 
 
@@ -47,27 +44,6 @@ class Anatomy:
             for side, own in zip(shape, self.lungs.shape[1:])
         ]
         return self.is_lung[np.ix_(*nearest)]
-
-    def site_of(self, center_mm: np.ndarray, diameter_mm: float) -> dict[str, str | float | None]:
-        """A nodule's `lung`, `lobe` and `lobe_probability`, by the lung around it. Each is None if that is unknown."""
-        centre = self.cells.to_voxels(center_mm)
-        reach = (diameter_mm / 2 + NEAR_MM) / self.cell_mm
-        low = np.maximum(centre - reach, 0).astype(int)
-        region = (slice(None), *map(slice, low, np.maximum(centre + reach + 1, 0).astype(int)))
-        left, right = self.lungs[region]
-        distances = np.linalg.norm(np.moveaxis(np.indices(left.shape), 0, -1) + low + 0.5 - centre, axis=-1)
-        weights = (left + right > 0.5) * (distances < reach) / (1 + distances**NEARNESS_POWER)
-        site: dict[str, str | float | None] = dict.fromkeys(("lung", "lobe", "lobe_probability"))
-        if not weights.any():
-            return site
-        is_left = bool(weights[left >= right].sum() >= weights[left < right].sum())
-        site["lung"] = "left" if is_left else "right"
-        if self.heights is not None:
-            own = weights * ((left >= right) == is_left)
-            chances = _lobe_chances((self.heights[region] * own).sum((1, 2, 3)), np.array(is_left))
-            site["lobe"] = list(LOBES)[int(chances.argmax())]
-            site["lobe_probability"] = round(float(chances.max() / chances.sum()), 3)
-        return site
 
     def lobes_of(self, cells: np.ndarray) -> np.ndarray:
         """The lobe's label, from 1, of each lung cell that the mask `cells` chooses."""

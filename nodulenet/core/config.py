@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic import model_validator as validator
 
-CONFIG_VERSION = 2
+CONFIG_VERSION = 3
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -28,7 +28,7 @@ def _checked_pattern(pattern: Any) -> Any:
 
 
 Pattern = Annotated[str, BeforeValidator(_checked_pattern)]
-NetworkPart = Literal["backbone", "screening", "roi_head", "mask_head", "output_head"]
+NetworkPart = Literal["backbone", "proposal_head", "roi_head", "mask_head", "output_head"]
 
 
 def is_import_path(backbone: object) -> bool:
@@ -87,7 +87,9 @@ class ModelConfig(Settings):
         ("calcified", "spiculated"), "Columns of the nodule table to learn, besides `type`."
     )
     output_width: NonNegativeInt = _key(32, "Channels that outputs learn from the outline; 0 uses density alone.")
-    knows_grain: bool = _key(True, "Tell the heads how far an image is zoomed out, and how thick its slices are.")
+    condition_on_resolution: bool = _key(
+        True, "Tell the heads how far an image is zoomed out, and how thick its slices are."
+    )
     dropout: float = _key(0.2, "Dropout before the second stage's outputs.", ge=0, lt=1)
     layer_norm: Literal["fused", "torch", "apex"] = _key("fused", "Whose LayerNorm the heads use.")
     recompute_segment: NonNegativeInt = _key(0, "Keep only every s-th block's input and replay the rest; 0 is off.")
@@ -105,8 +107,8 @@ class InferenceConfig(Settings):
     """How a trained network searches a scan."""
 
     max_candidates: PositiveInt = _key(200, "The most candidates that screening hands on, at each scale.")
-    screening_floor: float = _key(0.15, "The screening score below which a candidate is dropped.", gt=0, lt=1)
-    screening_weight: Share = _key(0.3, "Screening's share of the final logit; the second stage has the rest.")
+    proposal_threshold: float = _key(0.15, "The screening score below which a candidate is dropped.", gt=0, lt=1)
+    proposal_weight: Share = _key(0.3, "Screening's share of the final logit; the second stage has the rest.")
     nms_iou: Share = _key(0.1, "Of two boxes that overlap by more, the worse is dropped.")
     views: Literal[1, 2, 4, 8] = _key(4, "Mirrored views of a candidate that the heads average over.")
     window: PositiveInt | None = _key(
@@ -115,9 +117,9 @@ class InferenceConfig(Settings):
     mass_zoom: NonNegativeFloat = _key(2.3, "Screen again, this much coarser, for masses; 0 is off.")
     mass_scales: PositiveInt = _key(2, "How many times to do so, each `mass_zoom` coarser than the last.")
     smallest_mass_mm: PositiveFloat = _key(16.0, "The smallest candidate of the first such pass.")
-    settle: NonNegativeInt = _key(5, "Times that a finding's window is centred again on its mask.")
+    recenter_steps: NonNegativeInt = _key(5, "Times that a finding's window is centred again on its mask.")
     merge_parts: bool = _key(True, "Drop findings that lie inside a larger one.")
-    review_masses: bool = _key(True, "Judge a mass again at its outline, and by how much of that is dense lung.")
+    rescore_masses: bool = _key(True, "Judge a mass again at its outline, and by how much of that is dense lung.")
     tile: tuple[PositiveInt, PositiveInt, PositiveInt] = _key(
         (320, 320, 384), "The largest tile, in voxels: z, y, x; but no less than three times the backbone's reach."
     )
@@ -152,6 +154,22 @@ class AugmentConfig(Settings):
     generate: Share = _key(0.35, "Share of nodules that are generated: of every type and shape, from 4 to 125 mm.")
 
 
+class LossConfig(Settings):
+    """The weight of each loss in the total. docs/training.md gives the formulas."""
+
+    proposal: NonNegativeFloat = _key(1.0, "The focal loss of the proposal head's objectness.")
+    box: NonNegativeFloat = _key(0.5, "The smooth L1 loss of its boxes.")
+    roi: NonNegativeFloat = _key(2.0, "The cross-entropy of the RoI head.")
+    mask: NonNegativeFloat = _key(1.0, "The mask loss: soft Dice, plus the next two terms.")
+    mask_cross_entropy: NonNegativeFloat = _key(3.0, "Within the mask loss, the cross-entropy of the cells.")
+    mask_volume: NonNegativeFloat = _key(0.5, "Within the mask loss, the error in log volume.")
+    agreement: NonNegativeFloat = _key(1.0, "The difference in log volume between the pairs of `train.twins`.")
+    outputs: NonNegativeFloat = _key(0.3, "The loss of the type, and that of each further output.")
+    criterion: str | None = _key(
+        None, "Your own subclass of `nodulenet.model.losses.NoduleNetLoss`, as `module:Class`."
+    )
+
+
 class TrainConfig(Settings):
     """The optimiser, the schedule, mining and validation."""
 
@@ -170,7 +188,7 @@ class TrainConfig(Settings):
     warmup: Share = _key(0.03, "Share of the run spent warming up.")
     weight_decay: NonNegativeFloat = _key(0.05, "On the weights of convolutions and linear layers.")
     clip_norm: PositiveFloat | None = _key(5.0, "The largest gradient norm.")
-    average_decay: float = _key(0.999, "Decay of the weight average that is validated and saved.", ge=0, lt=1)
+    ema_decay: float = _key(0.999, "Decay of the weight average that is validated and saved.", ge=0, lt=1)
     roi_start: Share = _key(0.02, "Share of the run after which the second stage trains.")
     mask_start: Share = _key(0.04, "Share of the run after which the mask head trains.")
     amp: Literal["auto", "off", "bf16", "fp16"] = _key("auto", "`auto` is bf16 where hardware has it, else GPU fp16.")
@@ -192,7 +210,7 @@ class TrainConfig(Settings):
 class Config(Settings):
     """A whole training config."""
 
-    version: Literal[1, 2] = _key(CONFIG_VERSION, "The version of this format.")
+    version: Literal[1, 2, 3] = _key(CONFIG_VERSION, "The version of this format.")
     seed: NonNegativeInt = _key(0, "Decides the first weights and every sample.")
     device: str = _key("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.")
     credit: str = _key("", "Whose data the model was trained on; stored in the model file.")
@@ -201,6 +219,7 @@ class Config(Settings):
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
     augment: AugmentConfig = Field(default_factory=AugmentConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
+    loss: LossConfig = Field(default_factory=LossConfig)
 
 
 class Calibration(Settings):

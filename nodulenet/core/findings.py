@@ -9,18 +9,27 @@ from typing import Any, overload
 
 import numpy as np
 
-from nodulenet import NOTICE, __version__
-from nodulenet.base.errors import UsageError
-from nodulenet.base.files import StrPath, json_text
+from nodulenet.core.about import NOTICE, __version__
 from nodulenet.core.anatomy import Anatomy
+from nodulenet.core.errors import DataError, UsageError
+from nodulenet.core.files import StrPath, json_text
 from nodulenet.core.nodule import Nodule, Unmeasured, as_point
 from nodulenet.core.output_kinds import file_of
 from nodulenet.core.output_manifests import case_manifest
 from nodulenet.core.risk_factors import RiskFactors
 from nodulenet.core.scan import Grid, Scan
+from nodulenet.core.stored_findings import (
+    GRID_KEYS,
+    NO_GRID,
+    SCHEMA_VERSION,
+    completed_document,
+    geometry_of,
+    naming_damage,
+    stored_document,
+    stored_lungs,
+)
 
-_GRID_KEYS = ("size", "spacing_mm", "origin_mm", "axes")
-SCHEMA_VERSION = 1
+_NO_MASKS = "This result was stored without masks, so its nodules have no outlines."
 _LARGEST_LABEL = np.iinfo(np.uint16).max
 
 
@@ -143,11 +152,22 @@ class Findings:
 
     @classmethod
     def load(cls, folder: StrPath) -> "Findings":
-        """Reads a scan's result folder, of any release, with the nodules' masks."""
-        # The one import against the layers' order: this name is public here, and `results` owns the folder.
-        from nodulenet.results.loading import load_findings
+        """Reads a scan's results, whichever release wrote them. It changes no file, and needs no torch.
 
-        return load_findings(Path(folder))
+        Args:
+            folder: The scan's own folder among the results, or its `nodules.json`.
+
+        Returns:
+            The findings, with the nodules' masks.
+        """
+        folder = Path(folder).parent if Path(folder).name == file_of("json") else Path(folder)
+        with naming_damage(folder):
+            findings = findings_in(stored_document(folder), folder)
+        if findings.grid.shape == NO_GRID.shape:
+            raise DataError(f"{folder}: it was written with neither JSON nor a mask. Run the scan again.")
+        if any(not nodule.mask.size for nodule in findings):
+            findings = replace(findings, warnings=(*findings.warnings, _NO_MASKS))
+        return replace(findings, lung_mask=stored_lungs(folder))
 
     @classmethod
     def from_document(cls, document: Mapping[str, Any], labels: np.ndarray | None = None) -> "Findings":
@@ -162,7 +182,7 @@ class Findings:
             model_sha256=document["model_sha256"],
             warnings=tuple(document["warnings"]),
             notes=tuple(document["notes"]),
-            source={key: value for key, value in source.items() if key not in ("id", *_GRID_KEYS)},
+            source={key: value for key, value in source.items() if key not in ("id", *GRID_KEYS)},
             run_time=document.get("run_time"),
             searched_ml=document.get("searched_ml"),
             lungs_wholly_searched=document.get("lungs_wholly_searched"),
@@ -180,7 +200,7 @@ class Findings:
         )
 
 
-def geometry_of(grid: Grid) -> dict[str, Any]:
-    """A grid as `nodules.json` has it, ordered x, y, z."""
-    values = (list(grid.shape[::-1]), grid.spacing[::-1].tolist(), grid.origin.tolist(), grid.axes[::-1].tolist())
-    return dict(zip(_GRID_KEYS, values))
+def findings_in(document: dict[str, Any], folder: Path) -> Findings:
+    """The findings of a document that is stored in `folder`. Raises `DataError` if it is damaged."""
+    with naming_damage(folder):
+        return Findings.from_document(*completed_document(document, folder))

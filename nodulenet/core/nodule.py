@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nodulenet.base.errors import UsageError
 from nodulenet.core import codes
 from nodulenet.core.attributes import HU, MM, MM3, SHARE, Attribute, attributes_of, learnt_attribute
+from nodulenet.core.errors import UsageError
 from nodulenet.core.scan import Scan
 from nodulenet.core.shape import Shape, measure_shape
 

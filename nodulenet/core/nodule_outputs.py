@@ -1,6 +1,5 @@
 """What a model says of each nodule besides its place and outline. A model file declares these."""
 
-import math
 from typing import Literal
 
 import numpy as np
@@ -26,14 +25,6 @@ class Output(Settings):
     def width(self) -> int:
         """How many channels the network gives it: one for each class, or else one."""
         return len(self.classes) or 1
-
-    def target(self, label: Value | None) -> float:
-        """What the network should say for a label; NaN teaches nothing."""
-        if self.kind == "classes":
-            return self.classes.index(label) if label in self.classes else math.nan
-        if isinstance(label, float | int):
-            return (label - self.mean) / self.spread
-        return math.nan
 
     def value(self, channels: np.ndarray) -> Value:
         """What is reported for one nodule's channels from the pipeline: the likeliest class, or the number."""

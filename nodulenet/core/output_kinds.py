@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from nodulenet.base.errors import UsageError
+from nodulenet.core.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ KINDS = {
     "lungs": OutputKind(("lungs.nii.gz",), "nifti:write_lungs", shows="anatomy"),
     "lobes": OutputKind(("lobes.nii.gz",), "nifti:write_lobes", shows="anatomy"),
     "slicer": OutputKind(("nodules.mrk.json",), "slicer:write_markups"),
+    "embeddings": OutputKind(("embeddings.npz",), "embeddings:write_embeddings", uses_scan=True),
     "dicom": OutputKind(("seg.dcm", "sr.dcm"), "dicom.files:write_dicom", package="highdicom", uses_scan=True),
     "rtstruct": OutputKind(("rtstruct.dcm",), "dicom.files:write_rtstruct", package="highdicom", uses_scan=True),
     "csv": OutputKind(("predictions.csv",), "csv_table:write_csv", is_default=True),
@@ -38,6 +39,7 @@ RESULT_FILES = tuple(file for name, kind in KINDS.items() if name != "csv" for f
 CASE_RECORD = ".nodulenet.json"
 STATE = ".nodulenet"
 DERIVED_RECORD = f"{STATE}/derived.json"
+HIDDEN_FINDINGS = f"{STATE}/findings.json"  # stands in for a `nodules.json` that was not asked for
 REVIEWED = "reviewed"
 # What a results folder holds for all its scans together.
 PREDICTIONS = KINDS["csv"].files[0]

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from nodulenet import NOTICE
-from nodulenet.base.manifest import EarlierFiles, Manifest
+from nodulenet.core.about import NOTICE
+from nodulenet.core.manifest import EarlierFiles, Manifest
 from nodulenet.core.output_kinds import (
     CASE_RECORD,
     DERIVED_RECORD,

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nodulenet.base.errors import ScanError
+from nodulenet.core.errors import ScanError
 
 AIR_HU = -1024
 RAS_TO_LPS = np.array([-1.0, -1.0, 1.0])
@@ -31,6 +31,25 @@ _UID_HEX_DIGITS = 32
 _SAME_PLACE_VOXELS = 0.1
 _REFERENCE_STRIDES = (slice(None, None, 2), slice(None, None, 5), slice(None, None, 5))
 _REFERENCE_HEX_DIGITS = 8
+
+
+def as_array(values: Any) -> np.ndarray:
+    """An array from an array or a tensor, on any device and of any precision. It does not import torch."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() and values.element_size() < 4 else values
+        return values.numpy()
+    return np.asarray(values)
+
+
+def reference_number(reference: str) -> int:
+    """A scan's `reference` as a number, which a tensor can hold."""
+    return int(reference[1:], 16)
+
+
+def reference_of_number(number: int) -> str:
+    """The inverse of `reference_number`."""
+    return f"r{number:0{_REFERENCE_HEX_DIGITS}x}"
 
 
 def uid_from(*parts: object) -> str:
@@ -52,6 +71,12 @@ class Grid:
         rank = len(image.GetSize())
         columns = np.reshape(image.GetDirection(), (rank, rank))[:3, :3] * image.GetSpacing()[:3]
         return cls(tuple(image.GetSize()[2::-1]), np.array(image.GetOrigin()[:3]), columns.T[::-1].copy())
+
+    @classmethod
+    def of_ras_affine(cls, affine: np.ndarray, shape_ijk: tuple[int, ...]) -> "Grid":
+        """The grid of the transposed array, from an `affine[4, 4]` as NIfTI has it. `ras_affine` is the inverse."""
+        lps = affine[:3] * RAS_TO_LPS[:, None]
+        return cls(tuple(map(int, shape_ijk[2::-1])), origin=lps[:, 3], steps=lps[:, 2::-1].T.copy())
 
     @classmethod
     def of_lists(cls, shape: list[int], origin: list[float], steps: list[list[float]]) -> "Grid":
@@ -204,25 +229,50 @@ class Scan:
         cls,
         hu: ArrayLike,
         *,
-        spacing_zyx: ArrayLike,
-        origin_lps: ArrayLike = (0, 0, 0),
-        direction: ArrayLike = (1, 0, 0, 0, 1, 0, 0, 0, 1),
+        spacing_zyx: ArrayLike | None = None,
+        origin_lps: ArrayLike | None = None,
+        direction: ArrayLike | None = None,
+        affine: ArrayLike | None = None,
         id: str = "scan",
     ) -> "Scan":
-        """`origin_lps` is the first voxel's centre, and `direction` is SimpleITK's matrix, flat or 3x3.
+        """Makes a scan from voxels in memory, with their geometry in either SimpleITK's or nibabel's terms.
 
-        Its columns are the LPS directions of the array's last, middle and first axis, so the identity is axial.
+        Args:
+            hu: Hounsfield units, as a 3D array or a tensor on any device. With `spacing_zyx` its axes are z, y, x;
+                with `affine` they are that matrix's i, j, k.
+            spacing_zyx: The millimetres between voxels along the array's axes.
+            origin_lps: The first voxel's centre. The default is 0.
+            direction: SimpleITK's matrix, flat or 3x3. Its columns are the LPS directions of the array's last, middle
+                and first axis. The default, the identity, is axial.
+            affine: Instead of those three, `[4, 4]` from a voxel's indices to RAS millimetres, as in nibabel.
+            id: The scan's name in results and messages.
+
+        Returns:
+            The scan. With `affine`, its `hu` is the array transposed, as if it had been read from a NIfTI file.
         """
-        hu = np.asarray(hu)
+        hu = as_array(hu)
+        if affine is not None and all(part is None for part in (spacing_zyx, origin_lps, direction)):
+            return cls._from_affine(hu, as_array(affine).astype(float), id)
+        if affine is not None or spacing_zyx is None:
+            raise ScanError(f"{id}: give either an affine, or spacing_zyx with an optional origin and direction.")
         spacing = np.asarray(spacing_zyx, float)
-        origin = np.asarray(origin_lps, float)
-        matrix = np.asarray(direction, float)
+        origin = np.zeros(3) if origin_lps is None else np.asarray(origin_lps, float)
+        matrix = np.eye(3) if direction is None else np.asarray(direction, float)
         if hu.ndim != 3 or spacing.shape != (3,) or origin.shape != (3,) or matrix.size != 9:
             raise ScanError(f"{id}: give a 3D array, three spacings, three origin coordinates and a 3x3 direction.")
         axes = matrix.reshape(3, 3).T[::-1]
         if np.any(spacing <= 0) or not np.allclose(np.linalg.norm(axes, axis=1), 1, atol=1e-3):
             raise ScanError(f"{id}: spacings must be positive, and the columns of the direction unit vectors.")
         return cls(hu, Grid(hu.shape, origin, axes * spacing[:, None]), id)
+
+    @classmethod
+    def _from_affine(cls, voxels: np.ndarray, affine: np.ndarray, id: str) -> "Scan":
+        if voxels.ndim != 3 or affine.shape != (4, 4) or not np.allclose(affine[3], [0, 0, 0, 1]):
+            raise ScanError(
+                f"{id}: give a 3D array and a 4x4 affine whose last row is 0, 0, 0, 1; "
+                f"their shapes are {voxels.shape} and {affine.shape}."
+            )
+        return cls(voxels.T, Grid.of_ras_affine(affine, voxels.shape), id)
 
     def marked_checked(self) -> "Scan":
         """Itself, marked so that reading it again checks nothing."""

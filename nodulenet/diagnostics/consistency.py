@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.exc import TorchDynamoException
-from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 
-from nodulenet.base.errors import UsageError
+from nodulenet.core.errors import UsageError
 from nodulenet.diagnostics.deviations import GRADIENT, Deviation, Report, Results, Section, deviations_of
+from nodulenet.model.pipeline.devices import choose_device
 from nodulenet.model.recompute import BlockSequence, set_recompute_segment
 from nodulenet.ops import library, use_fallback_ops
-from nodulenet.pipeline.devices import choose_device
+from nodulenet.ops.torch_private import is_compiler_error, tree_flatten_with_path, tree_map_only
 
 BACKENDS = ("fallback", "torchscript", "compile", "recompute", "cuda", "autocast-ops", "autocast")
 HALF_TOLERANCE = 0.1  # relative
@@ -38,7 +37,7 @@ class _Unavailable(Exception):
 
 
 @dataclass(frozen=True)
-class _Way:
+class _Variant:
     """A copy of the module, prepared in some way. `owner` has the parameters under their own names."""
 
     owner: nn.Module
@@ -74,8 +73,8 @@ class _Way:
 
 class _Comparison(NamedTuple):
     title: str
-    reference: _Way
-    other: _Way
+    reference: _Variant
+    other: _Variant
 
 
 def _cause(error: Exception) -> str:
@@ -89,7 +88,7 @@ def _comparison(backend: str, module: nn.Module, device: torch.device) -> _Compa
     cpu = torch.device("cpu")
     plain = copy.deepcopy(module)
     other = copy.deepcopy(module)
-    eager = _Way(plain, plain, cpu)
+    eager = _Variant(plain, plain, cpu)
     if backend in ("fallback", "autocast-ops"):
         if not any(isinstance(child, library.OpModule) for child in module.modules()):
             raise _Unavailable("the module has none of nodulenet's operator modules")
@@ -97,30 +96,32 @@ def _comparison(backend: str, module: nn.Module, device: torch.device) -> _Compa
             raise _Unavailable(f"there are no compiled ops to compare with: {library.PROBLEMS['cpu']}")
         use_fallback_ops(other)
     if backend == "fallback":
-        return _Comparison("fallback ops against compiled ops", eager, _Way(other, other, cpu))
+        return _Comparison("fallback ops against compiled ops", eager, _Variant(other, other, cpu))
     if backend == "torchscript":
         try:
             scripted = torch.jit.script(other)
         except Exception as error:
             raise _Unavailable(f"the module does not script: {_cause(error)}") from error
-        return _Comparison("TorchScript against eager", eager, _Way(scripted, scripted, cpu))
+        return _Comparison("TorchScript against eager", eager, _Variant(scripted, scripted, cpu))
     if backend == "compile":
         torch.compiler.reset()
-        return _Comparison("torch.compile against eager", eager, _Way(other, torch.compile(other, dynamic=False), cpu))
+        return _Comparison(
+            "torch.compile against eager", eager, _Variant(other, torch.compile(other, dynamic=False), cpu)
+        )
     if backend == "recompute":
         if not any(isinstance(child, BlockSequence) for child in module.modules()):
             raise _Unavailable("the module has no chain of blocks to recompute")
         set_recompute_segment(plain, 0)
         set_recompute_segment(other, _RECOMPUTED_BLOCKS)
-        return _Comparison("recomputation against eager", eager, _Way(other, other, cpu))
+        return _Comparison("recomputation against eager", eager, _Variant(other, other, cpu))
     if backend == "cuda":
         if device.type != "cuda":
             raise _Unavailable("the device is the CPU" if torch.cuda.is_available() else "there is no GPU")
-        return _Comparison(f"{device} against the CPU", eager, _Way(other.to(device), other, device))
-    half = _Way(other.to(device), other, device, autocast=True)
+        return _Comparison(f"{device} against the CPU", eager, _Variant(other.to(device), other, device))
+    half = _Variant(other.to(device), other, device, autocast=True)
     if backend == "autocast":
         return _Comparison("bfloat16 autocast against float32", eager, half)
-    compiled_half = _Way(plain.to(device), plain, device, autocast=True)
+    compiled_half = _Variant(plain.to(device), plain, device, autocast=True)
     return _Comparison("fallback ops against compiled ops, under bfloat16 autocast", compiled_half, half)
 
 
@@ -186,7 +187,9 @@ def _section(backend: str, module: nn.Module, calls: Sequence[Call], device: tor
 def _without_randomness(module: nn.Module) -> nn.Module:
     module = copy.deepcopy(module).cpu().float()
     for child in module.modules():
-        if isinstance(child, nn.modules.dropout._DropoutNd):
+        if isinstance(
+            child, nn.Dropout | nn.Dropout1d | nn.Dropout2d | nn.Dropout3d | nn.AlphaDropout | nn.FeatureAlphaDropout
+        ):
             child.p = 0.0
     return module
 
@@ -225,7 +228,6 @@ def verify(
         except _Unavailable as reason:
             section = Section(backend, backend, not_run=str(reason))
         except Exception as error:  # The report says so, and goes on.
-            is_refusal = isinstance(error, TorchDynamoException)  # such as having no C++ compiler
-            section = Section(backend, backend, not_run=_cause(error), failed=not is_refusal)
+            section = Section(backend, backend, not_run=_cause(error), failed=not is_compiler_error(error))
         sections.append(section)
     return Report(sections)

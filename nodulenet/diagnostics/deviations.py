@@ -116,24 +116,37 @@ def _problem(expected: Tensor | None, actual: Tensor | None) -> str | None:
     return None if expected.shape == actual.shape else f"shape {list(actual.shape)}, not {list(expected.shape)}"
 
 
+def deviation(
+    name: str, expected: Tensor | None, actual: Tensor | None, relative: float | None = 0.0, absolute: float = 0.0
+) -> Deviation:
+    """Compares two tensors. They agree if their largest difference is within either tolerance.
+
+    Args:
+        name: What they are.
+        expected: The reference.
+        actual: What is checked.
+        relative: A share of the reference's largest magnitude. With None, any finite difference passes.
+        absolute: In the tensors' own unit.
+
+    Returns:
+        The outcome. A missing tensor, another shape or a value that is not finite never agrees.
+    """
+    problem = _problem(expected, actual)
+    if problem or expected is None or actual is None:
+        return Deviation(name, absolute=None, relative=None, ok=False, problem=problem)
+    difference = _magnitude(expected - actual)
+    scale = _magnitude(expected)
+    allowed = math.inf if relative is None else max(relative * scale, absolute)
+    return Deviation(name, difference, difference / scale if scale > absolute else None, ok=difference <= allowed)
+
+
 def deviations_of(expected: Results, actual: Results, tolerance: float | None, floor: float) -> list[Deviation]:
-    """A row for each name on either side. `tolerance` is relative; with None, any finite difference passes.
+    """A row for each name on either side, within the relative `tolerance`.
 
     A gradient that should be zero is all rounding, so it may differ by `floor` times the largest gradient.
     """
     largest = max((_magnitude(tensor) for name, tensor in expected.items() if name.startswith(GRADIENT)), default=0)
-    rows = []
-    for name in {**expected, **actual}:
-        ours = expected.get(name)
-        theirs = actual.get(name)
-        problem = _problem(ours, theirs)
-        if problem or ours is None or theirs is None:
-            rows.append(Deviation(name, absolute=None, relative=None, ok=False, problem=problem))
-            continue
-        difference = _magnitude(ours - theirs)
-        scale = _magnitude(ours)
-        rounding = floor * largest if name.startswith(GRADIENT) else 0.0
-        allowed = math.inf if tolerance is None else max(tolerance * scale, rounding)
-        relative = difference / scale if scale > rounding else None
-        rows.append(Deviation(name, absolute=difference, relative=relative, ok=difference <= allowed))
-    return rows
+    return [
+        deviation(name, expected.get(name), actual.get(name), tolerance, floor * largest * name.startswith(GRADIENT))
+        for name in {**expected, **actual}
+    ]

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from nodulenet import __version__
-from nodulenet.inference.model_file import BUNDLED, load_model
+from nodulenet.core.about import __version__
+from nodulenet.model.model_file import BUNDLED, load_model
 from nodulenet.ops import library
 
 _PACKAGES = ("numpy", "scipy", "SimpleITK", "pydicom", "nibabel", "highdicom", "onnx", "onnxruntime", "tensorboard")

@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nodulenet.base.errors import UsageError
 from nodulenet.core.config import InferenceConfig, ModelConfig
+from nodulenet.core.errors import UsageError
 from nodulenet.core.nodule_outputs import TYPE, Output
 from nodulenet.core.phantom import make_phantom
-from nodulenet.inference.model_file import load_model
 from nodulenet.io.config_file import load_config
 from nodulenet.io.graph_file import read_graph, with_graph_inlined
 from nodulenet.model.backbone import fold_norms, round_up
 from nodulenet.model.boxes import as_rois, box_around, roi_boxes, roi_images
 from nodulenet.model.graph import GraphNetwork, parse_graph
-from nodulenet.model.heads import GRAIN_WIDTH
-from nodulenet.model.network import NoduleNet
-from nodulenet.pipeline.candidates import as_candidates
-from nodulenet.pipeline.refinement import Judge, Outliner
-from nodulenet.pipeline.windows import Windows
+from nodulenet.model.heads import RESOLUTION_WIDTH
+from nodulenet.model.model_file import load_model
+from nodulenet.model.network import DetectionNetwork
+from nodulenet.model.pipeline.candidates import as_candidates
+from nodulenet.model.pipeline.refinement import MaskPredictor, RoIScorer
+from nodulenet.model.pipeline.windows import Windows
 
 # Two views and one centring go through all the code that more of them would.
 _MOST_VIEWS = 2
@@ -52,38 +52,41 @@ class DetectorSteps(nn.Module):
     """The calls that training makes on a network, then those of prediction's second look on its folded copy."""
 
     def __init__(
-        self, network: NoduleNet, model: ModelConfig, inference: InferenceConfig, outputs: Sequence[Output]
+        self, network: DetectionNetwork, model: ModelConfig, inference: InferenceConfig, outputs: Sequence[Output]
     ) -> None:
         super().__init__()
         self.network = network.train()
         once = inference.model_copy(
-            update={"views": min(inference.views, _MOST_VIEWS), "settle": min(inference.settle, _MOST_CENTRINGS)}
+            update={
+                "views": min(inference.views, _MOST_VIEWS),
+                "recenter_steps": min(inference.recenter_steps, _MOST_CENTRINGS),
+            }
         )
         windows = Windows(fold_norms(copy.deepcopy(network)), model, once)
-        self.judge = Judge(windows, once)
-        self.outliner = Outliner(windows, model, once, outputs)
+        self.scorer = RoIScorer(windows, once)
+        self.mask_predictor = MaskPredictor(windows, model, once, outputs)
         self.voxel_mm = model.spacing_mm
-        self.grain_width = GRAIN_WIDTH
-        self.grain = 0.4  # not zero, so that the weights that read it get a gradient
+        self.resolution_width = RESOLUTION_WIDTH
+        self.resolution = 0.4  # not zero, so that the weights that read it get a gradient
 
     def forward(self, hu: Tensor, rois: Tensor) -> dict[str, Tensor]:
         """Every head's results for `hu[N, D, H, W]` and `rois[K, 7]` in voxels. The first RoI gets the second look."""
-        grain = torch.full([hu.size(0), self.grain_width], self.grain, device=hu.device)
-        maps = self.network.look(hu, grain)
-        roi_grain = grain[roi_images(rois).long()]
-        outlines = self.network.outline(maps.early, maps.image, rois, roi_grain)
+        resolution = torch.full([hu.size(0), self.resolution_width], self.resolution, device=hu.device)
+        maps = self.network.feature_maps(hu, resolution)
+        roi_resolution = resolution[roi_images(rois).long()]
+        outlines = self.network.outline(maps.early, maps.image, rois, roi_resolution)
         spacing = hu.new_full([3], self.voxel_mm)
         box_mm = roi_boxes(rois[:1]) * self.voxel_mm
         candidate = as_candidates(box_mm.new_zeros(1), box_mm)
-        outlined = self.outliner.named(self.outliner.map(hu[0], spacing, box_mm))
+        outlined = self.mask_predictor.named(self.mask_predictor.map(hu[0], spacing, box_mm))
         return {
-            "screening": maps.screening,
-            "roi": self.network.roi_head(maps.early, rois, roi_grain),
+            "proposals": maps.proposal_map,
+            "roi": self.network.roi_head(maps.early, rois, roi_resolution),
             "masks": outlines.mask_logits,
             "outputs": outlines.channels,
-            "judged": self.judge.map(hu[0], spacing, candidate),
-            "settled boxes": outlined["boxes"],
-            "settled masks": outlined["masks"],
+            "scores": self.scorer.map(hu[0], spacing, candidate),
+            "recentered boxes": outlined["boxes"],
+            "recentered masks": outlined["masks"],
         }
 
 
@@ -123,7 +126,7 @@ def from_config(path: Path) -> Subject:
     """The untrained detector that a config file describes."""
     config = with_graph_inlined(load_config(path))
     torch.manual_seed(config.seed)
-    return _detector_subject(DetectorSteps(NoduleNet(config.model), config.model, config.inference, [TYPE]))
+    return _detector_subject(DetectorSteps(DetectionNetwork(config.model), config.model, config.inference, [TYPE]))
 
 
 def _arrays(path: Path) -> dict[str, Tensor]:

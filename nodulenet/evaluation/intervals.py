@@ -1,5 +1,7 @@
 """Intervals that hold 95%, also of few nodules."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -24,6 +26,18 @@ def of_sensitivity(samples: np.ndarray, sensitivities: ArrayLike, nodules: int) 
     low, high = np.percentile(samples, _PERCENTILES, axis=0)
     least = wilson(sensitivities, nodules)
     return np.stack([np.minimum(low, least[..., 0]), np.maximum(high, least[..., 1])], -1)
+
+
+def p_value(samples: np.ndarray, difference: float, nodules: int) -> float:
+    """The two-sided p-value of no difference, from bootstrap `samples[N]`.
+
+    It is the level at which the interval of `of_difference` would just reach zero, so the two always agree.
+    """
+    beyond_zero = min(np.sum(samples <= 0), np.sum(samples >= 0))
+    of_bootstrap = 2 * (beyond_zero + 1) / (len(samples) + 1)
+    size = abs(difference)
+    of_few_nodules = math.erfc(math.sqrt(nodules * size / (1 - size) / 2)) if size < 1 else 0.0
+    return float(min(max(of_bootstrap, of_few_nodules), 1))
 
 
 def of_difference(samples: np.ndarray, difference: float, nodules: int) -> np.ndarray:

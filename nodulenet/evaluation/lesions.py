@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nodulenet.base.words import Word
 from nodulenet.core.nodule import Nodule, Point
+from nodulenet.core.words import StrEnum
 from nodulenet.evaluation.froc import ScanOutcome, hits, match_scan
 from nodulenet.evaluation.intervals import wilson
 from nodulenet.io.marks import Annotation, Prediction
@@ -22,7 +22,7 @@ _UNKNOWN = "unknown"
 Value = float | str
 
 
-class Fate(Word):
+class LesionStatus(StrEnum):
     """Of a lesion, or of a mark on none."""
 
     FOUND = "found"
@@ -35,7 +35,7 @@ class Lesion:
     """A row of `lesions.csv`. Position and diameter are the reference's, or else the false mark's."""
 
     scan_id: str
-    fate: Fate
+    status: LesionStatus
     center_mm: Point
     diameter_mm: float | None
     probability: float | None = None
@@ -49,7 +49,7 @@ class Lesion:
     mark: Nodule | Prediction | None = None
 
 
-class JudgedScan(NamedTuple):
+class ScoredScan(NamedTuple):
     """One scan's marks against its labels."""
 
     outcome: ScanOutcome
@@ -79,7 +79,7 @@ def _reference_row(
 ) -> Lesion:
     row = Lesion(
         scan_id=name,
-        fate=Fate.FOUND if mark else Fate.MISSED,
+        status=LesionStatus.FOUND if mark else LesionStatus.MISSED,
         center_mm=reference.center_mm,
         diameter_mm=reference.diameter_mm if reference.has_size else None,
         probability=mark.probability if mark else None,
@@ -98,18 +98,18 @@ def _reference_row(
 
 
 def _false_row(name: str, mark: Nodule | Prediction) -> Lesion:
-    row = Lesion(name, Fate.FALSE, mark.center_mm, None, mark.probability, mark=mark)
+    row = Lesion(name, LesionStatus.FALSE, mark.center_mm, None, mark.probability, mark=mark)
     return replace(row, diameter_mm=mark.diameter_mm, type=mark.type) if isinstance(mark, Nodule) else row
 
 
-def judge_scan(
+def score_scan(
     name: str,
     marks: Sequence[Nodule | Prediction],
     references: Sequence[Annotation],
     ignored: Sequence[Annotation],
     labels: np.ndarray | None,
     is_partly_labelled: bool,
-) -> JudgedScan:
+) -> ScoredScan:
     """By the LUNA16 rules. `labels[D, H, W]` has the references' outlines on the grid of the marks' masks.
 
     In a scan that `is_partly_labelled`, a mark on no lesion is not known to be false, and is left out.
@@ -127,7 +127,7 @@ def judge_scan(
     else:
         on_anything = np.hstack([on_lesion, hits(points, ignored)])
         lesions += [_false_row(name, mark) for mark, own in zip(marks, on_anything) if not own.any()]
-    return JudgedScan(match_scan(points, reaches, ignored, not is_partly_labelled), lesions)
+    return ScoredScan(match_scan(points, reaches, ignored, not is_partly_labelled), lesions)
 
 
 def _bands(values: Sequence[Value | None], edges: Sequence[float], unit: str = "") -> list[tuple[int, str]]:
@@ -153,7 +153,7 @@ def _kinds(values: Sequence[Value | None]) -> list[tuple[int, str]] | None:
 
 def sensitivity_by(lesions: Sequence[Lesion]) -> dict[str, list[dict[str, Any]]]:
     """For size, type, lobe, slice step and each of the user's columns: the groups, each with how many were found."""
-    references = [lesion for lesion in lesions if lesion.fate != Fate.FALSE]
+    references = [lesion for lesion in lesions if lesion.status != LesionStatus.FALSE]
     columns = dict.fromkeys(column for lesion in references for column in lesion.values)
     groupings = {
         "size": _bands([lesion.diameter_mm for lesion in references], _SIZE_EDGES_MM, " mm"),
@@ -168,7 +168,7 @@ def sensitivity_by(lesions: Sequence[Lesion]) -> dict[str, list[dict[str, Any]]]
     for name, keys in groupings.items():
         groups = defaultdict(list)
         for key, lesion in zip(keys or (), references):
-            groups[key].append(lesion.fate == Fate.FOUND)
+            groups[key].append(lesion.status == LesionStatus.FOUND)
         if any(group != _UNKNOWN for _, group in groups):
             tables[name] = [_group(group, found) for (_, group), found in sorted(groups.items())]
     return tables

@@ -1,16 +1,16 @@
 """Scoring a predictions table: the figures that `nodulenet evaluate` reports."""
 
-from collections.abc import Collection, Sequence
-from itertools import pairwise
+from collections.abc import Collection, Mapping, Sequence
+from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nodulenet.base.errors import DataError, listing
-from nodulenet.base.files import StrPath
+from nodulenet.core.errors import DataError, listing
+from nodulenet.core.files import StrPath
 from nodulenet.evaluation.froc import MAX_MARKS, RATES, Froc, match_scan
-from nodulenet.evaluation.intervals import of_difference, of_sensitivity
+from nodulenet.evaluation.intervals import of_difference, of_sensitivity, p_value
 from nodulenet.io.marks import UNKNOWN_DIAMETER_MM, read_annotations, read_predictions
 from nodulenet.io.tables import NO_ALIASES, Aliases, nearly_known, read_ids
 
@@ -43,19 +43,28 @@ def score_tables(
     excluded: StrPath | None = None,
     scans: StrPath | None = None,
     columns: Aliases = NO_ALIASES,
-    beside: StrPath | None = None,
+    beside: Collection[StrPath] = (),
     seen: Collection[str] = (),
 ) -> ScoredTables:
-    """Scores a table of predictions against one of nodules. `columns` give the tables' own names for ours.
+    """Scores a table of predictions by the rules of LUNA16.
 
-    `beside` is a second table of predictions, whose scans are counted too, so that the two can be compared.
-    `seen` names the scans that the model has learnt from, which are left out.
+    Args:
+        predictions: A table of `seriesuid`, `coordX`, `coordY`, `coordZ` in LPS millimetres, and `probability`.
+        annotations: The true nodules, with `diameter_mm` in place of `probability`.
+        excluded: Findings that count as neither hits nor false positives.
+        scans: The ids of the scans that were run. Without it, scans with neither a nodule nor a mark are not counted.
+        columns: The tables' own names for our columns, such as `{"seriesuid": "LNDbID"}`.
+        beside: Other models' tables, whose scans are counted too, so that the curves can be compared.
+        seen: The ids of scans that the model has learnt from, which are left out.
+
+    Returns:
+        The FROC curve, for `summarise`, and warnings about the tables.
     """
     listed = read_ids(Path(scans), aliases=columns) if scans else []
     marks = read_predictions(Path(predictions), columns, listed)
     known = {*listed, *marks}
-    if beside:
-        known.update(read_predictions(Path(beside), columns, listed))
+    for other in beside:
+        known.update(read_predictions(Path(other), columns, listed))
     nodules = read_annotations(Path(annotations), aliases=columns, known=known)
     ignored = read_annotations(Path(excluded), excluded=True, aliases=columns, known=known) if excluded else {}
     if not scans:
@@ -122,7 +131,14 @@ def _by_size(froc: Froc) -> list[dict[str, Any]]:
 
 
 def summarise(froc: Froc) -> dict[str, Any]:
-    """The content of `evaluation.json`."""
+    """The figures of a curve.
+
+    Args:
+        froc: The curve, as from `score_tables`.
+
+    Returns:
+        The content of `evaluation.json`: the CPM, and the sensitivity and threshold at each rate, with 95% intervals.
+    """
     samples = froc.bootstrap()
     return {
         "schema_version": SCHEMA_VERSION,
@@ -143,17 +159,58 @@ def summarise(froc: Froc) -> dict[str, Any]:
     }
 
 
-def paired_difference(old: Froc, new: Froc) -> dict[str, Any]:
-    """Compares the CPMs of two curves over the same scans. Both are drawn with the same bootstrap samples."""
-    differences = new.bootstrap().mean(1) - old.bootstrap().mean(1)
+def _difference(samples: np.ndarray, difference: float, nodules: int) -> dict[str, Any]:
     return {
-        "other_cpm": old.cpm,
-        "cpm": new.cpm,
-        "difference_interval": of_difference(differences, new.cpm - old.cpm, new.nodules).tolist(),
+        "difference": difference,
+        "difference_interval": of_difference(samples, difference, nodules).tolist(),
+        "p_value": p_value(samples, difference, nodules),
     }
 
 
-def difference_in_words(paired: dict[str, Any]) -> str:
+def paired_difference(old: Froc, new: Froc) -> dict[str, Any]:
+    """Compares two curves over the same scans, by drawing both with the same bootstrap samples.
+
+    Args:
+        old: The curve that is subtracted.
+        new: The other curve, with its scans in the same order.
+
+    Returns:
+        Both CPMs, with their `difference`, its 95% `difference_interval` and its `p_value`; and under `by_rate`, the
+        same three for the sensitivity at each number of false positives a scan.
+    """
+    samples = new.bootstrap() - old.bootstrap()
+    differences = (new.sensitivities() - old.sensitivities()).tolist()
+    return {
+        "other_cpm": old.cpm,
+        "cpm": new.cpm,
+        **_difference(samples.mean(1), new.cpm - old.cpm, new.nodules),
+        "by_rate": [
+            {"false_positives_per_scan": rate, **_difference(own, difference, new.nodules)}
+            for rate, own, difference in zip(RATES, samples.T, differences)
+        ],
+    }
+
+
+def compare_models(curves: Mapping[str, Froc]) -> dict[str, Any]:
+    """Compares any number of models on the same scans.
+
+    Args:
+        curves: By name, each model's curve, with the scans in the same order.
+
+    Returns:
+        `models`, with each one's `name` and `summarise`; and `comparisons`, with the `paired_difference` of each pair:
+        the earlier `model` minus the later `other`.
+    """
+    return {
+        "models": [{"name": name, **summarise(froc)} for name, froc in curves.items()],
+        "comparisons": [
+            {"model": name, "other": other, **paired_difference(curves[other], curves[name])}
+            for name, other in combinations(curves, 2)
+        ],
+    }
+
+
+def difference_in_words(paired: Mapping[str, Any]) -> str:
     """One sentence from the result of `paired_difference`."""
     old = paired["other_cpm"]
     new = paired["cpm"]
@@ -164,4 +221,5 @@ def difference_in_words(paired: dict[str, Any]) -> str:
         meaning = "worse"
     else:
         meaning = "no difference is shown"
-    return f"CPM {old:.3f} to {new:.3f}, {new - old:+.3f} (95% interval {low:+.3f} to {high:+.3f}): {meaning}."
+    uncertainty = f"95% interval {low:+.3f} to {high:+.3f}, p = {paired['p_value']:.3g}"
+    return f"CPM {old:.3f} to {new:.3f}, {new - old:+.3f} ({uncertainty}): {meaning}."

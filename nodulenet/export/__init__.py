@@ -3,15 +3,16 @@
 import json
 from pathlib import Path
 
-from nodulenet.base.errors import NoduleNetError, UsageError
-from nodulenet.base.files import StrPath, replacing
-from nodulenet.base.manifest import check_not_inputs
-from nodulenet.export.check import Agreement, check_export
+from nodulenet.core.errors import NoduleNetError, UsageError
+from nodulenet.core.files import StrPath, replacing
+from nodulenet.core.manifest import check_not_inputs
+from nodulenet.export.agreement import Agreement
+from nodulenet.export.check import check_export
 from nodulenet.export.formats import WRITERS
 from nodulenet.export.packages import PACKAGES
 from nodulenet.export.portable import make_portable
 from nodulenet.export.whole_scan import Candidates, FindingsInOrder, NamedCandidates, NamedFindings, WholeScan
-from nodulenet.inference.model_file import StoredModel, load_model
+from nodulenet.model.model_file import StoredModel, load_model
 from nodulenet.ops import library
 
 __all__ = ["export_model"]
@@ -21,7 +22,7 @@ FORMATS = (*WRITERS, *PACKAGES)
 _FORMAT_OF_SUFFIX = {".pt2": "pt2", ".onnx": "onnx"}
 
 
-def _check_wishes(path: Path, format: str, native_ops: bool) -> None:
+def _check_arguments(path: Path, format: str, native_ops: bool) -> None:
     if format not in FORMATS:
         raise UsageError(f"There is no export format '{format}'. Choose from {', '.join(FORMATS)}.")
     if format in PACKAGES and path.is_file():
@@ -77,7 +78,7 @@ def export_model(
     """
     path = Path(path)
     format = format or _FORMAT_OF_SUFFIX.get(path.suffix.lower(), "torchscript")
-    _check_wishes(path, format, native_ops)
+    _check_arguments(path, format, native_ops)
     stored = load_model(model, "fused" if native_ops else "torch")
     module = _kind_of(format, all_outputs, findings)(stored)
     if not native_ops:

@@ -4,52 +4,36 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
 
-from nodulenet.base.errors import NoduleNetError
+from nodulenet.core.errors import NoduleNetError
 from nodulenet.core.phantom import make_phantom
 from nodulenet.core.scan import Scan
-from nodulenet.export.whole_call import as_nibabel, beyond_tolerance, differences, turned_chest
-from nodulenet.export.whole_scan import AXIAL_INPUTS, NamedCandidates
+from nodulenet.diagnostics.deviations import Deviation, Section
+from nodulenet.export.agreement import (
+    LOG_VOLUME_TOLERANCE,
+    Agreement,
+    as_nibabel,
+    candidate_deviations,
+    finding_deviations,
+    turned_chest,
+)
+from nodulenet.export.portable import make_portable
+from nodulenet.export.whole_scan import AXIAL_INPUTS, NamedCandidates, NamedFindings
 from nodulenet.inference.detector import Detector
 from nodulenet.inference.measuring import volume_tensors
-from nodulenet.inference.model_file import StoredModel
+from nodulenet.model.model_file import StoredModel, load_model
 
-SCORE_TOLERANCE = 1e-4
-BOX_TOLERANCE_MM = 0.01
-MASK_TOLERANCE = 1e-3
+FINDINGS_CHECK = "findings"
 _PAST_ONE_TILE_MM = 50
 _LONGEST_CHEST_MM = 300
 _AIR_HU = -1000
 _QUOTED_ERROR_CHARACTERS = 2000
 Arrays = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Agreement:
-    """The largest differences over all candidates; or of an export that gives only findings, over those."""
-
-    candidates: int
-    score: float
-    box_mm: float
-    mask: float  # and of the other outputs
-
-    @property
-    def is_close_enough(self) -> bool:
-        """Whether every difference is within its tolerance. A NaN is not."""
-        return self.score <= SCORE_TOLERANCE and self.box_mm <= BOX_TOLERANCE_MM and self.mask <= MASK_TOLERANCE
-
-    def __str__(self) -> str:
-        return (
-            f"{self.candidates} candidates differ from the detector's by at most {self.score:.1e} in score, "
-            f"{self.box_mm:.1e} mm in box and {self.mask:.1e} in mask"
-        )
 
 
 def _examples(tile_mm: float) -> list[Scan]:
@@ -87,74 +71,30 @@ def _run_standalone(path: Path, format: str, library: Path | None, calls: Sequen
         return [dict(np.load(name.with_suffix(".out.npz"))) for name in inputs]
 
 
-def _largest(*differences: np.ndarray) -> float:
-    """0 if there are none, and NaN if any is."""
-    return float(np.concatenate(differences, axis=None).max(initial=0))
-
-
-def _compare(expected: list[np.ndarray], actual: list[np.ndarray], spacing: np.ndarray) -> Agreement:
-    """The agreement on one scan, from outputs in an export's order."""
-    our_boxes, our_scores, *our_others = expected
-    their_boxes, their_scores, *their_others = actual
-    if [array.shape for array in expected] != [array.shape for array in actual]:
-        counts = f"{len(their_scores)} candidates where the detector finds {len(our_scores)}"
-        raise NoduleNetError(f"The export finds {counts}, so it was not written.")
-
-    # Candidates of all but equal score may swap places, so they are paired by box.
-    distances = np.abs(our_boxes[:, None] - their_boxes).sum(2)
-    _, pairs = linear_sum_assignment(np.nan_to_num(distances))
-    paired_scores = np.abs(our_scores - their_scores[pairs])
-    ranked_scores = np.abs(our_scores - their_scores)
-    boxes_mm = np.abs(our_boxes - their_boxes[pairs]) * np.tile(spacing, 2)
-    # Outputs that are no probabilities, such as lengths, are compared relative to their size.
-    others = [
-        np.abs(ours - theirs[pairs]) / np.abs(ours).max(initial=1) for ours, theirs in zip(our_others, their_others)
-    ]
-    return Agreement(
-        candidates=len(our_scores),
-        score=_largest(paired_scores, ranked_scores),
-        box_mm=_largest(boxes_mm),
-        mask=_largest(*others),
-    )
-
-
-def _worst(by_scan: Sequence[Agreement]) -> Agreement:
-    return Agreement(  # numpy's maximum, since Python's may pass over a NaN
-        candidates=sum(each.candidates for each in by_scan),
-        score=float(np.max([each.score for each in by_scan])),
-        box_mm=float(np.max([each.box_mm for each in by_scan])),
-        mask=float(np.max([each.mask for each in by_scan])),
-    )
-
-
-def _check_candidates(model: StoredModel, scans: Sequence[Scan], outputs: Sequence[Arrays]) -> Agreement:
+def _candidate_rows(model: StoredModel, scans: Sequence[Scan], outputs: Sequence[Arrays]) -> list[Deviation]:
     module = NamedCandidates(model)
-    by_scan = []
+    rows = []
     for scan, actual in zip(scans, outputs):
         hu, spacing = volume_tensors(scan.axial())
         with torch.no_grad():
-            every_output = [tensor.numpy() for tensor in module(hu, spacing).values()]
-        expected = every_output[: len(actual)]  # A default export has only the first four.
-        by_scan.append(_compare(expected, list(actual.values()), spacing.numpy()))
-    agreement = _worst(by_scan)
-    if not agreement.is_close_enough:
-        raise NoduleNetError(f"The export is not exact enough, so it was not written: {agreement}.")
-    return agreement
+            expected = {name: tensor.numpy() for name, tensor in module(hu, spacing).items()}
+        rows += candidate_deviations(expected, list(actual.values()), spacing.numpy())
+    return rows
 
 
-def _check_findings(model: StoredModel, scans: Sequence[Scan], outputs: Sequence[Arrays]) -> Agreement:
+def _finding_rows(model: StoredModel, scans: Sequence[Scan], outputs: Sequence[Arrays]) -> list[Deviation]:
     detector = Detector(model, "cpu", "float32")
-    by_scan = []
-    for scan, actual in zip(scans, outputs):
-        found = differences(detector(scan), actual)
-        if wrong := beyond_tolerance(found):
-            how = ", ".join(f"{name} by {found[name]:.2g}" for name in wrong)
-            raise NoduleNetError(
-                f"The export is not exact enough, so it was not written: its findings differ in {how}."
-            )
-        largest = (found.get(name, 0.0) for name in ("probability", "center_mm", "mask"))
-        by_scan.append(Agreement(len(actual["probability"]), *largest))
-    return _worst(by_scan)
+    return [row for scan, actual in zip(scans, outputs) for row in finding_deviations(detector(scan), actual)]
+
+
+def findings_section(model: Path | None) -> Section:
+    """For `verify`: scripts a model as `export` does, and checks it on a chest that is stored in an odd order."""
+    module = NamedFindings(load_model(model, "torch"))
+    make_portable(module)
+    scan = turned_chest()
+    actual = torch.jit.script(module)(*map(torch.from_numpy, as_nibabel(scan).values()))
+    rows = _finding_rows(load_model(model), [scan], [{name: values.numpy() for name, values in actual.items()}])
+    return Section(FINDINGS_CHECK, "TorchScript's `findings` against the detector", LOG_VOLUME_TOLERANCE, rows)
 
 
 def check_export(
@@ -170,12 +110,18 @@ def check_export(
     By default they are generated ones.
     """
     examples = scans or _examples(model.card.inference.tile[0] * model.card.model.spacing_mm)
-    if tuple(takes) != AXIAL_INPUTS:
+    if tuple(takes) == AXIAL_INPUTS:
+        axial = examples
+        whole = (scans or [turned_chest()]) if format == "torchscript" else []
+    else:
+        axial = []
         whole = scans or [turned_chest(), *examples[1:]]
-        return _check_findings(model, whole, _run_standalone(path, format, library, list(map(as_nibabel, whole))))
-    whole = (scans or [turned_chest()]) if format == "torchscript" else []
-    outputs = _run_standalone(path, format, library, [*map(_as_axial, examples), *map(as_nibabel, whole)])
-    agreement = _check_candidates(model, examples, outputs[: len(examples)])
-    if whole:
-        _check_findings(model, whole, outputs[len(examples) :])
-    return agreement
+    outputs = _run_standalone(path, format, library, [*map(_as_axial, axial), *map(as_nibabel, whole)])
+    of_candidates = _candidate_rows(model, axial, outputs) if axial else []
+    of_findings = _finding_rows(model, whole, outputs[len(axial) :]) if whole else []
+    if wrong := [row for row in of_candidates + of_findings if not row.ok]:
+        how = ", ".join(f"{row.name} ({row.problem or f'by {row.absolute:.2g}'})" for row in wrong)
+        raise NoduleNetError(f"The export is not exact enough, so it was not written: it differs in {how}.")
+    # A row for each candidate or finding.
+    count = sum(len(next(iter(arrays.values()))) for arrays in outputs[: len(axial) or None])
+    return Agreement.of(count, of_candidates or of_findings)

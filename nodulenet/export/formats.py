@@ -1,22 +1,17 @@
 """A `WholeScan` in each format, with its metadata. Each gives bytes, as torch's own writers abort on a full disk."""
 
-import gc
 import io
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from importlib.util import find_spec
-from unittest.mock import patch
 
 import torch
-import torch.fx.config
-from torch import Tensor
-from torch._subclasses import FakeTensorMode
 
-from nodulenet.base.errors import NoduleNetError, UsageError
+from nodulenet.core.errors import NoduleNetError, UsageError
 from nodulenet.export.whole_scan import WholeScan
+from nodulenet.model.pipeline.loops import inline_submodules
 
 METADATA_KEY = "nodulenet.json"
 GRAPH_TORCH = "2.13"  # the first that is known to export the detector as a graph
@@ -36,32 +31,6 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def _state_as_it_came(
-    mode: FakeTensorMode, goes_on: object, step: object, state: tuple[Tensor, ...], *given: object
-) -> tuple[Tensor, ...]:
-    with mode:
-        return tuple(torch.empty_like(tensor) for tensor in state)
-
-
-@contextmanager
-def _hurried() -> Iterator[None]:
-    """Spares the exporters work that is more than half of their time.
-
-    They would run each loop's body again for its state's shape, which never changes, and for whether it changes its
-    inputs, which none does. Nearly all of the many objects that they make stay in use.
-    """
-    with (
-        patch.dict(torch.ops.higher_order.while_loop.python_key_table, {FakeTensorMode: _state_as_it_came}),
-        patch.object(import_module("torch._higher_order_ops.while_loop"), "_check_alias_and_mutation", create=True),
-        patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True),
-    ):
-        gc.disable()
-        try:
-            yield
-        finally:
-            gc.enable()
-
-
 @_quiet()
 def _as_torchscript(module: WholeScan, metadata: str) -> bytes:
     buffer = io.BytesIO()
@@ -70,6 +39,7 @@ def _as_torchscript(module: WholeScan, metadata: str) -> bytes:
 
 
 def _program(module: WholeScan) -> torch.export.ExportedProgram:
+    inline_submodules(module)
     sides = dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)
     example = (torch.zeros(_EXAMPLE_SHAPE), torch.eye(4) if "affine" in module.input_names else torch.ones(3))
     try:
@@ -84,7 +54,6 @@ def _program(module: WholeScan) -> torch.export.ExportedProgram:
 
 
 @_quiet()
-@_hurried()
 def _as_pt2(module: WholeScan, metadata: str) -> bytes:
     buffer = io.BytesIO()
     torch.export.save(_program(module), buffer, extra_files={METADATA_KEY: metadata})
@@ -92,7 +61,6 @@ def _as_pt2(module: WholeScan, metadata: str) -> bytes:
 
 
 @_quiet()
-@_hurried()
 def _as_onnx(module: WholeScan, metadata: str) -> bytes:
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if find_spec(name) is None]:
         raise UsageError(f"Exporting to ONNX needs more packages: pip install {' '.join(missing)}")

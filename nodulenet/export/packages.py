@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nodulenet import NOTICE, __version__
-from nodulenet.base.files import json_text
-from nodulenet.base.manifest import EarlierFiles, Manifest
+from nodulenet.core.about import NOTICE, __version__
+from nodulenet.core.files import json_text
+from nodulenet.core.manifest import EarlierFiles, Manifest
 from nodulenet.export.whole_scan import MAIN_NAMES, WARNINGS, WholeScan
-from nodulenet.inference.model_file import StoredModel
+from nodulenet.model.model_file import StoredModel
 
 _TEMPLATES = Path(__file__).with_name("bundle")
 _SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"

@@ -5,17 +5,17 @@ import math
 import torch
 from torch import Tensor, nn
 
-from nodulenet.assessment.credence import DEFAULT_GRADING_THRESHOLD
+from nodulenet.core.grading import DEFAULT_GRADING_THRESHOLD
 from nodulenet.core.nodule import LOBES, NODULE_TYPES
-from nodulenet.export.geometry import Reorient, to_world, voxel_volume
-from nodulenet.export.input_checks import ValueCheck, has_impossible_extent, has_thick_slices
-from nodulenet.export.labelling import LobeFinder, Painter
 from nodulenet.inference.detector import lobe_segmenter_of
-from nodulenet.inference.model_file import StoredModel
-from nodulenet.pipeline.cells import indices_along, values_at_centres, within_scan
-from nodulenet.pipeline.lung_checks import LungChecks
-from nodulenet.pipeline.measures import centroids_of, volumes_of
-from nodulenet.pipeline.resample import extent_of
+from nodulenet.io import limits, plausibility
+from nodulenet.model.model_file import StoredModel
+from nodulenet.model.pipeline.cells import indices_along, values_at_centres, within_scan
+from nodulenet.model.pipeline.geometry import Reorient, to_world, voxel_volume
+from nodulenet.model.pipeline.labelling import LobeFinder, Painter
+from nodulenet.model.pipeline.lung_checks import LungChecks
+from nodulenet.model.pipeline.measures import centroids_of, volumes_of
+from nodulenet.model.pipeline.resample import extent_of
 
 WARNINGS = (
     "not_hounsfield",
@@ -54,6 +54,19 @@ def _reaches_edge(mask: Tensor) -> Tensor:
     return torch.stack([face.float().sum() for face in faces]).sum() > 0
 
 
+def _value_flags(hu: Tensor, spacing: Tensor, lattice: int = 58) -> tuple[Tensor, Tensor]:
+    """Whether an axial `hu[D, H, W]` is not in Hounsfield units, and whether it is cut to a window."""
+    sample = values_at_centres(hu, extent_of(hu) / lattice, hu.new_empty([lattice, lattice, lattice]))
+    low = hu.min()
+    is_body = plausibility.is_body(extent_of(hu) * spacing)
+    corners = sample[:: lattice - 1, :: lattice - 1, :: lattice - 1]
+    # Padding that has overflowed, which only `read_scan` mends.
+    is_wrapped = (corners >= limits.LOWEST_WRAPPED_HU).float().sum() >= limits.FEWEST_PADDED_CORNERS
+    is_wrong = plausibility.is_offset(sample, low) | plausibility.lacks_air(low, is_body) | is_wrapped
+    is_wrong = is_wrong | (is_body & plausibility.lacks_soft_tissue(sample)) | ~hu.sum().isfinite()
+    return is_wrong, is_body & plausibility.is_windowed(sample, low, hu.max())
+
+
 class WholeScan(nn.Module):
     """Its subclasses differ in `forward`."""
 
@@ -65,13 +78,12 @@ class WholeScan(nn.Module):
         self.lobe_segmenters = nn.ModuleList(filter(None, [lobe_segmenter_of(model)]))  # one or none
         self.cell_mm = self.pipeline.lungs.cell_mm
         self.reorient = Reorient()
-        self.value_check = ValueCheck()
         self.lung_checks = LungChecks(self.cell_mm)
         self.lobe_finder = LobeFinder(self.cell_mm)
         self.painter = Painter()
         self.threshold = model.card.calibration.default_threshold
         self.has_types = model.card.calibration.has_types
-        self.believed_from = DEFAULT_GRADING_THRESHOLD
+        self.grading_threshold = DEFAULT_GRADING_THRESHOLD
         self.nowhere_mm = -1e4
         self.crowded_from = model.card.inference.crowded_from
         self.warning_names = list(WARNINGS)
@@ -96,9 +108,9 @@ class WholeScan(nn.Module):
         lowest = self.threshold if threshold is None else threshold
         if lowest < 0 or lowest > 1:
             raise ValueError("the threshold is a probability from 0 to 1")
-        frame = self.reorient.frame(voxels, affine)
-        hu = self.reorient(voxels, frame)
-        spacing = frame.steps.square().sum(1).sqrt()
+        layout = self.reorient.layout(voxels, affine)
+        hu = self.reorient(voxels, layout)
+        spacing = layout.steps.square().sum(1).sqrt()
 
         found = self.pipeline.detect(hu, spacing, lowest)
         lungs = found.pop("lungs")
@@ -107,7 +119,7 @@ class WholeScan(nn.Module):
         boxes = found["boxes"]
         masks = found["masks"]
         centres = centroids_of(masks, boxes)
-        volumes = volumes_of(masks, boxes) * voxel_volume(frame)
+        volumes = volumes_of(masks, boxes) * voxel_volume(layout)
         diameters = (6 / math.pi * volumes) ** (1 / 3)
 
         lobes = torch.zeros_like(wanted)
@@ -115,9 +127,9 @@ class WholeScan(nn.Module):
         for segmenter in self.lobe_segmenters:
             heights = segmenter(hu, spacing, lungs)
             lobes, lobe_probabilities = self.lobe_finder.lobes(lungs, heights, centres * spacing, diameters)
-        labels = self.painter(voxels, frame, boxes, masks)
+        labels = self.painter(voxels, layout, boxes, masks)
         result = {
-            "center_mm": to_world(frame, centres),
+            "center_mm": to_world(layout, centres),
             "probability": found["scores"],
             "diameter_mm": diameters,
             "volume_mm3": volumes,
@@ -125,7 +137,7 @@ class WholeScan(nn.Module):
             "lobe": lobes,
             "lobe_probability": lobe_probabilities,
             "mask": labels[:, :, :, None] if is_one_frame else labels,
-            "warnings": self._flags(hu, spacing, frame.is_stand_in, lungs, found, labels),
+            "warnings": self._flags(hu, spacing, layout.is_stand_in, lungs, found, labels),
         }
         for name in self.further_names:
             if name not in result:
@@ -135,22 +147,22 @@ class WholeScan(nn.Module):
     def _flags(
         self, hu: Tensor, spacing: Tensor, is_stand_in: Tensor, lungs: Tensor, found: dict[str, Tensor], labels: Tensor
     ) -> Tensor:
-        is_not_hounsfield, is_windowed = self.value_check(hu, spacing)
+        is_not_hounsfield, is_windowed = _value_flags(hu, spacing)
         cells = _by_side(within_scan(lungs, extent_of(hu) * spacing, self.cell_mm))
         cell_hu = values_at_centres(hu, self.cell_mm / spacing, cells[0])
-        is_doubtful = found["scores"] < self.believed_from  # Such a mark explains no opacity.
+        is_doubtful = found["scores"] < self.grading_threshold  # Such a mark explains no opacity.
         boxes_mm = (found["boxes"] * spacing.repeat(2)).masked_fill(is_doubtful[:, None], self.nowhere_mm)
         facts = self.lung_checks(cells, cell_hu, boxes_mm)
         flags = {
             "not_hounsfield": is_not_hounsfield,
             "cut_to_a_window": is_windowed,
             "implausible_affine": is_stand_in,
-            "thick_slices": has_thick_slices(spacing),
+            "thick_slices": plausibility.has_thick_slices(spacing),
             "no_lungs": facts.volumes_ml.sum() == 0,
             "lungs_cut_off": facts.is_cut.any(),
             "lung_missing": facts.is_missing.any(),
             "large_opacity": facts.has_opacity.any(),
-            "impossible_size": facts.has_impossible_size | has_impossible_extent(extent_of(hu), spacing),
+            "impossible_size": facts.has_impossible_size | plausibility.has_impossible_extent(extent_of(hu), spacing),
             "orientation_disagrees": facts.disagreements.any(),
             "nodule_at_edge": _reaches_edge(labels),
             "crowded": torch.ones_like(found["scores"]).sum() >= self.crowded_from,

@@ -6,7 +6,7 @@ import numpy as np
 import scipy  # It loads its parts on first use, which most runs are spared.
 from numpy.typing import ArrayLike
 
-from nodulenet.base.errors import NoduleNetError
+from nodulenet.core.errors import NoduleNetError
 from nodulenet.core.scan import Grid
 
 # The correlation of the lungs' vessels. docs/followup.md gives what one patient, and what two, come to.

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from nodulenet.assessment.credence import is_credible
-from nodulenet.assessment.history import THICK_FROM_MM, Sighting, tenths
+from nodulenet.core.grading import is_gradable
 from nodulenet.followup.growth import INTERVAL_SDS, OTHER_PROTOCOL, Change, Measurement, growth_over
+from nodulenet.followup.guidelines.history import THICK_FROM_MM, Observation, tenths
 from nodulenet.followup.tracks import Entry
 from nodulenet.followup.visit import Visit
 
@@ -17,18 +17,18 @@ _ONLY_IN_A_TWIN = "only another scan of the same day shows it"
 
 
 @dataclass(frozen=True)
-class Judged:
+class AssessedEntry:
     """An entry with its change, and what a guideline needs of it."""
 
     entry: Entry
-    history: tuple[Sighting, ...] = ()  # It ends with this scan's sighting.
-    is_credible: bool = False  # here, or in an earlier scan
+    history: tuple[Observation, ...] = ()  # It ends with this scan's sighting.
+    is_gradable: bool = False  # here, or in an earlier scan
 
 
-def _sighting(measured: Measurement, entry: Entry, visits: Sequence[Visit]) -> Sighting:
+def _observation(measured: Measurement, entry: Entry, visits: Sequence[Visit]) -> Observation:
     alike = next(index for index, visit in enumerate(visits) if not visit.protocol.differences(measured.protocol))
     return replace(
-        Sighting.of(measured.nodule),
+        Observation.of(measured.nodule),
         day=measured.day.toordinal(),
         is_new=entry.change == Change.NEW,
         gains_volume=entry.change == Change.GROWING,
@@ -44,11 +44,11 @@ class _Past:
     def __init__(self) -> None:
         # One a day, since it was last absent. Only outlines of one model are compared; None is the scans' own model.
         self.series: dict[str | None, list[Measurement]] = {}
-        self.history: dict[str | None, list[Sighting]] = {}
+        self.history: dict[str | None, list[Observation]] = {}
         self.was_seen = False
         self.was_absent = False
-        self.was_credible = False
-        self.why_uncovered: str | None = None
+        self.was_gradable = False
+        self.uncovered_reason: str | None = None
 
     def shown(self, entry: Entry, measured: Measurement, is_cut: bool, model: str | None) -> Entry:
         """The entry of a scan that shows the nodule."""
@@ -64,8 +64,8 @@ class _Past:
             return replace(entry, change=growth.change, growth=growth)
         if self.was_absent:
             return replace(entry, change=Change.NEW)
-        if self.why_uncovered:
-            return replace(entry, change=Change.NOT_COVERED, remark=f"in the earlier scan, {self.why_uncovered}")
+        if self.uncovered_reason:
+            return replace(entry, change=Change.NOT_COVERED, remark=f"in the earlier scan, {self.uncovered_reason}")
         return replace(entry, change=Change.BASELINE)
 
     def not_shown(self, entry: Entry, twin_shows_it: bool) -> Entry:
@@ -77,53 +77,53 @@ class _Past:
         return replace(entry, change=Change.RESOLVED)
 
 
-def _judge_day(past: _Past, day: Sequence[tuple[Entry, Visit]], visits: Sequence[Visit]) -> list[Judged]:
+def _assess_day(past: _Past, day: Sequence[tuple[Entry, Visit]], visits: Sequence[Visit]) -> list[AssessedEntry]:
     """Judges the scans of one day, and then adds that day to the past."""
     is_shown = any(entry.nodule for entry, _ in day)
-    past.was_credible |= any(entry.nodule and is_credible(entry.nodule, visit.findings) for entry, visit in day)
-    judged = []
-    whole: tuple[str | None, Measurement, Sighting] | None = None
+    past.was_gradable |= any(entry.nodule and is_gradable(entry.nodule, visit.findings) for entry, visit in day)
+    assessed = []
+    whole: tuple[str | None, Measurement, Observation] | None = None
     for entry, visit in day:
         if entry.nodule is None:
-            judged.append(Judged(past.not_shown(entry, is_shown), is_credible=past.was_credible))
+            assessed.append(AssessedEntry(past.not_shown(entry, is_shown), is_gradable=past.was_gradable))
             continue
         measured = Measurement(entry.nodule, visit.day, visit.protocol)
         is_cut = entry.nodule.is_cut_by(visit.findings.grid.shape)
         model = visit.other_models.get(entry.nodule.id)
         entry = past.shown(entry, measured, is_cut, model)
-        sighting = _sighting(measured, entry, visits)
-        judged.append(Judged(entry, (*past.history.get(model, ()), sighting), past.was_credible))
+        observation = _observation(measured, entry, visits)
+        assessed.append(AssessedEntry(entry, (*past.history.get(model, ()), observation), past.was_gradable))
         if not is_cut:
-            whole = model, measured, sighting
+            whole = model, measured, observation
 
     if whole:
-        model, measured, sighting = whole
+        model, measured, observation = whole
         past.series.setdefault(model, []).append(measured)
-        past.history.setdefault(model, []).append(sighting)
+        past.history.setdefault(model, []).append(observation)
     if is_shown:
         past.was_seen = True
         past.was_absent = False
-        past.why_uncovered = "it reaches the edge, so its size is not compared"
+        past.uncovered_reason = "it reaches the edge, so its size is not compared"
     elif any(entry.change == Change.ABSENT for entry, _ in day):
         past.series.clear()
         past.history.clear()
         past.was_absent = True
     else:
-        past.why_uncovered = day[-1][0].remark
-    return judged
+        past.uncovered_reason = day[-1][0].remark
+    return assessed
 
 
-def judged_entries(entries: Sequence[Entry], visits: Sequence[Visit]) -> list[Judged]:
+def assess_changes(entries: Sequence[Entry], visits: Sequence[Visit]) -> list[AssessedEntry]:
     """Settles the changes of a track. Before, an entry without a nodule is `absent` or `not covered`."""
     past = _Past()
     days = groupby(zip(entries, visits), lambda pair: pair[1].day)
-    return [_without_doubtful_change(each) for _, day in days for each in _judge_day(past, list(day), visits)]
+    return [_without_doubtful_change(each) for _, day in days for each in _assess_day(past, list(day), visits)]
 
 
-def _without_doubtful_change(judged: Judged) -> Judged:
+def _without_doubtful_change(assessed: AssessedEntry) -> AssessedEntry:
     """A mark that is not believed to be a nodule is not announced to have grown, come or gone."""
-    entry = judged.entry
+    entry = assessed.entry
     is_announced = entry.change != Change.BASELINE and (entry.nodule or entry.change == Change.RESOLVED)
-    if judged.is_credible or not is_announced:
-        return judged
-    return replace(judged, entry=replace(entry, change=Change.DOUBTFUL))
+    if assessed.is_gradable or not is_announced:
+        return assessed
+    return replace(assessed, entry=replace(entry, change=Change.DOUBTFUL))

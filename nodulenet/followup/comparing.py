@@ -5,14 +5,14 @@ from datetime import date
 from functools import partial
 from typing import Any
 
-from nodulenet.assessment.guidelines import guideline_named
-from nodulenet.base.errors import UsageError
+from nodulenet.core.errors import UsageError
 from nodulenet.core.scan import Scan
 from nodulenet.followup.alignment import Alignment, RegistrationError
 from nodulenet.followup.dates import parsed_date, required_dates
+from nodulenet.followup.guidelines import guideline_named
 from nodulenet.followup.probes import Place, Probe, probe_scan
 from nodulenet.followup.registration import register
-from nodulenet.followup.sketch import CELL_MM, sketch_of
+from nodulenet.followup.thumbnail import CELL_MM, thumbnail_of
 from nodulenet.followup.tracking import follow, set_aside, sort_into_persons
 from nodulenet.followup.tracks import FollowUp
 from nodulenet.followup.visit import Visit, personal_marks
@@ -44,10 +44,12 @@ def compare(
         Visit(findings.as_measured(), days[name], partial(_probe, scan, detector), guideline, personal_marks(scan))
         for scan, (name, findings) in zip(read, found.items())
     ]
-    sketches = {id(visit): sketch_of(scan, detector.lung_cells(scan, CELL_MM)) for visit, scan in zip(visits, read)}
+    thumbnails = {
+        id(visit): thumbnail_of(scan, detector.lung_cells(scan, CELL_MM)) for visit, scan in zip(visits, read)
+    }
 
     def align(earlier: Visit, later: Visit) -> Alignment:
-        return register(sketches[id(earlier)], sketches[id(later)])
+        return register(thumbnails[id(earlier)], thumbnails[id(later)])
 
     persons = sort_into_persons(visits, align)
     if len(persons[0].visits) < 2:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from datetime import date
 
-from nodulenet.base.errors import UsageError, listing
+from nodulenet.core.errors import UsageError, listing
 from nodulenet.core.findings import Findings
 
 _REAL_YEARS = range(1902, 2300)  # Anonymisers also shift dates by up to two centuries, and keep their intervals.

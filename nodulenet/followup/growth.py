@@ -7,9 +7,9 @@ from datetime import date
 
 import numpy as np
 
-from nodulenet.base.words import Word
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule
+from nodulenet.core.words import StrEnum
 
 # The standard deviation of one measurement of an unchanged nodule, by diameter and slice step.
 # scripts/benchmarks/followup.py measures it. These are no less than that, nor than 0.05 and 0.2 mm.
@@ -25,7 +25,7 @@ _SMALLEST_VOLUME_MM3 = 0.1
 Interval = tuple[float, float]
 
 
-class Change(Word):
+class Change(StrEnum):
     """What a scan shows of a tracked nodule. docs/followup.md defines each. The most telling come first."""
 
     GROWING = "growing"

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from nodulenet.base.words import Word
 from nodulenet.core.nodule import Nodule, Point
 from nodulenet.core.scan import Scan
-from nodulenet.followup.sketch import Sketch
+from nodulenet.core.words import StrEnum
+from nodulenet.followup.thumbnail import Thumbnail
 
 if TYPE_CHECKING:
     from nodulenet.inference.detector import Detector
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 SLACK_MM = 5.0  # how far off registration may be
 DRIFT = 0.35  # of its diameter: how far the centre of a nodule moves that grows to one side
 _REACH_MM = 3.0
-_FAINT_SHARE = 0.25  # of the model's default threshold: what scores that much at the expected place is the nodule
+_LOW_THRESHOLD_SHARE = (
+    0.25  # of the model's default threshold: what scores that much at the expected place is the nodule
+)
 _ALIKE_RATIO = 1.25  # of diameters
 _ALIKE_HU = 150
 _POSSIBLE_RATIO = 4
@@ -27,11 +29,11 @@ _LEAST_AERATED_SHARE = 0.1
 _RIM_MM = 2
 _PADDING_UP_TO_HU = -1000
 _PADDING_VOXELS = 4
-_SHOWS_IN_A_SKETCH_MM = 7.0
-_EMPTY_IN_A_SKETCH_HU = -750
+_VISIBLE_IN_THUMBNAIL_MM = 7.0
+_EMPTY_IN_THUMBNAIL_HU = -750
 
 
-class Sight(Word):
+class Visibility(StrEnum):
     """Whether a place could show a nodule; if not, the words say why."""
 
     CLEAR = "clear"
@@ -52,9 +54,9 @@ class Place(NamedTuple):
 class Probe:
     """What is at a place."""
 
-    sight: Sight
+    visibility: Visibility
     nodule: Nodule | None = None  # whatever the model outlines there
-    is_half_believed: bool = False
+    passes_low_threshold: bool = False
 
     def shows(self, known: Nodule, place: Point) -> bool:
         """It scored under the threshold here. Either the model half believes in it, or it looks just as it did."""
@@ -62,7 +64,7 @@ class Probe:
             return False
         smaller, larger = sorted((self.nodule.diameter_mm, known.diameter_mm))
         looks_alike = larger < _ALIKE_RATIO * smaller and abs(self.nodule.mean_hu - known.mean_hu) < _ALIKE_HU
-        return looks_alike or (self.is_half_believed and larger < _POSSIBLE_RATIO * smaller)
+        return looks_alike or (self.passes_low_threshold and larger < _POSSIBLE_RATIO * smaller)
 
 
 def _margin_mm(place: Place) -> float:
@@ -77,35 +79,37 @@ def _is_padding(scan: Scan, point: Point) -> bool:
     return bool(np.ptp(around) == 0 and around.max() <= _PADDING_UP_TO_HU)
 
 
-def _sight_of(scan: Scan, place: Place) -> Sight:
+def _visibility_of(scan: Scan, place: Place) -> Visibility:
     if not scan.grid.contains(place.center_mm, _margin_mm(place)) or _is_padding(scan, place.center_mm):
-        return Sight.OUTSIDE
+        return Visibility.OUTSIDE
     centre = scan.grid.to_voxels(place.center_mm)
     reach = (place.diameter_mm / 2 + _RIM_MM) / scan.grid.spacing
     around = scan.hu[tuple(map(slice, np.maximum(centre - reach, 0).astype(int), np.ceil(centre + reach).astype(int)))]
     # In an effusion or in collapsed lung, a nodule would not show.
-    return Sight.HIDDEN if np.mean(around < _AERATED_HU) < _LEAST_AERATED_SHARE else Sight.CLEAR
+    return Visibility.HIDDEN if np.mean(around < _AERATED_HU) < _LEAST_AERATED_SHARE else Visibility.CLEAR
 
 
 def probe_scan(scan: Scan, places: Sequence[Place], detector: "Detector") -> list[Probe]:
     """One for each place."""
     measured = detector.measure(scan, [place.center_mm for place in places], reach_mm=_REACH_MM)
     by_number = {nodule.label: nodule.as_measured() for nodule in measured}
-    faintest = _FAINT_SHARE * detector.threshold_for()
+    low_threshold = _LOW_THRESHOLD_SHARE * detector.threshold_for()
     probes = []
     for number, place in enumerate(places, 1):
         nodule = by_number.get(number)
-        probes.append(Probe(_sight_of(scan, place), nodule, nodule is not None and nodule.probability >= faintest))
+        probes.append(
+            Probe(_visibility_of(scan, place), nodule, nodule is not None and nodule.probability >= low_threshold)
+        )
     return probes
 
 
-def probe_sketch(sketch: Sketch | None, place: Place) -> Probe:
+def probe_thumbnail(thumbnail: Thumbnail | None, place: Place) -> Probe:
     """For a scan whose images are gone. Its sketch shows only that nothing large and dense was there."""
-    if sketch is None or place.diameter_mm < _SHOWS_IN_A_SKETCH_MM:
-        return Probe(Sight.UNSEEN)
-    if not sketch.cells.contains(place.center_mm, _margin_mm(place)):
-        return Probe(Sight.OUTSIDE)
-    low = np.maximum(sketch.cells.to_voxels(place.center_mm) - 0.5, 0).astype(int)
+    if thumbnail is None or place.diameter_mm < _VISIBLE_IN_THUMBNAIL_MM:
+        return Probe(Visibility.UNSEEN)
+    if not thumbnail.cells.contains(place.center_mm, _margin_mm(place)):
+        return Probe(Visibility.OUTSIDE)
+    low = np.maximum(thumbnail.cells.to_voxels(place.center_mm) - 0.5, 0).astype(int)
     around = tuple(map(slice, low, low + 2))
-    is_empty_lung = sketch.is_lung[around].all() and sketch.hu[around].max() < _EMPTY_IN_A_SKETCH_HU
-    return Probe(Sight.CLEAR if is_empty_lung else Sight.UNSEEN)
+    is_empty_lung = thumbnail.is_lung[around].all() and thumbnail.hu[around].max() < _EMPTY_IN_THUMBNAIL_HU
+    return Probe(Visibility.CLEAR if is_empty_lung else Visibility.UNSEEN)

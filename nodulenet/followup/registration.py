@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from nodulenet.core.scan import Grid
 from nodulenet.followup.alignment import Alignment
-from nodulenet.followup.sketch import CELL_MM, LUNG_HU, Sketch
+from nodulenet.followup.thumbnail import CELL_MM, LUNG_HU, Thumbnail
 
 
 class _DemonsLevel(NamedTuple):
@@ -102,7 +102,7 @@ def _demons(fixed: sitk.Image, moving: sitk.Image) -> sitk.Image:
     return field
 
 
-def _vessel_agreement(fixed: Sketch, warped: np.ndarray, is_shared: np.ndarray) -> float:
+def _vessel_agreement(fixed: Thumbnail, warped: np.ndarray, is_shared: np.ndarray) -> float:
     """Any two chests can be bent to one outline. Only one patient's have the same vessels."""
     inner = ndimage.binary_erosion(fixed.is_lung & is_shared, iterations=_LUNG_MARGIN_CELLS)
     if inner.sum() < _FEWEST_INNER_CELLS:
@@ -113,7 +113,7 @@ def _vessel_agreement(fixed: Sketch, warped: np.ndarray, is_shared: np.ndarray) 
     return float(first @ second) / lengths if lengths else 0.0
 
 
-def register(earlier: Sketch, later: Sketch) -> Alignment:
+def register(earlier: Thumbnail, later: Thumbnail) -> Alignment:
     """Scans with too little in common to be registered get an agreement of 0."""
     fixed = _image(earlier.hu.astype(np.float32), earlier.cells)
     moving = _image(later.hu.astype(np.float32), later.cells)

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from nodulenet.assessment.guidelines import graded
-from nodulenet.base.words import joined
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule, as_point
 from nodulenet.core.scan import uid_from
+from nodulenet.core.words import joined
 from nodulenet.followup.alignment import Alignment, RegistrationError
-from nodulenet.followup.changes import Judged, judged_entries
+from nodulenet.followup.changes import AssessedEntry, assess_changes
 from nodulenet.followup.growth import OTHER_PROTOCOL, Change
+from nodulenet.followup.guidelines import graded
 from nodulenet.followup.matching import Chain, chains_of, nearest_pairs
-from nodulenet.followup.probes import SLACK_MM, Place, Probe, Sight
+from nodulenet.followup.probes import SLACK_MM, Place, Probe, Visibility
 from nodulenet.followup.tracks import Entry, FollowUp, Track
 from nodulenet.followup.visit import Visit
 
@@ -113,8 +113,8 @@ def _probed_entry(empty: Entry, probe: Probe, known: Nodule, taken: list[Nodule]
     if found and probe.shows(known, empty.center_mm) and not any(map(found.overlaps, taken)):
         taken.append(replace(found, label=1 + max((other.label for other in taken), default=0), id=""))
         return replace(empty, center_mm=found.center_mm, nodule=taken[-1])
-    if probe.sight != Sight.CLEAR:
-        return replace(empty, change=Change.NOT_COVERED, remark=str(probe.sight))
+    if probe.visibility != Visibility.CLEAR:
+        return replace(empty, change=Change.NOT_COVERED, remark=str(probe.visibility))
     return replace(empty, change=Change.NOT_COVERED, remark=_DOUBTED) if is_doubted else empty
 
 
@@ -158,21 +158,21 @@ def _summary(earlier: Sequence[Visit], entries: Sequence[Entry]) -> str:
     return f"Compared with the {studies} of {joined(days)}: {', '.join(changes) or 'no nodule in any'}."
 
 
-def _concluded(index: int, person: Person, judged: Sequence[Judged], warnings: Sequence[str]) -> Findings:
+def _concluded(index: int, person: Person, assessed: Sequence[AssessedEntry], warnings: Sequence[str]) -> Findings:
     """One scan's findings, with all that follows from it and from the scans before it.
 
-    `judged` has its entries of the tracks that those scans have begun.
+    `assessed` has its entries of the tracks that those scans have begun.
     """
     visit = person.visits[index]
-    shown = {each.entry.nodule.id: each for each in judged if each.entry.nodule}
-    entries = [each.entry for each in judged]
+    shown = {each.entry.nodule.id: each for each in assessed if each.entry.nodule}
+    entries = [each.entry for each in assessed]
     nodules = {entry.nodule.id: replace(entry.nodule, change=entry.in_words) for entry in entries if entry.nodule}
     findings = graded(
         visit.findings.with_nodules(nodules.pop(nodule.id) for nodule in visit.findings),
         visit.guideline,
         histories={id: each.history for id, each in shown.items()},
         faint=list(nodules.values()),
-        vouched={id for id, each in shown.items() if each.is_credible},
+        previously_graded={id for id, each in shown.items() if each.is_gradable},
     )
     earlier = [other for other in person.visits if other.day < visit.day]
     comparison = [_summary(earlier, entries)] if earlier else []
@@ -194,11 +194,11 @@ def follow(person: Person, warnings: Sequence[str] = ()) -> FollowUp:
     visits = person.visits
     chains = chains_of(visits, person.alignments)
     by_scan = [_entries_in(index, person, chains) for index in range(len(visits))]
-    judged = [judged_entries(_with_tracking_uid(entries, visits), visits) for entries in zip(*by_scan)]
-    tracks = [[each.entry for each in track] for track in judged]
+    assessed = [assess_changes(_with_tracking_uid(entries, visits), visits) for entries in zip(*by_scan)]
+    tracks = [[each.entry for each in track] for track in assessed]
     all_findings = []
     for index in range(len(visits)):
-        begun = [track[index] for track, chain in zip(judged, chains) if min(chain.nodules) <= index]
+        begun = [track[index] for track, chain in zip(assessed, chains) if min(chain.nodules) <= index]
         findings = _concluded(index, person, begun, warnings)
         all_findings.append(findings)
         faint = map(Nodule.from_record, findings.assessment["faint"]) if findings.assessment else ()

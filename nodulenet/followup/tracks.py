@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 from datetime import date
 from typing import Any
 
-from nodulenet.base.words import signed
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule, Point
+from nodulenet.core.words import signed
 from nodulenet.followup.growth import Change, Growth
 
 

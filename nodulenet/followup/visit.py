@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 
-from nodulenet.base.errors import quoted
-from nodulenet.base.records import digest_of
+from nodulenet.core.errors import quoted
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule, Point
+from nodulenet.core.records import digest_of
 from nodulenet.core.scan import Scan
 from nodulenet.followup.growth import Protocol
 from nodulenet.followup.probes import Place, Probe

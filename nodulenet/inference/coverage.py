@@ -6,14 +6,14 @@ from itertools import compress
 import numpy as np
 import torch
 
-from nodulenet.base.words import joined
 from nodulenet.core.anatomy import SHARE_STEPS, SIDES, Anatomy
 from nodulenet.core.nodule import Nodule
 from nodulenet.core.scan import Grid, Scan
-from nodulenet.inference.measuring import volume_tensors
+from nodulenet.core.words import joined
+from nodulenet.inference.measuring import axial_boxes_mm, volume_tensors
 from nodulenet.io.checks import CHECK_SPACING
-from nodulenet.pipeline.cells import values_at_centres
-from nodulenet.pipeline.lung_checks import LungChecks
+from nodulenet.model.pipeline.cells import values_at_centres
+from nodulenet.model.pipeline.lung_checks import LungChecks
 
 _NARROWEST_PAIR_MM = 170
 _TISSUE_HU = -300
@@ -67,8 +67,7 @@ class Coverage:
         axial = scan.axial()
         lungs = torch.from_numpy(anatomy.lungs).float()
         hu, spacing = volume_tensors(axial)
-        corners = axial.grid.to_voxels(np.reshape([nodule.box_mm for nodule in nodules], (-1, 2, 3)))
-        boxes_mm = (np.sort(corners, 1) * axial.grid.spacing).reshape(-1, 6)
+        boxes_mm = axial_boxes_mm(scan, nodules)
         cell_hu = values_at_centres(hu, anatomy.cell_mm / spacing, lungs[0])
         z, y, x = _around(anatomy.is_lung)
         boxes_mm -= np.tile([z.start, y.start, x.start], 2) * anatomy.cell_mm

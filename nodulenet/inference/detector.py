@@ -1,7 +1,7 @@
 """The detector that people call."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache, partial
@@ -12,32 +12,34 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from nodulenet.assessment.brock import with_risks
-from nodulenet.assessment.credence import DEFAULT_GRADING_THRESHOLD
-from nodulenet.assessment.emphysema import measure_emphysema
-from nodulenet.base.errors import ModelError, UsageError
-from nodulenet.base.files import StrPath
 from nodulenet.core.anatomy import Anatomy
+from nodulenet.core.brock import with_risks
+from nodulenet.core.errors import ModelError, UsageError
+from nodulenet.core.files import StrPath
 from nodulenet.core.findings import Findings
+from nodulenet.core.grading import DEFAULT_GRADING_THRESHOLD
 from nodulenet.core.nodule import Nodule
 from nodulenet.core.risk_factors import RiskFactors
 from nodulenet.core.scan import Scan
 from nodulenet.inference.coverage import Coverage, anatomy_of
-from nodulenet.inference.measuring import border_warnings, measure_nodule, volume_tensors
-from nodulenet.inference.model_file import StoredModel, load_model
-from nodulenet.inference.points import same_nodule_warnings, sort_out
+from nodulenet.inference.emphysema import measure_emphysema
+from nodulenet.inference.measuring import axial_boxes_mm, border_warnings, measure_nodule, volume_tensors
+from nodulenet.inference.points import same_nodule_warnings, split_measured
 from nodulenet.io.scans import read_scan
 from nodulenet.model.backbone import fold_norms
 from nodulenet.model.int8_backbone import Int8UNet
-from nodulenet.pipeline.devices import choose_device, choose_precision, fastest_float
-from nodulenet.pipeline.lobes import LobeSegmenter
-from nodulenet.pipeline.pointing import outline_at
-from nodulenet.pipeline.stages import within_memory
+from nodulenet.model.model_file import StoredModel, load_model
+from nodulenet.model.nodulenet import NoduleNet
+from nodulenet.model.pipeline.devices import choose_device, choose_precision, fastest_float
+from nodulenet.model.pipeline.lobes import LobeSegmenter
+from nodulenet.model.pipeline.point_prompts import outline_at
+from nodulenet.model.pipeline.stages import within_memory
 
 _NO_LUNGS = "No lungs were found, as in a crop, so the whole volume was searched."
 _CROWDED = "There are so many findings that some may be missing: the model keeps a limited number of candidates."
 _ONLY_POINTS = "Only the given points were measured; the lungs were not searched."
 _UNCALIBRATED = "This model was calibrated on too few whole scans, so its probabilities and thresholds mean little."
+_EMBEDDED_AT_ONCE = 8
 _VIEWS = (1, 2, 4, 8)
 Progress = Callable[[str], object]
 _progress: ContextVar[Progress] = ContextVar("progress", default=lambda stage: None)  # Each thread has its own.
@@ -72,13 +74,25 @@ def lobe_segmenter_of(model: StoredModel) -> LobeSegmenter | None:
 class Detector:
     """Finds and measures the nodules of a scan.
 
+    Several threads may call one detector at the same time. It can be pickled, as for a spawned worker.
+
+    Args:
+        model: A `NoduleNet`, whose present weights are copied. `Detector.load` reads a model file instead.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        precision: Of the lung segmenter and the proposal stage: `auto`, `float32`, `bfloat16`, `float16` or `int8`.
+        views: How many mirrored views test-time augmentation averages: 1, 2, 4 or 8. The default is the model's.
+
     >>> findings = Detector.load()("ct/")  # doctest: +SKIP
     """
 
     def __init__(
-        self, model: StoredModel, device: str | torch.device = "auto", precision: str = "auto", views: int | None = None
+        self,
+        model: NoduleNet | StoredModel,
+        device: str | torch.device = "auto",
+        precision: str = "auto",
+        views: int | None = None,
     ) -> None:
-        """`views` is how many mirrored views of a candidate are averaged; by default, the model's own number."""
+        model = model.stored() if isinstance(model, NoduleNet) else model
         if views not in (None, *_VIEWS):
             raise UsageError(f"The number of views is 1, 2, 4 or 8, not {views}.")
         self.views = views or model.card.inference.views
@@ -97,9 +111,9 @@ class Detector:
         if self.lobes:
             self.lobes.to(self.device).use_precision(floats)
         _announce(self.pipeline.lungs, "finding the lungs")
-        _announce(self.pipeline.screener, "screening")
-        _announce(self.pipeline.glance, "judging candidates")
-        _announce(self.pipeline.judge, "judging candidates")
+        _announce(self.pipeline.proposal_generator, "finding candidates")
+        _announce(self.pipeline.single_view_scorer, "scoring candidates")
+        _announce(self.pipeline.scorer, "scoring candidates")
 
     @classmethod
     def load(
@@ -111,15 +125,39 @@ class Detector:
         views: int | None = None,
         allow_import: str | None = None,
     ) -> "Detector":
-        """From a model file; by default, the bundled one. `allow_import` is the backbone class that it may import."""
+        """Loads a model file.
+
+        Args:
+            path: The file. The default is the bundled model.
+            device: `auto`, `cpu`, `cuda` or `cuda:N`.
+            layer_norm: Whose LayerNorm the heads use: `fused`, `torch` or `apex`.
+            precision: Of the lung segmenter and the proposal stage: `auto`, `float32`, `bfloat16`, `float16` or `int8`.
+            views: How many mirrored views test-time augmentation averages: 1, 2, 4 or 8. The default is the model's.
+            allow_import: The `module:Class` of the model's backbone, if that is your own class.
+
+        Returns:
+            The detector.
+        """
         return cls(load_model(path, layer_norm, allow_import), device, precision, views)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The stages are built again from the model, since they hold hooks and suit only this processor."""
+        return type(self), (self.model, self.device, self.asked_precision, self.views)
 
     def stored_models(self) -> list[StoredModel]:
         """The models that it is made of."""
         return [self.model]
 
     def threshold_for(self, threshold: float | None = None, false_positives: float | None = None) -> float:
-        """The given threshold, or the stored one for a rate of false positives a scan, or the model's default."""
+        """The lowest probability to report.
+
+        Args:
+            threshold: A probability from 0 to 1, which is checked and returned.
+            false_positives: Instead, about how many false positives a scan may have, from 0.125 to 8.
+
+        Returns:
+            The threshold; with neither argument, the model's default.
+        """
         calibration = self.model.card.calibration
         if threshold is not None and false_positives is not None:
             raise UsageError("Give a threshold or a number of false positives, not both.")
@@ -142,13 +180,26 @@ class Detector:
         scan: Any,
         threshold: float | None = None,
         *,
+        affine: ArrayLike | None = None,
         false_positives: float | None = None,
         whole_volume: bool = False,
         progress: Progress = lambda stage: None,
     ) -> Findings:
-        """`scan` is anything that `read_scan` takes. `progress` is told each stage's name as it starts."""
+        """Finds, outlines and measures the nodules of one scan.
+
+        Args:
+            scan: Anything that `read_scan` takes, such as a path, a nibabel image or a MONAI `MetaTensor`.
+            threshold: The lowest probability to report. The default is the model's.
+            affine: If `scan` is an array or a tensor `[I, J, K]`, the `[4, 4]` from its indices to RAS millimetres.
+            false_positives: Instead of `threshold`, about how many false positives a scan may have.
+            whole_volume: Also search outside the lungs.
+            progress: Is called with each stage's name as it starts.
+
+        Returns:
+            The findings, most probable first, in LPS millimetres. Read their `warnings` too.
+        """
         threshold = self.threshold_for(threshold, false_positives)
-        return self._search(read_scan(scan), threshold, whole_volume, progress)
+        return self._search(read_scan(scan, affine=affine), threshold, whole_volume, progress)
 
     def _search(self, scan: Scan, threshold: float, whole_volume: bool, progress: Progress) -> Findings:
         found = self._run(
@@ -163,8 +214,8 @@ class Detector:
         self, scan: Scan, anatomy: Anatomy, nodules: tuple[Nodule, ...], threshold: float, whole_volume: bool
     ) -> Findings:
         # A mark that is too doubtful to be graded must not silence the warning of the opacity that it lies on.
-        believed = [nodule for nodule in nodules if nodule.probability >= DEFAULT_GRADING_THRESHOLD]
-        coverage = Coverage(scan, anatomy, believed)
+        gradable = [nodule for nodule in nodules if nodule.probability >= DEFAULT_GRADING_THRESHOLD]
+        coverage = Coverage(scan, anatomy, gradable)
         gaps = coverage.gaps()
         if len(nodules) >= self.model.card.inference.crowded_from:
             gaps.append(_CROWDED)
@@ -189,10 +240,17 @@ class Detector:
         progress: Progress = lambda stage: None,
         diameter_mm: float | None = None,
     ) -> Findings:
-        """Outlines the nodule at each LPS point, or within `reach_mm` of it, whatever its probability.
+        """Outlines and measures the nodule at each of some points, whatever its probability.
 
-        A nodule's label is its point's number, from 1. Points with none are in the findings' `unmeasured`.
-        With `diameter_mm`, each is outlined as something of at most about that size, centred on its point.
+        Args:
+            scan: Anything that `read_scan` takes.
+            points: `[K, 3]`: x, y and z in LPS millimetres.
+            reach_mm: How far outside a nodule its point may lie.
+            progress: Is called with each stage's name as it starts.
+            diameter_mm: If given, each nodule is outlined as at most about this size, centred on its point.
+
+        Returns:
+            The findings. A nodule's `label` is its point's number, from 1. Points with none are in `unmeasured`.
         """
         scan = read_scan(scan)
         given = np.asarray(points, float)
@@ -207,7 +265,7 @@ class Detector:
         anatomy = self._anatomy(scan, found)
         rows = zip((inside + 1).tolist(), _rows_of(found))
         outlined = [measure_nodule(scan, anatomy, self.model.card, *numbered) for numbered in rows]
-        nodules, unmeasured = sort_out(scan, given, outlined, reach_mm)
+        nodules, unmeasured = split_measured(scan, given, outlined, reach_mm)
         warnings = [f"Point {point.label} was not measured: {point.remark}." for point in unmeasured]
         warnings += [*same_nodule_warnings(nodules), *Coverage(scan, anatomy).doubts()]
         findings = replace(
@@ -218,6 +276,28 @@ class Detector:
             grading_threshold=0.0,  # Whoever gives a point says that a nodule is there.
         )
         return with_risks(findings)
+
+    def embed(self, scan: Any, findings: Iterable[Nodule]) -> np.ndarray:
+        """A feature vector for each finding, as for a classifier of your own or a search for similar nodules.
+
+        It is the RoI head's last feature map at the finding's box, averaged over space and over the mirrored views.
+
+        Args:
+            scan: Anything that `read_scan` takes.
+            findings: The scan's findings, or any of its nodules. They may be edited, or another model's.
+
+        Returns:
+            `[K, C]` in float32, in the findings' order. C is 128 for the bundled model.
+        """
+        scan = read_scan(scan)
+        if isinstance(findings, Findings) and not findings.grid.matches(scan.grid):
+            raise UsageError(f"The findings of {findings.scan_id} lie on another grid than {scan.id}.")
+        hu, spacing = (tensor.to(self.device) for tensor in volume_tensors(scan.axial()))
+        boxes = torch.from_numpy(axial_boxes_mm(scan, list(findings))).float().to(self.device)
+        windows = self.pipeline.scorer.windows
+        with torch.no_grad():
+            parts = [windows.embeddings(windows(hu, spacing, part, False)) for part in boxes.split(_EMBEDDED_AT_ONCE)]
+        return torch.cat(parts).cpu().numpy()
 
     def anatomy(self, scan: Scan) -> Anatomy:
         """The scan's lungs and lobes, without a search for nodules."""

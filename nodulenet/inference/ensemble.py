@@ -1,21 +1,23 @@
 """Several models as one detector, such as the folds of a cross-validation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean, multimode
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from nodulenet.assessment.brock import with_risks
-from nodulenet.base.records import digest_of
+from nodulenet.core.brock import with_risks
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule
 from nodulenet.core.nodule_outputs import BUILT_IN
+from nodulenet.core.records import digest_of
 from nodulenet.core.scan import Scan
 from nodulenet.inference.detector import Detector, Progress
-from nodulenet.inference.model_file import StoredModel
+from nodulenet.io.scans import read_scan
+from nodulenet.model.model_file import StoredModel
 
 
 def _common(values: Sequence[Any]) -> Any:
@@ -52,7 +54,10 @@ def _is_same(first: Nodule, second: Nodule) -> bool:
 class Ensemble(Detector):
     """A finding's probability is the mean of the members', and its outline that of the median volume.
 
-    Each member also judges what only the others have found. Their order does not matter.
+    Each member also scores what only the others have found. It is called as a `Detector` is.
+
+    Args:
+        members: The detectors, in any order.
     """
 
     def __init__(self, members: Sequence[Detector]) -> None:
@@ -63,6 +68,15 @@ class Ensemble(Detector):
         super().__init__(
             replace(first.model, sha256=sha256, content=b""), first.device, first.asked_precision, first.views
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.members,)
+
+    def embed(self, scan: Any, findings: Iterable[Nodule]) -> np.ndarray:
+        """As a single model's, with the members' vectors side by side."""
+        scan = read_scan(scan)
+        nodules = findings if isinstance(findings, Findings) else list(findings)
+        return np.concatenate([member.embed(scan, nodules) for member in self.members], 1)
 
     def stored_models(self) -> list[StoredModel]:
         """The members' models."""

@@ -1,6 +1,6 @@
 """From the pipeline's row for a finding to a measured nodule on the scan's own grid."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from nodulenet.core.anatomy import Anatomy
-from nodulenet.core.nodule import Nodule, sphere_diameter
+from nodulenet.core.nodule import LOBES, Nodule, sphere_diameter
 from nodulenet.core.nodule_outputs import BUILT_IN, TYPE
 from nodulenet.core.scan import Scan
 from nodulenet.core.shape import measure_shape
 from nodulenet.core.solid_core import with_measured_core
-from nodulenet.inference.model_file import ModelCard
-from nodulenet.ops import roi_align
-from nodulenet.pipeline.measures import centroids_of
+from nodulenet.model.model_file import ModelCard
+from nodulenet.model.pipeline.labelling import LobeFinder, fill_voxels
+from nodulenet.model.pipeline.measures import centroids_of
 
 
 def volume_tensors(axial: Scan) -> tuple[Tensor, Tensor]:
@@ -24,18 +24,44 @@ def volume_tensors(axial: Scan) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(hu), torch.tensor(axial.grid.spacing, dtype=torch.float32)
 
 
-def _voxel_mask(box: np.ndarray, shares: np.ndarray, count: int, scan: Scan) -> tuple[np.ndarray, np.ndarray]:
-    """The `count` voxels that the nodule fills most, on the scan's own grid, and where that array starts."""
+def axial_boxes_mm(scan: Scan, nodules: Sequence[Nodule]) -> np.ndarray:
+    """`[K, 6]`: the box around each nodule's voxels, in millimetres from the corner of `scan.axial()`."""
     axial = scan.grid.axial()
-    low = np.clip(np.floor(box[:3]), 0, np.subtract(axial.shape, 1))
-    high = np.clip(np.ceil(box[3:]), low + 1, axial.shape)
-    roi = (np.stack([low, high]) - box[:3]) * shares.shape / (box[3:] - box[:3]) + 1
-    padded = torch.from_numpy(np.pad(shares, 1))[None, None]
-    size = (high - low).astype(int).tolist()
-    filled = roi_align(padded, torch.tensor([[0, *roi.ravel()]]), size, 1.0, 0).numpy().ravel()
-    mask = np.zeros(size, bool)
-    mask.flat[np.argsort(-filled, kind="stable")[: max(count, 1)]] = True
-    return scan.grid.from_axial(mask), scan.grid.to_voxels(axial.to_world([low, high])).min(0).round().astype(int)
+    corners = axial.to_voxels(np.reshape([nodule.box_mm for nodule in nodules], (-1, 2, 3)))
+    for own, nodule in zip(corners, nodules):
+        if nodule.mask.size:  # On an oblique grid, `box_mm` is wider than the mask.
+            ends = np.array([[part.start, part.stop] for part in nodule.mask_region]).T
+            own[:] = axial.to_voxels(scan.grid.to_world(ends))
+    return (np.sort(corners, 1) * axial.spacing).reshape(-1, 6)
+
+
+def _voxel_mask(box: np.ndarray, shares: np.ndarray, scan: Scan) -> tuple[np.ndarray, np.ndarray]:
+    """A finding's voxels on the scan's own grid, and where that array starts."""
+    axial = scan.grid.axial()
+    low, mask = fill_voxels(torch.from_numpy(box), torch.from_numpy(shares), torch.tensor(axial.shape))
+    corners = scan.grid.to_voxels(axial.to_world([low.numpy(), low.numpy() + mask.shape]))
+    return scan.grid.from_axial(mask.numpy()), corners.min(0).round().astype(int)
+
+
+def site_of(anatomy: Anatomy, center_mm: np.ndarray, diameter_mm: float) -> dict[str, Any]:
+    """A nodule's `lung`, `lobe` and `lobe_probability`. Each is None if it is unknown."""
+    finder = LobeFinder(anatomy.cell_mm)
+    centre = anatomy.cells.to_voxels(center_mm)
+    reach = (diameter_mm / 2 + finder.near_mm) / anatomy.cell_mm
+    low = np.maximum(centre - reach, 0).astype(int)
+    region = (slice(None), *map(slice, low, np.maximum(centre + reach + 1, 0).astype(int)))
+    lungs = torch.tensor(anatomy.lungs[region]).float()
+    # Without lobes, equal chances of each still give the side.
+    heights = lungs.new_ones(3, *lungs.shape[1:]) if anatomy.heights is None else torch.tensor(anatomy.heights[region])
+    place = torch.tensor((centre - low) * anatomy.cell_mm).float()[None]
+    number, probability = finder.lobes(lungs, heights.float(), place, torch.tensor([float(diameter_mm)]))
+    lobe = [None, *LOBES][int(number)]
+    has_lobe = lobe is not None and anatomy.heights is not None
+    return {
+        "lung": lobe and ("left" if lobe.startswith("L") else "right"),
+        "lobe": lobe if has_lobe else None,
+        "lobe_probability": round(float(probability), 3) if has_lobe else None,
+    }
 
 
 def border_warnings(nodules: tuple[Nodule, ...], shape: tuple[int, ...]) -> tuple[str, ...]:
@@ -47,7 +73,7 @@ def border_warnings(nodules: tuple[Nodule, ...], shape: tuple[int, ...]) -> tupl
     )
 
 
-def _said_of(row: Mapping[str, np.ndarray], card: ModelCard) -> dict[str, Any]:
+def _predicted_attributes(row: Mapping[str, np.ndarray], card: ModelCard) -> dict[str, Any]:
     values = {output.name: output.value(row[output.name]) for output in card.outputs}
     kind = values.pop(TYPE.name)
     has_types = card.calibration.has_types
@@ -69,7 +95,7 @@ def measure_nodule(scan: Scan, anatomy: Anatomy, card: ModelCard, label: int, ro
     cell = (box[3:] - box[:3]) / shares.shape
     shape = measure_shape(shares, cell * axial.upright_spacing)
     centre = axial.to_world(centroids_of(torch.tensor(shares[None]).double(), torch.tensor(box[None]))[0].numpy())
-    mask, start = _voxel_mask(box, shares, round(shape.volume_mm3 / axial.voxel_volume), scan)
-    said = anatomy.site_of(centre, sphere_diameter(shape.volume_mm3)) | _said_of(row, card)
+    mask, start = _voxel_mask(row["boxes"], shares, scan)
+    said = site_of(anatomy, centre, sphere_diameter(shape.volume_mm3)) | _predicted_attributes(row, card)
     nodule = Nodule.from_mask(scan, mask, start, label=label, shape=shape, center_mm=centre, **said)
     return with_measured_core(scan, nodule)

@@ -12,7 +12,7 @@ from nodulenet.core.scan import Scan
 
 _FAINTEST_HU = 70  # above its surroundings
 _SMALLEST_MM = 1.5
-_BELIEVED_PROBABILITY = 0.05  # What is less likely must stand out.
+_CONFIDENT_PROBABILITY = 0.05  # What is less likely must stand out.
 _SURROUNDINGS_MM = 3
 _SURROUNDINGS_PERCENTILE = 25
 _SMOOTHING_VOXELS = 3
@@ -20,7 +20,7 @@ _NEAR_MARGIN_MM = 1
 _SAME_NODULE_SHARE = 0.25  # of the smaller diameter, between two centres
 
 
-def _stands_out(scan: Scan, nodule: Nodule) -> bool:
+def _has_contrast(scan: Scan, nodule: Nodule) -> bool:
     """The mask head draws something wherever it is sent, also in empty lung or in the liver."""
 
     margin = np.ceil(_SURROUNDINGS_MM / scan.grid.spacing).astype(int)
@@ -38,10 +38,10 @@ def _is_there(scan: Scan, nodule: Nodule, point: np.ndarray, reach_mm: float) ->
     is_large_enough = nodule.diameter_mm >= _SMALLEST_MM
     if not (is_near and is_large_enough):
         return False
-    return nodule.probability >= _BELIEVED_PROBABILITY or _stands_out(scan, nodule)
+    return nodule.probability >= _CONFIDENT_PROBABILITY or _has_contrast(scan, nodule)
 
 
-def sort_out(
+def split_measured(
     scan: Scan, points: np.ndarray, outlined: Sequence[Nodule], reach_mm: float
 ) -> tuple[tuple[Nodule, ...], tuple[Unmeasured, ...]]:
     """The nodules that are really there, and why each other point has none. `points` is `[points, 3]` in LPS mm.

@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nodulenet.base.errors import ScanError, listing, quoted
-from nodulenet.base.records import digest_of, digest_of_bytes
+from nodulenet.core.errors import ScanError, listing, quoted
 from nodulenet.core.output_kinds import RESULT_FILES, is_result
+from nodulenet.core.records import digest_of, digest_of_bytes
 from nodulenet.io.dicom.files import DicomFile, Location, is_zip, read_headers, walk, zip_members
-from nodulenet.io.dicom.studies import Study, find_studies, short_digest
+from nodulenet.io.dicom.studies import DicomStudy, find_studies, short_digest
 from nodulenet.io.itk_files import data_file
 from nodulenet.io.volumes import SUFFIXES, volume_suffix
 
@@ -94,7 +94,7 @@ def _pattern(location: Location) -> tuple[Path, str]:
     return location.folder, re.sub(r"\d+", "0", str(location))
 
 
-def _lost_slices(study: Study, strays: dict[tuple[Path, str], list[str]]) -> tuple[str, ...]:
+def _lost_slices(study: DicomStudy, strays: dict[tuple[Path, str], list[str]]) -> tuple[str, ...]:
     """An interrupted copy leaves empty files, and at the end of a series no gap would show them."""
     names = sorted(name for pattern in set(map(_pattern, study.locations)) for name in strays.get(pattern, ()))
     warning = f"Files named like its slices are empty or not DICOM, so slices may be missing: {quoted(listing(names))}."
@@ -105,7 +105,7 @@ def _with_parents(folders: set[Path]) -> set[Path]:
     return {above for folder in folders for above in (folder, *folder.parents)}
 
 
-def _own_folder(study: Study, path: Path, studies_below: Counter[Path]) -> Path | None:
+def _own_folder(study: DicomStudy, path: Path, studies_below: Counter[Path]) -> Path | None:
     """The highest folder below `path` that holds all of this study, and no other."""
     common = Path(os.path.commonpath(list(study.folders)))
     own = [folder for folder in (common, *common.parents) if path in folder.parents and studies_below[folder] == 1]

@@ -8,9 +8,10 @@ from typing import Any
 import pydantic
 import yaml
 
-from nodulenet.base.errors import UsageError
-from nodulenet.base.files import StrPath, write_text
 from nodulenet.core.config import CONFIG_VERSION, Config, is_import_path
+from nodulenet.core.errors import UsageError
+from nodulenet.core.files import StrPath, write_text
+from nodulenet.core.migration import with_current_keys
 
 _PATH_KEYS = {
     "data": ("root", "annotations", "excluded", "rejected", "cases", "datalist", "cache"),
@@ -84,7 +85,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     if path.resolve() in children:
         raise UsageError(f"{path}: this config inherits from itself. Remove a `base`.")
-    values = read_yaml(path)
+    values = with_current_keys(read_yaml(path))
     base = values.pop("base", None)
     inherited = _read(path.parent / str(base), (*children, path.resolve())) if base else {}
     return _merge(inherited, _anchor_paths(values, path.parent))
@@ -98,7 +99,7 @@ def _override(assignment: str) -> dict[str, Any]:
     is_path = name in _PATH_KEYS.get(section, ()) and text != "null" and not text.startswith("{")
     value = text if is_path or (key in ("credit", "data.labels") and text != "null") else _parse(text, assignment)
     change = {section: {name: value}} if name else {section: value}
-    return _anchor_paths(change, Path.cwd())
+    return _anchor_paths(with_current_keys(change), Path.cwd())
 
 
 def config_keys() -> dict[str, pydantic.fields.FieldInfo]:

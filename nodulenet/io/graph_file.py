@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from nodulenet.base.errors import UsageError
 from nodulenet.core.config import Config, is_import_path
+from nodulenet.core.errors import UsageError
 
 
 def read_graph(path: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nodulenet.base.errors import ScanError
+from nodulenet.core.errors import ScanError
 from nodulenet.core.scan import Grid
 from nodulenet.io.checks import check_dimensions
 from nodulenet.io.volume_file import TRUNCATED, Geometry, VolumeFile

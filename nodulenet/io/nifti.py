@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nodulenet.base.errors import ScanError
+from nodulenet.core.errors import ScanError
 from nodulenet.core.scan import RAS_TO_LPS, Grid
 from nodulenet.io.checks import check_dimensions, sides_text
 from nodulenet.io.volume_file import GZIP_SIGNATURE, TRUNCATED, Geometry, VolumeFile, is_placeholder
@@ -30,9 +30,7 @@ def _grid(header: Any, affine: np.ndarray | None) -> Grid | None:
     """None if the affine is missing, singular or not a number."""
     if affine is None or not abs(np.linalg.det(affine)) > 0:
         return None
-    lps = affine[:3] * RAS_TO_LPS[:, None] * _to_mm(header)
-    shape = tuple(int(size) for size in header.get_data_shape()[2::-1])
-    return Grid(shape, origin=lps[:, 3], steps=lps[:, 2::-1].T.copy())
+    return Grid.of_ras_affine(affine * _to_mm(header), header.get_data_shape())
 
 
 def _against_pixdim(header: Any, sform: Grid) -> Geometry:
@@ -52,7 +50,7 @@ def _mend_pixdim(header: Any) -> None:
     header["pixdim"] = [handedness, *np.abs(header["pixdim"][1:])]
 
 
-def _geometry(header: Any) -> Geometry:
+def header_geometry(header: Any) -> Geometry:
     """The sform comes first, as the standard's own library has it; it alone can hold a sheared grid."""
     _mend_pixdim(header)
     sform_affine, _ = header.get_sform(coded=True)
@@ -95,7 +93,7 @@ def open_nifti(path: Path) -> VolumeFile:
             raise ValueError("no NIfTI header")
         header = kind(block[: kind.sizeof_hdr], check=False)
         check_dimensions(tuple(int(size) for size in header.get_data_shape()))
-        grid, warnings = _geometry(header)
+        grid, warnings = header_geometry(header)
         scaling = [None if value is None else np.float32(value) for value in header.get_slope_inter()]
         dtype = header.get_data_dtype()
         offset = max(header.get_data_offset(), kind.single_vox_offset)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from nodulenet.base.errors import DataError
+from nodulenet.core.errors import DataError
 from nodulenet.core.risk_factors import OLDEST_YEARS, RiskFactors
 from nodulenet.io.tables import Row, plain_name, read_table
 

@@ -7,14 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nodulenet.base.errors import ScanError, listing
+from numpy.typing import ArrayLike
+
+from nodulenet.core.errors import ScanError, UsageError, listing
 from nodulenet.core.scan import Scan
 from nodulenet.io.cases import Case, find_cases
 from nodulenet.io.checks import check_grid, grid_warnings
 from nodulenet.io.dicom.files import read_headers
 from nodulenet.io.hounsfield import as_hounsfield
-from nodulenet.io.itk_files import itk_grid
-from nodulenet.io.volumes import open_volume
+from nodulenet.io.memory import scan_of_image
+from nodulenet.io.volume_file import is_placeholder
+from nodulenet.io.volumes import PLACEHOLDER, open_volume
 
 
 @contextmanager
@@ -55,15 +58,23 @@ def read_case(case: Case) -> Scan:
         return _checked(replace(scan, id=case.id, source=str(case.path), warnings=case.warnings + scan.warnings))
 
 
-def read_scan(source: Any, series: str | None = None) -> Scan:
-    """Reads and checks one CT: a DICOM folder, zip or file, NIfTI, MHD, MHA, NRRD, a `SimpleITK.Image` or a `Scan`.
+def read_scan(source: Any, series: str | None = None, *, affine: ArrayLike | None = None) -> Scan:
+    """Reads and checks one CT.
 
     Args:
-        series: the UID of the DICOM series to read, instead of the best axial chest CT.
+        source: The path of a DICOM folder, zip or file, or of a NIfTI, MHD, MHA or NRRD file; a nibabel image, a MONAI
+            `MetaTensor` or a `SimpleITK.Image`; a `Scan`; or, with `affine`, an array or a tensor `[I, J, K]`.
+        series: The UID of the DICOM series to read, instead of the best axial chest CT.
+        affine: For an array or a tensor, `[4, 4]` from its indices to RAS millimetres, as in nibabel.
+
+    Returns:
+        The scan, in Hounsfield units, with warnings of whatever is doubtful about it.
 
     Raises:
-        ScanError: with the cause, also if the path holds more than one scan.
+        ScanError: With the cause, also if the path holds more than one scan.
     """
+    if affine is not None and isinstance(source, Scan | str | os.PathLike):
+        raise UsageError("An affine is for an array or a tensor. A file or a Scan has its own geometry.")
     if isinstance(source, Scan):
         with naming(source.source or source.id):
             return _checked(source)
@@ -73,14 +84,7 @@ def read_scan(source: Any, series: str | None = None) -> Scan:
             names = listing([case.id for case in cases])
             raise ScanError(f"{source}: it holds {len(cases)} scans ({names}). Give one of them, or its series UID.")
         return read_case(cases[0])
-
-    import SimpleITK as sitk
-
-    if not isinstance(source, sitk.Image):
-        raise TypeError(
-            f"expected a path, a SimpleITK.Image or a Scan, not {type(source).__name__}; "
-            "an array needs its geometry: Scan.from_array(hu, spacing_zyx=...)"
-        )
     with naming("the image"):
-        grid = itk_grid(source)
-        return _checked(Scan(sitk.GetArrayFromImage(source).reshape(grid.shape), grid))
+        scan = scan_of_image(source) if affine is None else Scan.from_array(source, affine=affine)
+        # A header or an affine that was never set looks valid, and gives wrong sizes.
+        return _checked(replace(scan, warnings=(*scan.warnings, PLACEHOLDER)) if is_placeholder(scan.grid) else scan)

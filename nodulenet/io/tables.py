@@ -12,7 +12,7 @@ from statistics import fmean
 from types import MappingProxyType
 from typing import NamedTuple
 
-from nodulenet.base.errors import DataError
+from nodulenet.core.errors import DataError
 from nodulenet.io.volumes import volume_suffix
 
 Aliases = Mapping[str, str]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nodulenet.core.scan import Grid
+from nodulenet.io import plausibility
 
 TRUNCATED = "its voxels cannot be read, so it is truncated or damaged ({}). Copy or export it again."
 GZIP_SIGNATURE = b"\x1f\x8b"
@@ -30,4 +31,4 @@ class VolumeFile:
 
 def is_placeholder(grid: Grid) -> bool:
     """What a program writes that was given an array and no geometry."""
-    return not grid.origin.any() and np.array_equal(np.abs(grid.steps[::-1]), np.eye(3))
+    return bool(plausibility.is_placeholder(grid.steps[::-1], grid.origin))

@@ -10,7 +10,7 @@ from nodulenet.io.volume_file import VolumeFile, is_placeholder
 
 _NIFTI_SUFFIXES = (".nii.gz", ".nii")
 SUFFIXES = (*_NIFTI_SUFFIXES, ".mhd", ".mha", ".nrrd", ".nhdr")
-_PLACEHOLDER = (
+PLACEHOLDER = (
     "The file's spacing of 1 x 1 x 1 mm at origin 0 looks like a placeholder: sizes, positions and sides cannot be "
     "trusted, and nodules may be missed. Export it with its geometry."
 )
@@ -26,5 +26,5 @@ def open_volume(path: Path) -> VolumeFile:
     volume = open_nifti(path) if volume_suffix(path) in _NIFTI_SUFFIXES else open_with_itk(path)
     check_grid(volume.grid)
     if is_placeholder(volume.grid):
-        return replace(volume, warnings=(*volume.warnings, _PLACEHOLDER))
+        return replace(volume, warnings=(*volume.warnings, PLACEHOLDER))
     return volume

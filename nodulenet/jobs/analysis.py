@@ -1,7 +1,7 @@
 """Scoring a results folder against a data set's labels, lesion by lesion."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,28 +9,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nodulenet.base.errors import DataError, NoduleNetError, UsageError, listing
-from nodulenet.base.files import StrPath
 from nodulenet.core.config import DataConfig
+from nodulenet.core.errors import DataError, NoduleNetError, UsageError, listing
+from nodulenet.core.files import StrPath
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule
 from nodulenet.core.output_kinds import PREDICTIONS, STATE
 from nodulenet.core.output_manifests import tables_manifest
 from nodulenet.core.scan import Grid
-from nodulenet.datasets import Record, read_dataset
-from nodulenet.datasets.choosing import AmbiguousError
 from nodulenet.evaluation.froc import Froc
-from nodulenet.evaluation.lesions import Fate, JudgedScan, Lesion, judge_scan, sensitivity_by
+from nodulenet.evaluation.froc_files import write_evaluation
+from nodulenet.evaluation.lesions import Lesion, LesionStatus, ScoredScan, score_scan, sensitivity_by
 from nodulenet.evaluation.roc import Roc, roc_of
 from nodulenet.evaluation.summary import ALL_SEEN, SEEN_KEY, seen_warnings, summarise
+from nodulenet.inference.measuring import site_of
 from nodulenet.io.cases import Case
+from nodulenet.io.datasets import Record, read_dataset
+from nodulenet.io.datasets.choosing import AmbiguousError
 from nodulenet.io.marks import Prediction, read_predictions
 from nodulenet.io.volumes import open_volume
-from nodulenet.reporting.error_page import MOST_PICTURED, Pictured, pictured, write_error_files
-from nodulenet.reporting.froc_files import write_evaluation
-from nodulenet.results.case import Facts
-from nodulenet.results.folder import ResultsFolder
-from nodulenet.results.model_store import ModelStore
+from nodulenet.reporting.error_page import MOST_PICTURED, LesionPictures, pictured, write_error_files
+from nodulenet.reporting.results.case import Facts
+from nodulenet.reporting.results.folder import ResultsFolder
+from nodulenet.reporting.results.model_store import ModelStore
 
 _SEEN_UNKNOWN = (
     "The model's file is gone, or does not record its training scans. Make sure that it has learnt from none of these."
@@ -64,7 +65,9 @@ class Analysis:
         errors = [lesion.size_error_mm for lesion in self.lesions if lesion.size_error_mm is not None]
         return summarise(self.froc) | {
             "warnings": self.warnings,
-            "lesions": {str(fate): sum(lesion.fate == fate for lesion in self.lesions) for fate in Fate},
+            "lesions": {
+                str(status): sum(lesion.status == status for lesion in self.lesions) for status in LesionStatus
+            },
             "mean_dice": float(np.mean(dice)) if dice else None,
             "size_bias_mm": float(np.mean(errors)) if errors else None,
             "sensitivity_by": sensitivity_by(self.lesions),
@@ -72,26 +75,28 @@ class Analysis:
             SEEN_KEY: list(self.seen),
         }
 
-    def _pictures(self, lesions: list[Lesion]) -> list[Pictured]:
+    def _pictures(self, lesions: list[Lesion]) -> list[LesionPictures]:
         """Each scan is read once."""
-        made: dict[int, Pictured] = {}
+        made: dict[int, LesionPictures] = {}
         for name in dict.fromkeys(lesion.scan_id for lesion in lesions):
             with suppress(NoduleNetError):
                 case = self.records[name].load()
                 own = (lesion for lesion in lesions if lesion.scan_id == name)
                 made |= {id(lesion): pictured(lesion, case.scan, case.labels) for lesion in own}
-        return [made.get(id(lesion), Pictured(lesion, [])) for lesion in lesions]
+        return [made.get(id(lesion), LesionPictures(lesion, [])) for lesion in lesions]
 
-    def write(self, folder: Path, summary: dict[str, Any]) -> None:
-        """`evaluation.json`, `froc.png`, `lesions.csv` and `errors.html`."""
+    def write(self, folder: Path, summary: dict[str, Any], curves: Mapping[str, Froc] | None = None) -> None:
+        """`evaluation.json`, `froc.png`, `lesions.csv` and `errors.html`. The plot has `curves`, or else this one."""
         missed = sorted(
-            (each for each in self.lesions if each.fate == Fate.MISSED), key=lambda each: -(each.diameter_mm or 0)
+            (each for each in self.lesions if each.status == LesionStatus.MISSED),
+            key=lambda each: -(each.diameter_mm or 0),
         )
         false = sorted(
-            (each for each in self.lesions if each.fate == Fate.FALSE), key=lambda each: -(each.probability or 0)
+            (each for each in self.lesions if each.status == LesionStatus.FALSE),
+            key=lambda each: -(each.probability or 0),
         )
         manifest = tables_manifest(folder)
-        write_evaluation(manifest, self.froc, summary)
+        write_evaluation(manifest, curves or {"": self.froc}, summary)
         pictures = self._pictures([*missed[:MOST_PICTURED], *false[:MOST_PICTURED]])
         write_error_files(manifest, self.lesions, summary, pictures, self.scan_roc)
 
@@ -148,21 +153,21 @@ def _grid_of(record: Record, findings: Findings | None) -> Grid:
     return findings.grid if findings else record.read_scan().grid
 
 
-def _judged(result: _Result, record: Record, threshold: float) -> JudgedScan:
+def _scored(result: _Result, record: Record, threshold: float) -> ScoredScan:
     facts = result.facts
     grid = _grid_of(record, facts.findings if facts else None)
     labels, marks = record.read_marks(grid)
     kept = [mark for mark in result.marks if mark.probability >= threshold]
-    judged = judge_scan(result.name, kept, marks.nodules, marks.ignored, labels, record.partly_labelled)
+    scored = score_scan(result.name, kept, marks.nodules, marks.ignored, labels, record.partly_labelled)
     anatomy = facts.case.cache.anatomy(facts.key, grid) if facts else None
 
     def with_place(lesion: Lesion) -> Lesion:
-        lobe = anatomy.site_of(np.array(lesion.center_mm), lesion.diameter_mm or 0)["lobe"] if anatomy else None
+        lobe = site_of(anatomy, np.array(lesion.center_mm), lesion.diameter_mm or 0)["lobe"] if anatomy else None
         step_mm = round(float(grid.axial().spacing[0]), 3)
         values = {**record.values, **lesion.values}
         return replace(lesion, lobe=str(lobe) if lobe else None, slice_step_mm=step_mm, values=values)
 
-    return judged._replace(lesions=list(map(with_place, judged.lesions)))
+    return scored._replace(lesions=list(map(with_place, scored.lesions)))
 
 
 class SeenCases(NamedTuple):
@@ -198,10 +203,19 @@ def analyse(
     progress: Callable[[str, int, int], object] = lambda stage, done, total: None,
     leave_out: Collection[str] = (),
 ) -> Analysis:
-    """Scores a results folder, or a table of predictions, on the labelled scans that it has results for.
+    """Scores predictions lesion by lesion, on the labelled scans that they cover.
 
-    A scan whose labels cannot be read is named in a warning, and left out. So is one that the model has learnt
-    from. `leave_out` has the data set's ids of further such scans, for a comparison with another model.
+    A scan that the model has learnt from, or whose labels cannot be read, is named in a warning and left out.
+
+    Args:
+        results: A results folder, or a table of predictions.
+        data: The labelled scans, in any layout that training takes.
+        threshold: Marks of a lower probability are left out.
+        progress: Is called with a description, the number of scans done and their total.
+        leave_out: The data set's ids of the scans that another model in a comparison has learnt from.
+
+    Returns:
+        The FROC curve, and a row for each reference lesion and each false mark.
     """
     if not 0 <= threshold <= 1:
         raise UsageError(f"The threshold is a probability from 0 to 1, not {threshold}.")
@@ -226,11 +240,13 @@ def analyse(
     if not pairs:
         raise DataError(f"{results}: {ALL_SEEN}")
     scans = []
+    records = {}
     left_out = []
     for done, (result, record) in enumerate(pairs):
         progress(f"{result.name}: scoring", done, len(pairs))
         try:
-            scans.append(_judged(result, record, threshold))
+            scans.append(_scored(result, record, threshold))
+            records[result.name] = record
         except AmbiguousError:
             raise
         except NoduleNetError as error:
@@ -247,7 +263,7 @@ def analyse(
         froc=Froc([scan.outcome for scan in scans]),
         lesions=[lesion for scan in scans for lesion in scan.lesions],
         scan_roc=roc_of(scores, [len(scan.outcome.nodule_scores) > 0 for scan in whole]),
-        records={result.name: record for result, record in pairs},
+        records=records,
         warnings=warnings,
         seen=left_as_seen,
     )

@@ -4,31 +4,31 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 
-from nodulenet import __version__
-from nodulenet.assessment.guidelines import guideline_named
-from nodulenet.base.errors import DataError, NoduleNetError, listing
-from nodulenet.base.files import StrPath
+from nodulenet.core.about import __version__
+from nodulenet.core.errors import DataError, NoduleNetError, listing
+from nodulenet.core.files import StrPath
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Point, as_point
 from nodulenet.core.output_kinds import DEFAULT_OUTPUTS, checked_outputs
 from nodulenet.core.risk_factors import RiskFactors
 from nodulenet.core.scan import Scan
+from nodulenet.followup.guidelines import guideline_named
 from nodulenet.followup.visit import personal_marks
 from nodulenet.inference.detector import Detector
 from nodulenet.io.cases import Case
 from nodulenet.io.scans import read_case
 from nodulenet.reporting.outcome import Outcome, Status
-from nodulenet.results import adding
-from nodulenet.results.case import CaseFolder
-from nodulenet.results.case_outputs import Derived
-from nodulenet.results.folder import ResultsFolder
-from nodulenet.results.records import (
+from nodulenet.reporting.results import adding
+from nodulenet.reporting.results.case import CaseFolder
+from nodulenet.reporting.results.case_outputs import Derived
+from nodulenet.reporting.results.folder import ResultsFolder
+from nodulenet.reporting.results.records import (
     NO_GUIDELINE,
     Attempt,
     Detection,
     Input,
+    ReportOptions,
     SearchSettings,
-    Wishes,
     checked_threshold,
 )
 
@@ -62,11 +62,11 @@ class Options:
         checked_threshold(self.grading_threshold)
         return replace(self, threshold=detector.threshold_for(self.threshold), write=checked_outputs(self.write))
 
-    def wishes_for(self, case: Case) -> Wishes:
+    def report_options_for(self, case: Case) -> ReportOptions:
         """What they say of one case."""
         known = self.patients or {}
         factors = known.get(case.patient, RiskFactors()).overridden_by(known.get(case.id, RiskFactors()))
-        return Wishes(
+        return ReportOptions(
             write=tuple(self.write),
             guideline=self.guideline,
             grading_threshold=self.grading_threshold,
@@ -96,7 +96,7 @@ class Job:
         self.folder = CaseFolder(results.root, case.id)
         self.detector = detector
         self.options = options
-        self.wishes = options.wishes_for(case)
+        self.report_options = options.report_options_for(case)
         self.points = None if options.points is None else tuple(map(as_point, options.points.get(case.id, ())))
         self.settings = SearchSettings(
             package_version=__version__,
@@ -153,7 +153,7 @@ class Job:
 
     def _choose(self) -> None:
         self.results.models.add(self.detector)
-        adding.choose_detection(self.folder, self.settings.key, self.source, self.wishes)
+        adding.choose_detection(self.folder, self.settings.key, self.source, self.report_options)
         self.results.attempts.forget(self.case.id)
 
     def _has_input_changed(self) -> bool:

@@ -5,14 +5,14 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
-from nodulenet import __version__
-from nodulenet.base.errors import DataError, NoduleNetError
+from nodulenet.core.about import __version__
+from nodulenet.core.errors import DataError, NoduleNetError
 from nodulenet.followup.visit import personal_marks
 from nodulenet.inference.detector import Detector
-from nodulenet.results import adding
-from nodulenet.results.case import Facts
-from nodulenet.results.folder import ResultsFolder
-from nodulenet.results.records import Detection, SearchSettings
+from nodulenet.reporting.results import adding
+from nodulenet.reporting.results.case import Facts
+from nodulenet.reporting.results.folder import ResultsFolder
+from nodulenet.reporting.results.records import Detection, SearchSettings
 
 _logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def _settings_for(facts: Facts, detector: Detector, threshold: float | None) -> 
 def _search_again(results: ResultsFolder, facts: Facts, detector: Detector, threshold: float | None) -> None:
     settings = _settings_for(facts, detector, threshold)
     if not adding.has_detection(facts.case, settings.key):
-        scan = results.workshop.scan(facts)
+        scan = results.resources.scan(facts)
         if settings.points is None:
             findings = detector(scan, threshold, whole_volume=settings.whole_volume)
         else:
@@ -50,8 +50,8 @@ def _search_again(results: ResultsFolder, facts: Facts, detector: Detector, thre
         findings = replace(findings, source=scan.describe(settings.identify))
         detection = Detection(settings=settings, findings=findings.document(), personal=personal_marks(scan))
         adding.store_detection(facts.case, settings.key, detection, findings)
-        results.workshop.keep(scan, findings)
-    adding.choose_detection(facts.case, settings.key, facts.record.input, facts.record.wishes)
+        results.resources.keep(scan, findings)
+    adding.choose_detection(facts.case, settings.key, facts.record.input, facts.record.report_options)
 
 
 def search_other_scans_again(

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from pydicom.datadict import tag_for_keyword
 
-from nodulenet.base.errors import ScanError, UsageError
+from nodulenet.core.errors import ScanError, UsageError
 from nodulenet.core.output_kinds import CASE_RECORD, FOLLOWUP_FILES, INDEX, PREDICTIONS, RESULT_FILES, REVIEWED, STATUS
 from nodulenet.io.cases import Case
 from nodulenet.io.dicom.files import read_headers
-from nodulenet.results.adding import move_case
-from nodulenet.results.case import DECISIONS, CaseFolder
-from nodulenet.results.folder import ResultsFolder
-from nodulenet.results.records import Input
+from nodulenet.reporting.results.adding import move_case
+from nodulenet.reporting.results.case import DECISIONS, CaseFolder
+from nodulenet.reporting.results.folder import ResultsFolder
+from nodulenet.reporting.results.records import Input
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\\ud800-\udfff<>:"|?*]|^[. ]|[. ]$')
 _WINDOWS_DEVICE = re.compile(r"^(con|prn|aux|nul|com[0-9¹²³]|lpt[0-9¹²³]|conin\$|conout\$)(?= *(\.|$))", re.IGNORECASE)

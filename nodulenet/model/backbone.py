@@ -10,7 +10,7 @@ from nodulenet.model.recompute import BlockSequence
 from nodulenet.ops.convolution import PaddedConv3d, WinogradConv3d, suits_winograd
 
 EARLY_STRIDE = 2
-SCREENING_STRIDE = 4
+PROPOSAL_STRIDE = 4
 _STEM_REACH_VOXELS = 1  # The first kernel overhangs its cell by this much.
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -115,9 +115,9 @@ def _stride_at(level: int) -> int:
     return EARLY_STRIDE * 2**level
 
 
-def _screening_reach(depths: tuple[int, ...], decoder_depth: int) -> int:
+def _proposal_reach(depths: tuple[int, ...], decoder_depth: int) -> int:
     """How many voxels beyond its own a peak of the screening map depends on."""
-    reach = SCREENING_STRIDE  # A peak is compared with its neighbours.
+    reach = PROPOSAL_STRIDE  # A peak is compared with its neighbours.
     for level in range(1, len(depths) - 1):
         reach += decoder_depth * _stride_at(level)
         reach = round_up(reach, _stride_at(level + 1))  # Upsampling reads whole coarser cells.
@@ -145,7 +145,7 @@ class UNet(Backbone):
         self.screening_width = widths[1]
         self.early_reach = _STEM_REACH_VOXELS + EARLY_STRIDE * depths[0]
         self.alignment = _stride_at(len(widths) - 1)
-        self.halo = round_up(_screening_reach(depths, decoder_depth), self.alignment)
+        self.halo = round_up(_proposal_reach(depths, decoder_depth), self.alignment)
 
     def early(self, image: Tensor) -> Tensor:
         """The stem's map `[N, early_width, D / 2, H / 2, W / 2]`, from `image[N, 1, D, H, W]`."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nodulenet.base.errors import UsageError
+from nodulenet.core.errors import UsageError
 from nodulenet.model.graph_layers import LAYERS, Add, Concatenate, Single, build_layer
 
 _TYPES = ("Input", *LAYERS)

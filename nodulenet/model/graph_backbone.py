@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nodulenet.base.errors import UsageError
-from nodulenet.model.backbone import EARLY_STRIDE, SCREENING_STRIDE, Backbone, BackboneMaps, round_up
+from nodulenet.core.errors import UsageError
+from nodulenet.model.backbone import EARLY_STRIDE, PROPOSAL_STRIDE, Backbone, BackboneMaps, round_up
 from nodulenet.model.graph import Graph, GraphError, GraphNetwork, GraphNode, parse_graph
 from nodulenet.model.graph_layers import ACTIVATIONS, Single
 
@@ -78,16 +78,16 @@ class GraphBackbone(Backbone):
         example = torch.zeros(1, 1, _EXAMPLE_SIDE, _EXAMPLE_SIDE, _EXAMPLE_SIDE)
         self.network = GraphNetwork(graph, [example])
         strides = _strides(self.network)
-        for name, stride in zip(graph.outputs, (EARLY_STRIDE, SCREENING_STRIDE)):
+        for name, stride in zip(graph.outputs, (EARLY_STRIDE, PROPOSAL_STRIDE)):
             if strides[name] != stride:
                 raise GraphError(name, f"as this output it must have stride {stride}, and it has {strides[name]}.")
-        early, screening = graph.outputs
+        early, proposal_map = graph.outputs
         self.early_width = self.network.shapes[early][1]
-        self.screening_width = self.network.shapes[screening][1]
+        self.screening_width = self.network.shapes[proposal_map][1]
         self.alignment = max(strides.values())
         reach = _reach(graph, self.network, strides)
         self.early_reach = reach[early]
-        self.halo = round_up(reach[screening] + SCREENING_STRIDE, self.alignment)
+        self.halo = round_up(reach[proposal_map] + PROPOSAL_STRIDE, self.alignment)
 
     def early(self, image: Tensor) -> Tensor:
         """The early map of `image[N, 1, D, H, W]`. Only the nodes that lead to it run."""

@@ -7,16 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nodulenet.core.config import ModelConfig
-from nodulenet.model.backbone import EARLY_STRIDE, SCREENING_STRIDE
+from nodulenet.model.backbone import EARLY_STRIDE, PROPOSAL_STRIDE
 from nodulenet.model.boxes import as_rois, box_around, centres_of, roi_boxes, roi_images, sizes_of
 from nodulenet.model.norms import ChannelNorm
 from nodulenet.model.recompute import BlockSequence
 from nodulenet.ops import ROIAlign3D, float_function, to_float32
 from nodulenet.ops.convolution import PaddedConv3d
 
-GRAIN_WIDTH = 2  # the columns of `grain_of`
+RESOLUTION_WIDTH = 2  # the columns of `resolution_features`
 ROI_CONTEXT_SCALE = 1.4  # The RoI head sees at least this many times a candidate's longest side.
-_SCREENING_CHANNELS = 7  # a logit, then a box's code
+_PROPOSAL_CHANNELS = 7  # a logit, then a box's code
 _INITIAL_LOGIT = -5  # Nodules are rare: starting here spares the first steps a huge loss.
 _TRUNK_STRIDE = 4  # of the RoI head's two strided blocks together
 
@@ -53,56 +53,56 @@ def head_block(in_width: int, width: int, config: ModelConfig, stride: int = 1) 
     return HeadBlock(PaddedConv3d(in_width, width, stride), config)
 
 
-def grain_of(zoom: Tensor, slice_voxels: Tensor) -> Tensor:
+def resolution_features(zoom: Tensor, slice_voxels: Tensor) -> Tensor:
     """`[N, 2]`: how far images are zoomed out, and how many of their voxels a slice is thick. Zero is fine grain."""
     return torch.stack([zoom, slice_voxels.clamp(min=1)], 1).log()
 
 
-def slice_voxels_of(grain: Tensor) -> Tensor:
-    """`[N]`: how many voxels a slice is thick, and at least 1, from `grain[N, 2]`."""
-    return grain[:, 1].exp()
+def slice_voxels_of(resolution: Tensor) -> Tensor:
+    """`[N]`: how many voxels a slice is thick, and at least 1, from `resolution[N, 2]`."""
+    return resolution[:, 1].exp()
 
 
-class GrainBias(nn.Module):
+class ResolutionBias(nn.Module):
     """Tells a head an image's grain: from afar the aorta looks like a nodule, and thick slices swell what is small."""
 
     def __init__(self, width: int, config: ModelConfig) -> None:
         super().__init__()
-        if config.knows_grain:
-            self.weight = nn.Parameter(torch.zeros(GRAIN_WIDTH, width))
+        if config.condition_on_resolution:
+            self.weight = nn.Parameter(torch.zeros(RESOLUTION_WIDTH, width))
         else:
-            self.register_buffer("weight", torch.zeros(GRAIN_WIDTH, width), persistent=False)
+            self.register_buffer("weight", torch.zeros(RESOLUTION_WIDTH, width), persistent=False)
 
-    def forward(self, features: Tensor, grain: Tensor) -> Tensor:
-        """`features[N, C, D, H, W]`, with a bias on each channel that is learnt from `grain[N, 2]`."""
-        return features + self.bias_for(grain, features.dtype)
+    def forward(self, features: Tensor, resolution: Tensor) -> Tensor:
+        """`features[N, C, D, H, W]`, with a bias on each channel that is learnt from `resolution[N, 2]`."""
+        return features + self.bias_for(resolution, features.dtype)
 
-    def bias_for(self, grain: Tensor, dtype: torch.dtype) -> Tensor:
+    def bias_for(self, resolution: Tensor, dtype: torch.dtype) -> Tensor:
         """`[N, C, 1, 1, 1]`."""
-        return (grain @ self.weight).to(dtype)[:, :, None, None, None]
+        return (resolution @ self.weight).to(dtype)[:, :, None, None, None]
 
 
-class ScreeningHead(nn.Module):
+class ProposalHead(nn.Module):
     """For each cell: a logit, the offset to the nodule's centre in cells, and its log size in pairs of cells."""
 
     def __init__(self, width: int, config: ModelConfig) -> None:
         super().__init__()
-        self.stride = SCREENING_STRIDE
-        self.unit_size_voxels = 2 * SCREENING_STRIDE
+        self.stride = PROPOSAL_STRIDE
+        self.unit_size_voxels = 2 * PROPOSAL_STRIDE
         self.lowest_log_size = -2
         self.highest_log_size = 3
-        self.grain = GrainBias(width, config)
+        self.resolution = ResolutionBias(width, config)
         self.hidden = Pointwise(width, width)
-        self.output = Pointwise(width, _SCREENING_CHANNELS)
+        self.output = Pointwise(width, _PROPOSAL_CHANNELS)
         with torch.no_grad():
             bias = self.output.get_parameter("bias")
             bias.zero_()
             bias[0] = _INITIAL_LOGIT
 
-    def forward(self, features: Tensor, grain: Tensor) -> Tensor:
-        """The screening map `[N, 7, D, H, W]` in float32, from `features[N, C, D, H, W]` and `grain[N, 2]`."""
+    def forward(self, features: Tensor, resolution: Tensor) -> Tensor:
+        """The screening map `[N, 7, D, H, W]` in float32, from `features[N, C, D, H, W]` and `resolution[N, 2]`."""
         hidden = self.hidden(features)
-        bias = self.grain.bias_for(grain, hidden.dtype)
+        bias = self.resolution.bias_for(resolution, hidden.dtype)
         hidden = hidden + bias if hidden.requires_grad else hidden.add_(bias)  # A tile's map is slow to copy.
         return to_float32(self.output(torch.relu_(hidden)))
 
@@ -122,14 +122,14 @@ class ScreeningHead(nn.Module):
         return torch.cat([offsets, log_sizes], 1)
 
 
-def screening_logits(screening: Tensor) -> Tensor:
+def objectness_logits(proposal_map: Tensor) -> Tensor:
     """The logits `[N, D, H, W]` of a screening map `[N, 7, D, H, W]`."""
-    return screening[:, 0]
+    return proposal_map[:, 0]
 
 
-def screening_codes(screening: Tensor) -> Tensor:
+def box_deltas(proposal_map: Tensor) -> Tensor:
     """The boxes' codes `[N, D, H, W, 6]` of a screening map `[N, 7, D, H, W]`."""
-    return screening[:, 1:].permute(0, 2, 3, 4, 1)
+    return proposal_map[:, 1:].permute(0, 2, 3, 4, 1)
 
 
 class RoIHead(nn.Module):
@@ -152,20 +152,24 @@ class RoIHead(nn.Module):
         )
         self.dropout = nn.Dropout(config.dropout)
         self.output = nn.Linear(2 * middle * (config.roi_size // _TRUNK_STRIDE) ** 3, 1)
-        self.grain = GrainBias(early_width, config)
+        self.resolution = ResolutionBias(early_width, config)
 
-    def forward(self, early: Tensor, rois: Tensor, grain: Tensor) -> Tensor:
-        """A nodule logit `[K]`, for `rois[K, 7]` tight on the candidates, in voxels, and `grain[K, 2]`."""
+    def forward(self, early: Tensor, rois: Tensor, resolution: Tensor) -> Tensor:
+        """A nodule logit `[K]`, for `rois[K, 7]` tight on the candidates, in voxels, and `resolution[K, 2]`."""
+        features = self.features(early, rois, resolution).permute(0, 2, 3, 4, 1).flatten(1)
+        return to_float32(self.output(self.dropout(features)))[:, 0]
+
+    def features(self, early: Tensor, rois: Tensor, resolution: Tensor) -> Tensor:
+        """The last feature map `[K, C, d, h, w]`, which the logit is read from."""
         boxes = roi_boxes(rois)
         # Whole cells around an ordinary nodule are pooled without blurring.
         centres = (centres_of(boxes) / self.stride).round() * self.stride
         sides = (sizes_of(boxes).amax(1, keepdim=True) * self.context_scale).clamp(min=self.least_side_voxels)
         pooled = self.pool(early, as_rois(roi_images(rois), box_around(centres, sides)))
-        features = self.trunk(self.grain(pooled, grain)).permute(0, 2, 3, 4, 1).flatten(1)
-        return to_float32(self.output(self.dropout(features)))[:, 0]
+        return self.trunk(self.resolution(pooled, resolution))
 
 
-class DrawnMasks(NamedTuple):
+class MaskHeadOutput(NamedTuple):
     """What the mask head gives for each RoI, on a grid of M cells a side that spans it."""
 
     logits: Tensor  # [K, M, M, M]
@@ -189,12 +193,12 @@ class MaskHead(nn.Module):
         self.image = nn.Conv3d(1, width, kernel_size=3, padding=1)
         self.fine = BlockSequence(head_block(width, width, config))
         self.output = Pointwise(width, 1)
-        self.grain = GrainBias(early_width, config)
-        self.fine_grain = GrainBias(width, config)
+        self.resolution = ResolutionBias(early_width, config)
+        self.fine_resolution = ResolutionBias(width, config)
 
-    def forward(self, early: Tensor, image: Tensor, rois: Tensor, grain: Tensor) -> DrawnMasks:
-        """Masks over `rois[K, 7]`, in voxels, from `image[N, 1, D, H, W]`, its early map and `grain[K, 2]`."""
-        upsampled = self.coarse(self.grain(self.pool_features(early, rois), grain))
+    def forward(self, early: Tensor, image: Tensor, rois: Tensor, resolution: Tensor) -> MaskHeadOutput:
+        """Masks over `rois[K, 7]`, in voxels, from `image[N, 1, D, H, W]`, its early map and `resolution[K, 2]`."""
+        upsampled = self.coarse(self.resolution(self.pool_features(early, rois), resolution))
         detail = self.image(self.pool_image(image, rois))
-        features = self.fine(self.fine_grain(upsampled + detail, grain))
-        return DrawnMasks(to_float32(self.output(features))[:, 0], features)
+        features = self.fine(self.fine_resolution(upsampled + detail, resolution))
+        return MaskHeadOutput(to_float32(self.output(features))[:, 0], features)

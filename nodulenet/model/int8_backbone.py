@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from nodulenet.base.errors import ModelError, UsageError
+from nodulenet.core.errors import ModelError, UsageError
 from nodulenet.model.backbone import Backbone, BackboneMaps, Block, UNet, UpStage
 from nodulenet.model.recompute import BlockSequence
 from nodulenet.ops.int8_convolution import CHANNEL_MULTIPLE, LARGEST_BYTE, Int8Conv3d

@@ -5,7 +5,7 @@ from importlib import import_module
 import torch
 from torch import Tensor, nn
 
-from nodulenet.base.errors import UsageError
+from nodulenet.core.errors import UsageError
 from nodulenet.ops import FusedLayerNorm
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from nodulenet.core.config import ModelConfig
 from nodulenet.core.nodule_outputs import Output
 from nodulenet.model.boxes import roi_boxes, sizes_of
-from nodulenet.model.heads import GRAIN_WIDTH, HeadBlock, head_block
+from nodulenet.model.heads import RESOLUTION_WIDTH, HeadBlock, head_block
 from nodulenet.model.recompute import BlockSequence
 from nodulenet.ops import ROIAlign3D, float_function, to_float32
 
@@ -89,7 +89,7 @@ class _OutlineFeatures(nn.Module):
         )
         self.dropout = nn.Dropout(config.dropout)
         measured_width = _OUTLINE_REGIONS * len(_OUTLINE_LEVELS_HU) + 1  # and the densest cell
-        self.hidden = nn.Linear(box_width + measured_width + GRAIN_WIDTH + width, width)
+        self.hidden = nn.Linear(box_width + measured_width + RESOLUTION_WIDTH + width, width)
 
     @float_function
     def _measured(self, image: Tensor, rois: Tensor, masks: Tensor) -> Tensor:
@@ -105,10 +105,12 @@ class _OutlineFeatures(nn.Module):
         densest = (above_air * masks).flatten(1).amax(1, keepdim=True)
         return torch.cat([densities, self.densest_gain * densest - self.densest_offset], 1)
 
-    def forward(self, box: Tensor, image: Tensor, rois: Tensor, masks: Tensor, seen: Tensor, grain: Tensor) -> Tensor:
+    def forward(
+        self, box: Tensor, image: Tensor, rois: Tensor, masks: Tensor, seen: Tensor, resolution: Tensor
+    ) -> Tensor:
         """`[K, output_width]`, from the box's features `[K, box_width]` and what `OutputHead` is given."""
         learnt = self.dropout(to_float32(self.margin(seen)).mean([2, 3, 4]))
-        features = torch.cat([box, self._measured(image, rois, masks), grain, learnt], 1)
+        features = torch.cat([box, self._measured(image, rois, masks), resolution, learnt], 1)
         return to_float32(torch.relu(self.hidden(features)))
 
 
@@ -123,14 +125,16 @@ class OutputHead(nn.Module):
             self.outlines.append(_OutlineFeatures(self.box.width, config))
         self.layers = nn.ModuleList(nn.Linear(self.box.width + config.output_width, each.width) for each in outputs)
 
-    def forward(self, image: Tensor, tight: Tensor, wide: Tensor, masks: Tensor, seen: Tensor, grain: Tensor) -> Tensor:
+    def forward(
+        self, image: Tensor, tight: Tensor, wide: Tensor, masks: Tensor, seen: Tensor, resolution: Tensor
+    ) -> Tensor:
         """All outputs' channels side by side, `[K, C]`, for RoIs `[K, 7]` in voxels of `image[N, 1, D, H, W]`.
 
         `masks[K, M, M, M]` and the mask head's features, `seen`, span the `wide` RoIs.
         """
         features = self.box(image, tight)
         for outline in self.outlines:
-            features = torch.cat([features, outline(features, image, wide, masks, seen, grain)], 1)
+            features = torch.cat([features, outline(features, image, wide, masks, seen, resolution)], 1)
         return self._channels(features)
 
     @float_function

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from nodulenet.ops.torch_private import not_compiled
+
 
 class _FrozenStatistics:
     """Gives each replay scratch copies of the buffers, so that BatchNorm counts a batch once."""
@@ -27,7 +29,7 @@ class _FrozenStatistics:
             setattr(module, name, buffer)
 
 
-@torch._disable_dynamo  # It cannot compile the context. The public decorator would import it at once.
+@not_compiled  # The compiler cannot follow the context.
 def _recomputed(segment: nn.Module, x: Tensor) -> Tensor:
     return checkpoint(segment, x, use_reentrant=False, context_fn=lambda: (nullcontext(), _FrozenStatistics(segment)))
 

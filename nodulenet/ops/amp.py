@@ -7,7 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from nodulenet.ops.torch_private import tree_map_only
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nodulenet.ops import library
+from nodulenet.ops.torch_private import is_transformed
 
 _CHANNEL_MULTIPLE = 8  # The kernel works on this many channels at once.
 
@@ -42,7 +43,7 @@ class PaddedConv3d(nn.Conv3d, library.OpModule):
     @torch.jit.unused
     def _takes_kernel(self, input: Tensor) -> bool:
         is_in_graph = torch.jit.is_tracing() or torch.compiler.is_compiling() or isinstance(input, torch.fx.Proxy)
-        if is_in_graph or library.is_transformed() or input.dim() != 5:
+        if is_in_graph or is_transformed() or input.dim() != 5:
             return False
         if not self.weight.is_contiguous(memory_format=torch.channels_last_3d):  # as the kernel's output is
             return False

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from nodulenet.ops import library
 from nodulenet.ops.amp import to_float32
 from nodulenet.ops.rules import EagerLayerNorm
+from nodulenet.ops.torch_private import is_transformed
 
 
 def activation_code(activation: str | None) -> int:
@@ -61,7 +62,7 @@ def _fallback(rows: Tensor, weight: Tensor | None, bias: Tensor | None, eps: flo
 
 def _compiled(rows: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, code: int, keep: bool) -> Tensor:
     if not torch.jit.is_scripting():  # noqa: SIM102
-        if not torch.compiler.is_compiling() and not torch._C._is_tracing():
+        if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
             return EagerLayerNorm.apply(rows, weight, bias, eps, code, keep)
     result, _offset, _rstd = torch.ops.nodulenet.layer_norm_forward(rows, weight, bias, eps, code, keep)
     return result
@@ -115,7 +116,7 @@ def layernorm(
             raise ValueError("output must have the input's shape, dtype and device")
 
     tracked = _tracks_gradient([input, weight, bias, output])
-    if library.CPU and (input.is_cpu or (library.CUDA and input.is_cuda)) and not library.is_transformed():
+    if library.CPU and (input.is_cpu or (library.CUDA and input.is_cuda)) and not is_transformed():
         if output is not None and not tracked and output.is_contiguous():
             torch.ops.nodulenet.layer_norm_into(output.view_as(rows), rows, weight, bias, eps, code)
             if not torch.jit.is_scripting():  # noqa: SIM102

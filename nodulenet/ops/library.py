@@ -14,7 +14,6 @@ from typing import TypeVar
 
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 
 from nodulenet.ops import rules
 
@@ -68,13 +67,6 @@ if MODE != "fallback" and (not CPU or (not CUDA and torch.cuda.is_available())):
     if MODE == "compiled":
         raise ImportError(f"{_message}, and NODULENET_OPS=compiled forbids the fallbacks")
     warnings.warn(f"{_message}; slower PyTorch fallbacks run instead. See `nodulenet info`.", stacklevel=2)
-
-
-def is_transformed() -> bool:
-    """Whether forward-mode autograd or a transform of `torch.func` is running. Those need plain PyTorch's rules."""
-    if not torch.jit.is_scripting():
-        return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return False
 
 
 class OpModule(nn.Module):

@@ -7,6 +7,7 @@ from torch import Tensor
 from nodulenet.ops import library
 from nodulenet.ops.amp import to_float32
 from nodulenet.ops.overlap import check_boxes, shared_and_union
+from nodulenet.ops.torch_private import while_loop
 
 
 def _keep_next(boxes: Tensor, threshold: float, undecided: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
@@ -21,8 +22,7 @@ def _keep_next(boxes: Tensor, threshold: float, undecided: Tensor, kept: Tensor)
 @torch.jit.unused
 def _keep_in_graph(boxes: Tensor, threshold: float, undecided: Tensor) -> Tensor:
     limit = boxes.new_full((), threshold)  # A loop's body cannot capture a symbolic float.
-    # `torch.while_loop` would start a second compiler, only to find what the body uses.
-    _, kept = torch.ops.higher_order.while_loop(
+    _, kept = while_loop(
         lambda undecided, kept, boxes, limit: undecided.sum() > 0,
         lambda undecided, kept, boxes, limit: _keep_next(boxes, limit, undecided, kept),
         (undecided, ~undecided),

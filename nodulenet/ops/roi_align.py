@@ -8,6 +8,7 @@ from torch import Tensor
 from nodulenet.ops import library
 from nodulenet.ops.amp import float_function, to_float32
 from nodulenet.ops.roi_align_fallback import roi_align_fallback
+from nodulenet.ops.torch_private import is_transformed
 
 # TorchScript takes "an int or three" only under this name.
 if TYPE_CHECKING:
@@ -115,7 +116,7 @@ def roi_align(
     rows = _as_rois(given)
     _check(input, rows, sampling_ratio)
     rows, scale = _with_one_scale(rows, _scales(spatial_scale))
-    if library.CPU and (input.is_cpu or (library.CUDA and input.is_cuda)) and not library.is_transformed():
+    if library.CPU and (input.is_cpu or (library.CUDA and input.is_cuda)) and not is_transformed():
         return torch.ops.nodulenet.roi_align_3d_forward(
             input, rows.detach(), scale, size[0], size[1], size[2], sampling_ratio, aligned
         )

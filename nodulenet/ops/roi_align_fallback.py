@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nodulenet.ops.amp import to_float32
-from nodulenet.ops.library import is_transformed
+from nodulenet.ops.torch_private import is_transformed
 
 
 def _positions(start: Tensor, length: Tensor, bins: int) -> Tensor:

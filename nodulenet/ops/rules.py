@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.grad import conv3d_weight
 
+from nodulenet.ops.torch_private import below_autograd
+
 _OPS = torch.ops.nodulenet
 
 
@@ -112,7 +114,7 @@ class EagerLayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         """Takes the arguments of `layer_norm_forward`, and gives the normalised rows `[..., C]` alone."""
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             result, offset, rstd = _OPS.layer_norm_forward.default(*inputs)
         input, weight, bias, ctx.eps, ctx.activation, ctx.training = inputs
         ctx.save_for_backward(input, weight, bias, offset, rstd)
@@ -125,7 +127,7 @@ class EagerLayerNorm(torch.autograd.Function):
         saved = ctx.saved_tensors  # This may recompute them, which needs autograd.
         if torch.is_grad_enabled():  # so that a second derivative is refused, and not zero
             return _gradients_from(ctx, grad, saved)
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return _gradients_from(ctx, grad, saved)
 
 

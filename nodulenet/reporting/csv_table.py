@@ -1,18 +1,17 @@
 """`predictions.csv`: a valid LUNA16 submission, with a further column for each attribute."""
 
-import csv
-import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from nodulenet import NOTICE
-from nodulenet.base.files import write_text
+from nodulenet.core.about import NOTICE
+from nodulenet.core.files import write_text
 from nodulenet.core.nodule import ATTRIBUTES
-from nodulenet.io.marks import POSITION_COLUMNS, Prediction
-from nodulenet.io.tables import as_text_cell, plain_name
+from nodulenet.io.csv_writer import rows_text
+from nodulenet.io.marks import POSITION_COLUMNS
+from nodulenet.io.tables import plain_name
 from nodulenet.reporting.result import Result
 
 # Programs may count on the order of released columns. An attribute that is in neither list follows them.
@@ -23,24 +22,6 @@ _FIRST_COLUMNS = (
 )
 _FIRST_OCCASIONAL_COLUMNS = ("remark", "category", "category_row", "notice", "review")
 Records = Sequence[Mapping[str, Any]]
-
-
-def rows_text(rows: Iterable[Sequence[Any]]) -> str:
-    """As CSV, in which no text is run as a formula."""
-    text = io.StringIO()
-    csv.writer(text).writerows([as_text_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    return text.getvalue()
-
-
-def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """A CSV file in UTF-8."""
-    write_text(path, rows_text([header, *rows]))
-
-
-def write_marks(path: Path, marks: Mapping[str, Sequence[Prediction]]) -> None:
-    """A LUNA16 submission and no more, from each scan's marks."""
-    rows = [(name, *mark.center_mm, mark.probability) for name, found in marks.items() for mark in found]
-    write_table(path, (*POSITION_COLUMNS, "probability"), rows)
 
 
 def _cells(record: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,14 +9,14 @@ from typing import Any
 
 from markupsafe import Markup
 
-from nodulenet import NOTICE, __version__
-from nodulenet.base.errors import own_words
-from nodulenet.base.files import plain
-from nodulenet.base.records import Part, digest_of
+from nodulenet.core.about import NOTICE, __version__
+from nodulenet.core.errors import own_words
+from nodulenet.core.files import plain
+from nodulenet.core.records import StoredFields, digest_of
 from nodulenet.core.scan import Scan
 from nodulenet.followup.growth import Change
 from nodulenet.followup.tracks import Entry, FollowUp, Track
-from nodulenet.reporting.csv_table import rows_text
+from nodulenet.io.csv_writer import rows_text
 from nodulenet.reporting.pages import render
 from nodulenet.reporting.report_text import report_text
 from nodulenet.reporting.result import MADE_FROM
@@ -42,7 +42,7 @@ _CHART = {"width": 260, "height": 150, "left": 46, "bottom": 126, "top": 16, "fi
 Pictures = Mapping[str, list[dict[str, Any]]]  # by digest: the fields of an axial and of a coronal `View`
 
 
-class Card(Part):
+class Card(StoredFields):
     """A track as the page shows it."""
 
     number: int
@@ -52,7 +52,7 @@ class Card(Part):
     pictures: list[str | None]  # for each, a digest
 
 
-class Sheet(Part):
+class Sheet(StoredFields):
     """One person's follow-up, as plain data."""
 
     patient: str

@@ -5,12 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nodulenet import NOTICE, __version__
-from nodulenet.base.errors import own_words
-from nodulenet.base.files import write_text
-from nodulenet.base.records import digest_of
+from nodulenet.core.about import NOTICE, __version__
 from nodulenet.core.attributes import Attribute
+from nodulenet.core.errors import own_words
+from nodulenet.core.files import write_text
 from nodulenet.core.findings import Findings
+from nodulenet.core.records import digest_of
 from nodulenet.core.scan import Scan
 from nodulenet.reporting.overview import projections, radiographs
 from nodulenet.reporting.pages import render

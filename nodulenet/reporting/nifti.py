@@ -6,7 +6,7 @@ import nibabel
 import numpy as np
 from zlib_ng import gzip_ng  # six times as fast as Python's own on a mask
 
-from nodulenet.base.files import replacing
+from nodulenet.core.files import replacing
 from nodulenet.core.scan import Grid
 from nodulenet.reporting.result import NotWritten, Result
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nodulenet.base.words import Word
 from nodulenet.core.findings import Findings
+from nodulenet.core.words import StrEnum
 
 
-class Status(Word):
+class Status(StrEnum):
     """Of a scan in `status.csv`."""
 
     DONE = "done"

@@ -5,15 +5,19 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
-from nodulenet.base.errors import NoduleNetError, UsageError, quoted
-from nodulenet.base.files import StrPath
-from nodulenet.base.manifest import Manifest
+from nodulenet.core.errors import NoduleNetError, UsageError, quoted
+from nodulenet.core.files import StrPath
 from nodulenet.core.findings import Findings
+from nodulenet.core.manifest import Manifest
 from nodulenet.core.output_kinds import DEFAULT_OUTPUTS, KINDS, checked_outputs
 from nodulenet.core.output_manifests import case_manifest
 from nodulenet.core.scan import Scan
 from nodulenet.reporting.result import NotWritten, Result
+
+if TYPE_CHECKING:
+    from nodulenet.inference.detector import Detector
 
 
 class OutputError(NoduleNetError):
@@ -26,7 +30,7 @@ class OutputError(NoduleNetError):
 
 
 @dataclass(frozen=True)
-class Writing:
+class WriteResult:
     """What came of writing one kind of output."""
 
     note: str | None = None
@@ -38,18 +42,18 @@ class Writing:
         return replace(findings, notes=notes, warnings=(*findings.warnings, *filter(None, [self.problem])))
 
 
-def write_kind(name: str, result: Result, manifest: Manifest) -> Writing:
+def write_kind(name: str, result: Result, manifest: Manifest) -> WriteResult:
     """What cannot be written anew is removed, and never left stale."""
     files = KINDS[name].files
     try:
         with ExitStack() as stack:
             paths = [stack.enter_context(manifest.writing(file)) for file in files]
-            return Writing(note=resolve_name(f"nodulenet.reporting.{KINDS[name].writer}")(result, *paths))
+            return WriteResult(note=resolve_name(f"nodulenet.reporting.{KINDS[name].writer}")(result, *paths))
     except NotWritten as reason:
-        writing = Writing(note=str(reason))
+        writing = WriteResult(note=str(reason))
     except Exception as error:  # Whatever is wrong with one output must not cost the others.
         cause = quoted(f"{type(error).__name__}: {error}")
-        writing = Writing(problem=f"{' and '.join(files)} could not be written: {cause}.")
+        writing = WriteResult(problem=f"{' and '.join(files)} could not be written: {cause}.")
     for file in files:
         with suppress(OSError):
             manifest.remove(file)
@@ -57,9 +61,26 @@ def write_kind(name: str, result: Result, manifest: Manifest) -> Writing:
 
 
 def write_results(
-    folder: StrPath, scan: Scan, findings: Findings, write: Collection[str] = DEFAULT_OUTPUTS, identify: bool = False
+    folder: StrPath,
+    scan: Scan,
+    findings: Findings,
+    write: Collection[str] = DEFAULT_OUTPUTS,
+    identify: bool = False,
+    detector: "Detector | None" = None,
 ) -> Findings:
-    """Returns the findings, with a note of anything that does not exist for this kind of scan."""
+    """Writes one scan's result files. A file of yours that has one of their names is kept beside the new one.
+
+    Args:
+        folder: Where they go.
+        scan: The scan that the findings are of.
+        findings: What to write.
+        write: The kinds of file, such as `("json", "mask")`. docs/results.md lists them.
+        identify: Name the patient in the files.
+        detector: Needed only for `embeddings`.
+
+    Returns:
+        The findings, with a note of any kind that does not exist for this scan.
+    """
     write = checked_outputs(write)
     if not findings.grid.matches(scan.grid):
         raise UsageError(f"The findings of {findings.scan_id} lie on another grid than {scan.id}. Give their own scan.")
@@ -67,7 +88,9 @@ def write_results(
     manifest = case_manifest(Path(folder))
     problems = {}
     for name in (name for name in KINDS if name in write):
-        writing = write_kind(name, Result(scan, findings, identify), manifest)
+        writing = write_kind(
+            name, Result(scan, findings, identify, detector=(lambda: detector) if detector else None), manifest
+        )
         findings = writing.added_to(findings)
         if writing.problem:
             problems[name] = writing.problem

@@ -4,8 +4,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from nodulenet.base.words import counted, signed
 from nodulenet.core.nodule import ATTRIBUTES
+from nodulenet.core.words import counted, signed
 
 _PAGES = Environment(
     loader=PackageLoader("nodulenet.reporting", "page"), autoescape=True, undefined=StrictUndefined, auto_reload=False

@@ -1,6 +1,6 @@
 """The sentences that several outputs share, and the order in which they show findings."""
 
-from nodulenet import NOTICE
+from nodulenet.core.about import NOTICE
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule
 

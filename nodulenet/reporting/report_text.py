@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from nodulenet import NOTICE
-from nodulenet.base.errors import own_words
-from nodulenet.base.files import write_text
-from nodulenet.base.words import counted
+from nodulenet.core.about import NOTICE
+from nodulenet.core.errors import own_words
+from nodulenet.core.files import write_text
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import ATTRIBUTES, Nodule
+from nodulenet.core.words import counted
 from nodulenet.reporting.remarks import by_importance, emphysema_in_words
 from nodulenet.reporting.result import Result
 

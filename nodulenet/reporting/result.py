@@ -1,14 +1,17 @@
 """What every writer is given. A writer may return a note on what it wrote."""
 
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nodulenet.base.errors import NoduleNetError
-from nodulenet.base.files import write_json
+from nodulenet.core.errors import NoduleNetError
+from nodulenet.core.files import write_json
 from nodulenet.core.findings import Findings
 from nodulenet.core.scan import Scan
+
+if TYPE_CHECKING:
+    from nodulenet.inference.detector import Detector
 
 MADE_FROM = "made_from"  # the key of a derived document's digest
 
@@ -26,6 +29,7 @@ class Result:
     identify: bool = False
     made_from: str | None = None  # in a results folder, the digest that says whether the output is fresh
     pictures: MutableMapping[str, Any] = field(default_factory=dict)  # by digest, so that none is drawn twice
+    detector: "Callable[[], Detector] | None" = None  # loads the one that made the findings
 
 
 def write_document(result: Result, path: Path) -> None:

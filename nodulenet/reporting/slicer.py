@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nodulenet.base.files import write_json
+from nodulenet.core.files import write_json
 from nodulenet.core.nodule import Nodule
 from nodulenet.reporting.result import Result
 

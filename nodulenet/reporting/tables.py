@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nodulenet import NOTICE
-from nodulenet.reporting.csv_table import predictions_text, rows_text
+from nodulenet.core.about import NOTICE
+from nodulenet.io.csv_writer import rows_text
+from nodulenet.reporting.csv_table import predictions_text
 from nodulenet.reporting.outcome import Outcome, Status
 from nodulenet.reporting.pages import render
 

@@ -11,8 +11,8 @@ from contourpy import contour_generator
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from nodulenet.base.records import digest_of
 from nodulenet.core.nodule import Nodule
+from nodulenet.core.records import digest_of
 from nodulenet.core.scan import AIR_HU, Grid, Scan
 
 

@@ -5,13 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nodulenet.base.errors import NoduleNetError, UsageError
-from nodulenet.base.records import digest_of
+from nodulenet.core.errors import NoduleNetError, UsageError
 from nodulenet.core.findings import now
 from nodulenet.core.nodule import NODULE_TYPES, Nodule, Point
+from nodulenet.core.records import digest_of
 from nodulenet.core.scan import Scan
-from nodulenet.results.conclusions import Conclusion
-from nodulenet.results.decision_log import (
+from nodulenet.reporting.results.conclusions import Conclusion
+from nodulenet.reporting.results.decision_log import (
     DecisionLog,
     Event,
     Move,
@@ -22,9 +22,9 @@ from nodulenet.results.decision_log import (
     SignOff,
     standing,
 )
-from nodulenet.results.folder import ResultsFolder
-from nodulenet.results.reading import Item, Verdict
-from nodulenet.results.workshop import scan_at
+from nodulenet.reporting.results.folder import ResultsFolder
+from nodulenet.reporting.results.reading import Item, Verdict
+from nodulenet.reporting.results.resources import scan_at
 from nodulenet.review import editing
 from nodulenet.review.recalling import ClashError, Reader, check_no_clash, finding_of, to_redo, to_undo
 from nodulenet.review.requests import Decision
@@ -79,7 +79,7 @@ class _Act:
 
     @cached_property
     def scan(self) -> Scan:
-        return self.results.workshop.scan(self.facts)
+        return self.results.resources.scan(self.facts)
 
     def event(self) -> Event | None:
         """None if it changes nothing."""
@@ -159,7 +159,7 @@ class _Act:
         return {"earlier_reference": earlier.source.get("reference"), "earlier_center_mm": centres.get(self.asked.text)}
 
     def _outlined(self, point: Point, diameter_mm: float | None) -> Nodule:
-        found = self.results.workshop.detector(self.facts).measure(self.scan, [point], diameter_mm=diameter_mm)
+        found = self.results.resources.detector(self.facts).measure(self.scan, [point], diameter_mm=diameter_mm)
         if found.unmeasured:
             raise UsageError(f"No nodule was outlined: {found.unmeasured[0].remark}.")
         nodule = replace(found[0].as_measured(), is_redrawn=True)
@@ -197,7 +197,7 @@ class _Act:
         if asked.action == "type":
             if asked.text not in NODULE_TYPES:
                 raise UsageError(f"A nodule's type is {', '.join(NODULE_TYPES)}.")
-            return editing.with_type(nodule, asked.text, item.former, self.results.workshop.scan_if_there(self.facts))
+            return editing.with_type(nodule, asked.text, item.former, self.results.resources.scan_if_there(self.facts))
         if asked.action == "outline":
             new = self._outlined(_needed(asked.point, "a point"), _needed(asked.diameter_mm, "a diameter"))
             new = replace(new, id=nodule.id, label=nodule.label, probability=nodule.probability)

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import yaml
 
-from nodulenet.base.errors import DataError, NoduleNetError, UsageError, listing
-from nodulenet.base.files import StrPath, make_output_folder, write_text
 from nodulenet.core.config import CONFIG_VERSION
+from nodulenet.core.errors import DataError, NoduleNetError, UsageError, listing
+from nodulenet.core.files import StrPath, make_output_folder, write_text
 from nodulenet.core.nodule import Nodule
 from nodulenet.core.scan import Scan
+from nodulenet.io.csv_writer import write_table
 from nodulenet.io.marks import POSITION_COLUMNS
-from nodulenet.reporting.csv_table import write_table
 from nodulenet.reporting.nifti import write_nifti
-from nodulenet.results.folder import ResultsFolder
-from nodulenet.results.reading import Reading, Verdict
+from nodulenet.reporting.results.folder import ResultsFolder
+from nodulenet.reporting.results.reading import Reading, Verdict
 
 _VALIDATION_SHARE = 0.25
 _NODULES = (Verdict.ACCEPTED, Verdict.ADDED)
@@ -87,7 +87,7 @@ def make_dataset(results: StrPath, output: StrPath, model: StrPath | None = None
                 conclusion = store.conclusion(name)
                 if not conclusion.readable.decisions:
                     continue
-                scan = store.workshop.scan(conclusion.facts)
+                scan = store.resources.scan(conclusion.facts)
             except (NoduleNetError, LookupError) as error:
                 warnings.append(f"{name} is left out: {error}")
                 continue

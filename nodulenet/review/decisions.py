@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodulenet.base.files import StrPath
+from nodulenet.core.files import StrPath
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule
-from nodulenet.results.conclusions import Conclusion
-from nodulenet.results.folder import conclusion_at
-from nodulenet.results.reading import Item, Progress
+from nodulenet.reporting.results.conclusions import Conclusion
+from nodulenet.reporting.results.folder import conclusion_at
+from nodulenet.reporting.results.reading import Item, Progress
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from scipy import ndimage
 
-from nodulenet.base.errors import UsageError
+from nodulenet.core.errors import UsageError
 from nodulenet.core.nodule import Nodule, Point
 from nodulenet.core.scan import Grid, Scan
 from nodulenet.core.shape import Shape

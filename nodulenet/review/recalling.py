@@ -3,8 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nodulenet.base.errors import NoduleNetError
-from nodulenet.results.decision_log import Decision, Event, OnFinding, OnMatch, Recall, standing, undone_numbers
+from nodulenet.core.errors import NoduleNetError
+from nodulenet.reporting.results.decision_log import (
+    Decision,
+    Event,
+    OnFinding,
+    OnMatch,
+    Recall,
+    standing,
+    undone_numbers,
+)
 
 
 class ClashError(NoduleNetError):

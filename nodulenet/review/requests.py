@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from nodulenet.core.nodule import Point
-from nodulenet.results.decision_log import FindingAction
+from nodulenet.reporting.results.decision_log import FindingAction
 
 _NOT_TEXT = re.compile(r"[\ud800-\udfff\x00-\x08\x0e-\x1f\x7f]")
 _MOST_POINTS = 5000

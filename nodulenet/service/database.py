@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nodulenet.base.errors import DataError, NewerFormatError
+from nodulenet.core.errors import DataError, NewerFormatError
 
 # Each script leads from one version to the next. `queue.Study` says what the columns mean.
 _MIGRATIONS = (

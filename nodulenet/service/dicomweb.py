@@ -14,7 +14,7 @@ import httpx
 from pydicom import Dataset
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from nodulenet.base.errors import UsageError
+from nodulenet.core.errors import UsageError
 from nodulenet.service.dimse import NO_ANSWER, Receipt, receipt_of
 from nodulenet.service.outbox import Delivered
 from nodulenet.service.peers import CONNECT_SECONDS, PeerError

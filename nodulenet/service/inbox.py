@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pydicom
 
-from nodulenet.base.errors import DataError, NoduleNetError, ScanError
-from nodulenet.base.files import replacing, sync_folder
+from nodulenet.core.errors import DataError, NoduleNetError, ScanError
+from nodulenet.core.files import replacing, sync_folder
 from nodulenet.io.dicom.files import ignore_dicom_warnings, text_of
 from nodulenet.io.dicom.packing import check_deflated
 from nodulenet.service.monitoring import Monitor

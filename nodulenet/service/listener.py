@@ -16,7 +16,7 @@ from pynetdicom.service_class import StorageServiceClass
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 from pynetdicom.transport import ThreadedAssociationServer
 
-from nodulenet.base.errors import NoduleNetError
+from nodulenet.core.errors import NoduleNetError
 from nodulenet.io.dicom.pixels import TRANSFER_SYNTAXES
 from nodulenet.service.inbox import FullError, Inbox, Shipment, name_from
 from nodulenet.service.peers import tune_socket

@@ -8,12 +8,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import PurePosixPath
 
-from nodulenet.base.errors import DataError
-from nodulenet.base.files import locked
-from nodulenet.base.manifest import Manifest
+from nodulenet.core.errors import DataError
+from nodulenet.core.files import locked
+from nodulenet.core.manifest import Manifest
 from nodulenet.core.output_kinds import FOLLOWUP_FILES, TABLES
 from nodulenet.core.output_manifests import tables_manifest
-from nodulenet.results.reading import Progress
+from nodulenet.reporting.results.reading import Progress
+from nodulenet.review.web.review_service import ReviewService
 from nodulenet.service.database import Database
 from nodulenet.service.inbox import Inbox
 from nodulenet.service.listener import Listener
@@ -24,11 +25,10 @@ from nodulenet.service.priors import fetch_priors
 from nodulenet.service.queue import DAY_SECONDS, Queue
 from nodulenet.service.sending import peer_at, send
 from nodulenet.service.settings import NodeSettings
-from nodulenet.service.studies import State, Study, Verdict
+from nodulenet.service.studies import State, Study, StudyResult
 from nodulenet.service.upgrade import adopt_old_studies
 from nodulenet.service.watching import Watcher
 from nodulenet.service.worker import Worker, WorkerError
-from nodulenet.web.desk import Desk
 
 _QUEUE = "queue.sqlite"
 _MOST_STARTS = 20  # for a study that seems to take the whole node down with it
@@ -60,8 +60,8 @@ class Node:
         self.inbox = Inbox(settings, self.queue, self.monitor)
         self.worker = Worker(settings, stopping)
         adopt_old_studies(self._database, settings)
-        self.desk = Desk(settings.output, model=settings.model)
-        self.watcher = Watcher(self.desk.results, self.queue, settings.settle)
+        self.review_service = ReviewService(settings.output, model=settings.model)
+        self.watcher = Watcher(self.review_service.results, self.queue, settings.settle)
         self.destinations = {without_password(destination): destination for destination in settings.send_to}
         self.outbox.redirect(list(self.destinations))
         self.queue.release_taken()
@@ -101,7 +101,7 @@ class Node:
         for thread in self._threads:
             thread.join(_STOP_SECONDS)
         self.worker.stop()
-        self.desk.close()
+        self.review_service.close()
 
     def _repeat(self, step: Callable[[], bool], pause: float) -> None:
         def loop() -> None:
@@ -116,7 +116,7 @@ class Node:
         self._threads.append(threading.Thread(target=loop, daemon=True))
         self._threads[-1].start()
 
-    def _verdict_on(self, study: Study) -> Verdict:
+    def _process(self, study: Study) -> StudyResult:
         if study.tries < self.settings.max_tries and study.starts < _MOST_STARTS:
             return self.worker.run(study)
         failure = f"It was given up after {max(study.tries, study.starts)} tries. {study.message}".strip()
@@ -125,7 +125,7 @@ class Node:
         except WorkerError:
             if self.stopping.is_set():
                 raise
-            return Verdict(State.FAILED, failure)
+            return StudyResult(State.FAILED, failure)
 
     def process_one(self) -> bool:
         """Takes up the next study that has settled."""
@@ -139,25 +139,25 @@ class Node:
         self.monitor.log("processing", study.id, attempt=study.tries + 1)
         started = time.monotonic()
         try:
-            verdict = self._verdict_on(study)
+            study_result = self._process(study)
         except WorkerError as error:
             self.queue.put_back(study, str(error), counts=not self.stopping.is_set(), pause=study.tries)
             self.monitor.log("interrupted", study.id, reason="stopping" if self.stopping.is_set() else str(error))
             return True
-        if verdict.state == State.WAITING:
+        if study_result.state == State.WAITING:
             pause = study.arrived + self.settings.broken_transfer_seconds - time.time()
-            self.queue.put_back(study, verdict.message, counts=False, pause=pause)
+            self.queue.put_back(study, study_result.message, counts=False, pause=pause)
             self.monitor.log("incomplete", study.id)
             return True
-        is_current = self.queue.finish(study, verdict, list(self.destinations))
+        is_current = self.queue.finish(study, study_result, list(self.destinations))
         seconds = round(time.monotonic() - started, 2)
         self.monitor.seconds.observe(seconds)
         # A failure's message may quote the scan, so it is in the worklist and not in the log.
-        reason = {} if verdict.state == State.FAILED else {"message": verdict.message}
-        self.monitor.log(verdict.state if is_current else "overtaken", study.id, seconds=seconds, **reason)
+        reason = {} if study_result.state == State.FAILED else {"message": study_result.message}
+        self.monitor.log(study_result.state if is_current else "overtaken", study.id, seconds=seconds, **reason)
         self._remove_old_revisions(study.id)
         self.watcher.look_again(study.id)
-        self.desk.derive_soon(_CHORE_SECONDS)
+        self.review_service.derive_soon(_CHORE_SECONDS)
         return True
 
     def _remove_old_revisions(self, id: str) -> None:
@@ -207,11 +207,11 @@ class Node:
     def _is_ready_to_expire(self, id: str) -> bool:
         """Keeps what a later comparison needs of a study. The images of one that is being read stay."""
         with suppress(LookupError, DataError):
-            conclusion = self.desk.results.conclusion(id)
+            conclusion = self.review_service.results.conclusion(id)
             if conclusion.readable.progress == Progress.BEGUN:
                 return False
-            self.desk.results.derive_case(id)
-            self.desk.results.workshop.sketch(conclusion.facts)
+            self.review_service.results.derive_case(id)
+            self.review_service.results.resources.thumbnail(conclusion.facts)
         return True
 
     def do_chores(self) -> bool:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nodulenet.base.words import Word
+from nodulenet.core.words import StrEnum
 from nodulenet.service.database import Database
 from nodulenet.service.studies import Revision, State, Study
 
@@ -16,7 +16,7 @@ _ADD = "INSERT OR IGNORE INTO deliveries (study, file, destination, state) VALUE
 _REMOVE = "DELETE FROM deliveries WHERE study = ? AND file = ? AND destination = ?"
 
 
-class Delivered(Word):
+class Delivered(StrEnum):
     """How far one object has come, with one destination."""
 
     PENDING = "pending"

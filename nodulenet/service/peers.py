@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from nodulenet.base.errors import NoduleNetError
+from nodulenet.core.errors import NoduleNetError
 
 _DICOM_ADDRESS = re.compile(r"(?P<title>[!-?A-\[\]-~][ -?A-\[\]-~]{0,15})@\[?(?P<host>[\w.:-]+?)\]?:(?P<port>\d+)")
 _PORTS = range(1, 65536)

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from nodulenet.base.errors import DataError, NoduleNetError, ScanError
+from nodulenet.core.errors import DataError, NoduleNetError, ScanError
 from nodulenet.core.findings import Findings
 from nodulenet.core.output_kinds import DEFAULT_OUTPUTS
 from nodulenet.core.scan import Scan
@@ -18,18 +18,18 @@ from nodulenet.io.dicom.series import is_ct_slice
 from nodulenet.jobs.job import Job, Options
 from nodulenet.jobs.model_change import search_other_scans_again
 from nodulenet.jobs.naming import input_of
-from nodulenet.pipeline.region import NARROWEST_CHEST_MM
+from nodulenet.model.pipeline.region import NARROWEST_CHEST_MM
 from nodulenet.reporting.dicom.failure import failure_content, failure_objects
 from nodulenet.reporting.dicom.series import DicomResult, Predecessor, digest_of_findings
-from nodulenet.results.adding import join_patient
-from nodulenet.results.conclusions import Conclusion
-from nodulenet.results.folder import ResultsFolder
-from nodulenet.results.records import NO_GUIDELINE
+from nodulenet.reporting.results.adding import join_patient
+from nodulenet.reporting.results.conclusions import Conclusion
+from nodulenet.reporting.results.folder import ResultsFolder
+from nodulenet.reporting.results.records import NO_GUIDELINE
 from nodulenet.service.inbox import images_folder, name_from
 from nodulenet.service.revisions import Objects, objects_of, revision_for
 from nodulenet.service.series_rules import chosen_by
 from nodulenet.service.settings import NodeSettings
-from nodulenet.service.studies import State, Study, Transfer, Verdict
+from nodulenet.service.studies import State, Study, StudyResult, Transfer
 
 _CELL_MM = 4.0
 _AERATED_HU = -400
@@ -40,7 +40,7 @@ _FEWER_SLICES = "Part of it came again after its images were deleted. The result
 _IMAGES_GONE = "Its result has changed, and cannot be sent: the images are deleted. Send the study again."
 
 
-class _NothingToSearch(ScanError):
+class _NotAChestCT(ScanError):
     """A study that is no chest CT. That is no failure."""
 
 
@@ -108,10 +108,10 @@ class StudyRun:
             grading_threshold=self.settings.grading_threshold,
         )
         job = Job(case, input_of(case, self.results.root), self.results, self.detector, options.checked(self.detector))
-        job.wishes = job.wishes.but(has_own_followup=True)
+        job.report_options = job.report_options.but(has_own_followup=True)
         return job
 
-    def verdict(self, failure: str = "") -> Verdict:
+    def run(self, failure: str = "") -> StudyResult:
         """With a `failure`, the study is not tried again, and only that is reported."""
         if failure:
             return self._failed(NoduleNetError(failure))
@@ -130,17 +130,17 @@ class StudyRun:
     def _search(self) -> tuple[Scan, Findings]:
         files = self._files
         if files and not self._case.damaged and not any(map(is_ct_slice, files)):
-            raise _NothingToSearch("It holds no CT slices.")
+            raise _NotAChestCT("It holds no CT slices.")
         if sum(file.frame_count for file in files) == 1:
-            raise _NothingToSearch("It holds a single slice.")
+            raise _NotAChestCT("It holds a single slice.")
         if files and not chosen_by(self.settings.series, files):
-            raise _NothingToSearch("None of its series fits the rules.")
+            raise _NotAChestCT("None of its series fits the rules.")
         scan, findings = self._job.search()
         if _lacks_lungs(scan, findings):
-            raise _NothingToSearch("Its CT shows no lungs.")
+            raise _NotAChestCT("Its CT shows no lungs.")
         return scan, findings
 
-    def _searched(self) -> Verdict:
+    def _searched(self) -> StudyResult:
         """Part of a scan is never a result."""
         may_go_on = self.study.transfer == Transfer.UNFINISHED and any(map(is_ct_slice, self._files))
         least_slices = self._slices_of_lost_result()
@@ -151,23 +151,23 @@ class StudyRun:
                 return self._concluded(_FEWER_SLICES)
             if may_go_on:
                 return self._broken_off()
-            if isinstance(error, _NothingToSearch):
-                return Verdict(State.SKIPPED, str(error))
+            if isinstance(error, _NotAChestCT):
+                return StudyResult(State.SKIPPED, str(error))
             raise
         if scan.grid.shape[0] < least_slices:
             return self._concluded(_FEWER_SLICES)
         if may_go_on and not _has_whole_lungs(scan, findings):
             return self._broken_off()
         self._job.store(scan, findings)
-        self.results.workshop.keep(scan, findings)
+        self.results.resources.keep(scan, findings)
         patient = _patient_of(scan)
         join_patient(self._job.folder, [patient] if patient else [], leaves_others=True)
         search_other_scans_again(self.results, [self.study.id], self.detector, self._job.options.threshold)
         return replace(self._concluded(), patient=patient, is_searched=True)
 
-    def _broken_off(self) -> Verdict:
+    def _broken_off(self) -> StudyResult:
         if time.time() < self.study.arrived + self.settings.broken_transfer_seconds:
-            return Verdict(State.WAITING, f"{_BROKEN_OFF} Waiting for the rest.")
+            return StudyResult(State.WAITING, f"{_BROKEN_OFF} Waiting for the rest.")
         raise ScanError(f"{_BROKEN_OFF} Send it again; or retry, to search what is there.")
 
     def _is_held(self, conclusion: Conclusion) -> bool:
@@ -175,7 +175,7 @@ class StudyRun:
         needs_review = self.settings.hold_for_review or self.study.needs_review
         return conclusion.is_outdated or (needs_review and conclusion.readable.sign_off is None)
 
-    def _concluded(self, remark: str = "") -> Verdict:
+    def _concluded(self, remark: str = "") -> StudyResult:
         name = self.study.id
         try:
             # Taken before the conclusion, so that a fact that comes in between leads to another look.
@@ -187,7 +187,7 @@ class StudyRun:
         conclusion = self.results.conclusion(name)
         findings = conclusion.read
         message = f"Nodules: {len(findings)}. {remark}".strip()
-        done = Verdict(State.DONE, message, date=findings.source.get("study_date") or "", facts=facts)
+        done = StudyResult(State.DONE, message, date=findings.source.get("study_date") or "", facts=facts)
         if isinstance(conclusion.reading, DataError):
             return replace(done, state=State.HELD, message=str(conclusion.reading))
         if self.study.is_prior:
@@ -199,11 +199,11 @@ class StudyRun:
             return done
         return self._with_revision(done, conclusion)
 
-    def _with_revision(self, done: Verdict, conclusion: Conclusion) -> Verdict:
+    def _with_revision(self, done: StudyResult, conclusion: Conclusion) -> StudyResult:
         study = self.study
         findings = conclusion.read
         said = digest_of_findings(findings)
-        scan = self.results.workshop.scan_if_there(conclusion.facts)
+        scan = self.results.resources.scan_if_there(conclusion.facts)
         if scan is None:
             # One of an earlier release does not say what it said, and counts as true until a fact changes.
             is_unchanged = study.has_new_images and study.current and not study.current.said
@@ -217,10 +217,10 @@ class StudyRun:
         content = DicomResult(scan, findings).content
         return replace(done, revision=revision_for(study, content, said, make, self.settings.state_folder))
 
-    def _failed(self, error: NoduleNetError) -> Verdict:
+    def _failed(self, error: NoduleNetError) -> StudyResult:
         """The PACS is told, so that silence is never taken for "no nodule"."""
         reason = str(error).removeprefix(f"{self._case.path}: ")
-        failed = Verdict(State.FAILED, reason)
+        failed = StudyResult(State.FAILED, reason)
         self._job.fail(error)
         # A result that stands must not be replaced for a fault of the node's own.
         is_still_true = self.study.offered and (not self.study.has_new_images or self._slices_of_lost_result())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nodulenet.service.database import Database
 from nodulenet.service.outbox import Delivered, owe
-from nodulenet.service.studies import State, Study, Transfer, Verdict, basis_of
+from nodulenet.service.studies import State, Study, StudyResult, Transfer, basis_of
 
 DAY_SECONDS = 86400
 _PRIORS_AWAITED_SECONDS = 120  # After that a study goes ahead, and is compared once they come.
@@ -146,24 +146,24 @@ class Queue:
             *(State.WAITING, counts, message, time.time() + pause, study.id, study.version),
         )
 
-    def finish(self, study: Study, verdict: Verdict, destinations: Sequence[str]) -> bool:
+    def finish(self, study: Study, study_result: StudyResult, destinations: Sequence[str]) -> bool:
         """False, with nothing changed, if more images have come meanwhile: the study is then waiting again."""
-        date = verdict.date or study.date
-        basis = basis_of(study.id, verdict.facts, self.dates(verdict.facts) | {study.id: date})
+        date = study_result.date or study.date
+        basis = basis_of(study.id, study_result.facts, self.dates(study_result.facts) | {study.id: date})
         with self._database.transaction() as tables:
             is_current = tables.execute(
                 "UPDATE studies SET state = ?, message = ?, patient = ?, date = ?, basis = ?, current = ?, tries = 0, "
                 "starts = 0, has_new_images = 0, has_lost_images = ?, needs_review = ? WHERE id = ? AND version = ?",
                 (
-                    *(verdict.state, verdict.message, verdict.patient or study.patient, date, basis),
-                    verdict.revision and verdict.revision.model_dump_json(),
-                    study.has_lost_images and not verdict.is_searched,
-                    study.needs_review or verdict.state == State.HELD,
+                    *(study_result.state, study_result.message, study_result.patient or study.patient, date, basis),
+                    study_result.revision and study_result.revision.model_dump_json(),
+                    study.has_lost_images and not study_result.is_searched,
+                    study.needs_review or study_result.state == State.HELD,
                     *(study.id, study.version),
                 ),
             ).rowcount
-            if is_current and (verdict.revision is None or verdict.revision != study.current):
-                owe(tables, study, verdict.revision, destinations)
+            if is_current and (study_result.revision is None or study_result.revision != study.current):
+                owe(tables, study, study_result.revision, destinations)
         return bool(is_current)
 
     def retry(self, id: str) -> None:

@@ -15,17 +15,17 @@ from fastapi.responses import FileResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, Field
 
-from nodulenet.base.errors import UsageError
+from nodulenet.core.errors import UsageError
 from nodulenet.core.output_kinds import KINDS
 from nodulenet.io.volumes import volume_suffix
-from nodulenet.results.reading import Progress
+from nodulenet.reporting.results.reading import Progress
+from nodulenet.review.web.app import Rows, result_file, review_app
 from nodulenet.service.inbox import FullError
 from nodulenet.service.node import Node
 from nodulenet.service.outbox import Delivered, Delivery
 from nodulenet.service.peers import shown
 from nodulenet.service.stow import blocks_of, store_instances
 from nodulenet.service.studies import State, Study, Transfer
-from nodulenet.web.app import Rows, result_file, review_app
 
 _MOST_JOBS_LISTED = 1000
 _PRIORS_MISSING = "The archive has not answered, so earlier studies may be missing from the comparison."
@@ -95,7 +95,7 @@ def _files_of(node: Node, study: Study) -> dict[str, Path]:
     """By name, as the reader left them. The SEG and the SR are the destinations', while the node has them."""
     if study.state not in (State.DONE, State.HELD):
         return {}
-    files = node.desk.results.files(study.id, is_reviewed=True) or node.desk.results.files(study.id)
+    files = node.review_service.results.files(study.id, is_reviewed=True) or node.review_service.results.files(study.id)
     sent = [node.settings.state_folder / file for file in study.current.files] if study.current else []
     if sent and sent[0].exists():
         files = {name: path for name, path in files.items() if name not in KINDS["dicom"].files}
@@ -132,7 +132,7 @@ async def _upload(node: Node, request: Request, suffix: str) -> str:
 
 def node_app(node: Node) -> FastAPI:
     """The review app, with the node's routes."""
-    app = review_app(node.desk, lambda rows: _with_states(node, rows))
+    app = review_app(node.review_service, lambda rows: _with_states(node, rows))
     app.add_exception_handler(
         FullError,
         lambda _, error: JSONResponse({"detail": str(error)}, HTTPStatus.SERVICE_UNAVAILABLE, {"Retry-After": "30"}),

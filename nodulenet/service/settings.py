@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from nodulenet.base.errors import UsageError
 from nodulenet.core.config import Settings, Share
+from nodulenet.core.errors import UsageError
 from nodulenet.io.config_file import read_yaml
+from nodulenet.review.web.guard import is_loopback
 from nodulenet.service.peers import checked_address, tls_context
 from nodulenet.service.series_rules import SeriesRule
-from nodulenet.web.guard import is_loopback
 
 AeTitle = Annotated[str, Field(pattern=r"^[!-\[\]-~][ -\[\]-~]{0,15}$")]
 Port = Annotated[int, Field(ge=0, le=65535)]

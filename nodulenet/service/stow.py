@@ -10,7 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
-from nodulenet.base.errors import NoduleNetError
+from nodulenet.core.errors import NoduleNetError
 from nodulenet.service.dicomweb import FAILED, FAILURE_REASON, INSTANCE, JSON_TYPE, STORED, Parts
 from nodulenet.service.inbox import FullError, Inbox, Shipment
 from nodulenet.service.listener import CANNOT_UNDERSTAND

@@ -4,11 +4,11 @@ import sqlite3
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from nodulenet.base.records import Part, digest_of
-from nodulenet.base.words import Word
+from nodulenet.core.records import StoredFields, digest_of
+from nodulenet.core.words import StrEnum
 
 
-class State(Word):
+class State(StrEnum):
     """Of a study."""
 
     WAITING = "waiting"
@@ -19,7 +19,7 @@ class State(Word):
     FAILED = "failed"
 
 
-class Transfer(Word):
+class Transfer(StrEnum):
     """Whether more of a study's images may be on their way."""
 
     ENDED = "ended"  # Its sender said so, or it has settled while the node listened.
@@ -27,7 +27,7 @@ class Transfer(Word):
     UNFINISHED = "unfinished"  # The connection is still open, or it broke.
 
 
-class Revision(Part):
+class Revision(StoredFields):
     """One version of what goes out for a study."""
 
     content: str  # a digest of all that its objects say, and of whom
@@ -72,7 +72,7 @@ class Study:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class StudyResult:
     """What came of taking a study up. `waiting` says that its transfer seems to have broken off."""
 
     state: State

@@ -6,8 +6,8 @@ from pathlib import Path
 import pydicom
 from pydicom.errors import InvalidDicomError
 
-from nodulenet.results.adding import join_patient
-from nodulenet.results.folder import ResultsFolder
+from nodulenet.reporting.results.adding import join_patient
+from nodulenet.reporting.results.folder import ResultsFolder
 from nodulenet.service.database import Database
 from nodulenet.service.outbox import Delivered, Outbox
 from nodulenet.service.queue import Queue

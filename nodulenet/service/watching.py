@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Mapping
 
-from nodulenet.results.catalogue import Patient
-from nodulenet.results.folder import ResultsFolder
+from nodulenet.reporting.results.catalogue import Patient
+from nodulenet.reporting.results.folder import ResultsFolder
 from nodulenet.service.queue import Queue
 from nodulenet.service.studies import State, Study, basis_of
 
@@ -49,8 +49,8 @@ class Watcher:
                 digest = patient.digest
                 if any(self._seen.get(name) != digest for name in patient.names):
                     for study in filter(None, map(self._queue.study, patient.names)):
-                        has_verdict = study.basis or study.state == State.HELD
-                        if has_verdict and not self._rests_on(study, patient.digests):
+                        has_result = study.basis or study.state == State.HELD
+                        if has_result and not self._rests_on(study, patient.digests):
                             self._reopen(study, patient)
                     self._seen |= dict.fromkeys(patient.names, digest)
 

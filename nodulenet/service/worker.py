@@ -10,9 +10,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from nodulenet.base.errors import NoduleNetError
+from nodulenet.core.errors import NoduleNetError
 from nodulenet.service.settings import NodeSettings
-from nodulenet.service.studies import Study, Verdict
+from nodulenet.service.studies import Study, StudyResult
 
 _START_SECONDS = 300
 _LOOK_SECONDS = 0.2
@@ -37,13 +37,13 @@ def _work(settings: NodeSettings, pipe: Connection) -> None:
     with suppress(OSError):  # When memory runs out, Linux should end this process, and not the node.
         Path("/proc/self/oom_score_adj").write_text("500")
 
-    from nodulenet.base.allocator import keep_freed_memory
+    from nodulenet.allocator import keep_freed_memory
 
     keep_freed_memory()
 
+    from nodulenet.batch import batch_folder
     from nodulenet.core.phantom import make_phantom
     from nodulenet.inference.detector import Detector
-    from nodulenet.jobs.batch import batch_folder
     from nodulenet.service.processing import StudyRun
 
     try:
@@ -60,7 +60,7 @@ def _work(settings: NodeSettings, pipe: Connection) -> None:
         except EOFError:  # The node has ended.
             return
         try:
-            pipe.send(StudyRun(study, settings, detector, results).verdict(failure))
+            pipe.send(StudyRun(study, settings, detector, results).run(failure))
         except Exception as error:
             pipe.send(WorkerError(f"The worker met an unexpected {type(error).__name__}."))
 
@@ -108,7 +108,7 @@ class Worker:
             raise answer
         return answer
 
-    def run(self, study: Study, failure: str = "") -> Verdict:
+    def run(self, study: Study, failure: str = "") -> StudyResult:
         """With a `failure`, only that is reported. Raises `WorkerError`."""
         # A notice of failure reads only headers, and must go out however short the limit is.
         deadline = time.monotonic() + (_START_SECONDS if failure else self.settings.max_seconds)

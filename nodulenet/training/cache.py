@@ -13,17 +13,17 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from nodulenet.base.errors import DataError, NoduleNetError
-from nodulenet.base.files import replacing, write_json, write_text
+from nodulenet.core.errors import DataError, NoduleNetError
+from nodulenet.core.files import replacing, write_json, write_text
 from nodulenet.core.scan import AIR_HU, Grid
-from nodulenet.datasets import Record
-from nodulenet.datasets.dicom_labels import BadLabelError
-from nodulenet.datasets.instances import Drawing, Marks
 from nodulenet.inference.detector import Detector
-from nodulenet.inference.model_file import load_model
 from nodulenet.io.cases import Case
+from nodulenet.io.datasets import Record
+from nodulenet.io.datasets.dicom_labels import BadLabelError
+from nodulenet.io.datasets.instances import Drawing, Marks
 from nodulenet.io.marks import Annotation
-from nodulenet.pipeline.resample import resample, resample_nearest
+from nodulenet.model.model_file import load_model
+from nodulenet.model.pipeline.resample import resample, resample_nearest
 from nodulenet.training.cached_case import ARRAY_TYPES, CachedCase
 
 CACHE_VERSION = 2
@@ -76,7 +76,7 @@ def _cells_from_surface_inwards(searched: np.ndarray) -> np.ndarray:
     return np.argwhere(searched)[depths[searched].argsort(kind="stable")]
 
 
-class Cache:
+class TrainingCache:
     """A folder's summary is written last: one without it was cut short, and is made again."""
 
     def __init__(self, folder: Path | None, spacing_mm: float) -> None:

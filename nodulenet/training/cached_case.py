@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from nodulenet.base.errors import DataError
+from nodulenet.core.errors import DataError
 from nodulenet.core.scan import Grid
-from nodulenet.datasets.instances import Marks
+from nodulenet.io.datasets.instances import Marks
 from nodulenet.io.marks import Annotation
 
 ARRAY_TYPES = {"hu": "<i2", "labels": "<u2", "places": "<i2", "near_lungs": "?"}

@@ -1,13 +1,26 @@
 """Turning validation results into probabilities and operating points."""
 
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, logit
 
-from nodulenet.core.config import Calibration
+from nodulenet.core.config import Calibration, Config, DataConfig, InferenceConfig
+from nodulenet.core.errors import DataError, UsageError
+from nodulenet.core.files import StrPath
+from nodulenet.core.ranks import Ranks
 from nodulenet.evaluation.froc import MISSED, RATES, Froc
+from nodulenet.evaluation.summary import ALL_SEEN, SEEN_KEY, seen_warnings, summarise
+from nodulenet.io.datasets import read_dataset
 from nodulenet.io.marks import Prediction
+from nodulenet.model.nodulenet import NoduleNet
+from nodulenet.model.pipeline.windows import full_window
+from nodulenet.training.cache import TrainingCache
 from nodulenet.training.cached_case import CachedCase
+from nodulenet.training.dataset import PatchDataset
+from nodulenet.training.search import froc_of, predict_cases
 
 FEWEST_CHESTS = 3
 FEWEST_NODULES = 20
@@ -36,11 +49,6 @@ def _fit(true: np.ndarray, true_weight: float, false: np.ndarray) -> tuple[float
     return float(slope), float(intercept)
 
 
-def has_masks(cases: list[CachedCase]) -> bool:
-    """Whether any nodule has an outline to learn from."""
-    return any(nodule.label is not None for case in cases for nodule in case.nodules)
-
-
 def can_calibrate(froc: Froc) -> bool:
     """Whether the curve rests on enough whole scans and nodules for its thresholds to mean something."""
     nodules = sum(len(outcome.nodule_scores) for outcome in froc.outcomes)
@@ -48,17 +56,68 @@ def can_calibrate(froc: Froc) -> bool:
     return chests >= FEWEST_CHESTS and nodules >= FEWEST_NODULES
 
 
-def calibration_for(
-    froc: Froc, training_cases: list[CachedCase], start: Calibration | None, false_positives: float
-) -> Calibration:
-    """With too little to validate on, a starting model's calibration is better than a new one."""
-    fitted = start if start and not can_calibrate(froc) else _fitted(froc, false_positives)
-    kinds = {nodule.type for case in training_cases for nodule in case.nodules} - {None}
-    learnt = {
-        "has_masks": has_masks(training_cases) or bool(start and start.has_masks),
-        "has_types": len(kinds) > 1 or bool(start and start.has_types),
-    }
-    return fitted.model_copy(update=learnt)
+def calibration_for(froc: Froc, model: NoduleNet, false_positives: float) -> Calibration:
+    """From the curve of a model's raw scores. With too few scans, its own calibration is better than a new one."""
+    own = model.card.calibration
+    if own.thresholds and not can_calibrate(froc):
+        return own
+    return _fitted(froc, false_positives).model_copy(update={"has_masks": own.has_masks, "has_types": own.has_types})
+
+
+def with_window(model: NoduleNet, patch_size: int) -> InferenceConfig:
+    """The model's settings, with no more context for a proposal than training ever showed."""
+    inference = model.card.inference
+    window = inference.window or min(full_window(model.card.model, model.backbone), patch_size)
+    return inference.model_copy(update={"window": window})
+
+
+def _cases_in(data: DataConfig, spacing_mm: float) -> list[CachedCase]:
+    dataset = read_dataset(data)
+    cases, errors = TrainingCache(data.cache, spacing_mm).cases(dataset.records, lambda: None)
+    if problems := [*dataset.problems, *map(str, errors.values())]:
+        raise DataError(f"{data.root}: {' '.join(problems)}")
+    return list(cases.values())
+
+
+def calibrate(
+    model: NoduleNet, data: PatchDataset | Config | DataConfig | StrPath, false_positives: float = 1
+) -> dict[str, Any]:
+    """Fits a model's probabilities and thresholds on labelled scans, in place, as `nodulenet train` does.
+
+    Scans that the model has learnt from are left out. With under three fully labelled whole scans or 20 nodules, an
+    earlier calibration is kept; if there is none, every result of the model warns that its thresholds mean little.
+
+    Args:
+        model: The trained model, on any device.
+        data: The `PatchDataset` or the config that it was trained on, whose validation split is then used. Or other
+            labelled scans, as a `DataConfig` or a folder, which are all used.
+        false_positives: How many the default threshold is to give in a scan: 0.125, 0.25, 0.5, 1, 2, 4 or 8.
+
+    Returns:
+        The model's figures on those scans, with the keys of `evaluation.json`.
+    """
+    if false_positives not in RATES:
+        raise UsageError(f"Thresholds are fitted for {RATES} false positives a scan, not {false_positives}.")
+    seen = set(model.stored().card.cases_seen)
+    if isinstance(data, PatchDataset | Config):
+        patches = PatchDataset(data) if isinstance(data, Config) else data
+        seen |= {case.reference for case in patches.data.train}
+        model.card = model.card.model_copy(update={"inference": with_window(model, patches.config.train.patch_size)})
+        held_out = patches.data.held_out
+    else:
+        held_out = _cases_in(
+            data if isinstance(data, DataConfig) else DataConfig(root=Path(data)), model.card.model.spacing_mm
+        )
+    cases = [case for case in held_out if case.reference not in seen]
+    if not cases:
+        raise DataError(f"There is nothing to calibrate on: {ALL_SEEN}")
+    ranks = Ranks(model.labels_seen.device)
+    marks, metrics = predict_cases(model.pipeline(is_calibrated=False), cases, model.card.outputs, ranks)
+    calibration = calibration_for(froc_of(cases, marks), model, false_positives)
+    model.card = model.card.model_copy(update={"calibration": calibration, "cases_seen": tuple(sorted(seen))})
+    left_out = [case.id for case in held_out if case.reference in seen]
+    summary = summarise(froc_of(cases, [calibrated(found, calibration) for found in marks]))
+    return summary | {"warnings": seen_warnings(left_out), "metrics": metrics, SEEN_KEY: left_out}
 
 
 def _fitted(froc: Froc, false_positives: float) -> Calibration:

@@ -7,16 +7,16 @@ from dataclasses import dataclass, make_dataclass
 
 import numpy as np
 
-from nodulenet.base.errors import DataError, UsageError, listing
 from nodulenet.core.config import Config, DataConfig
+from nodulenet.core.errors import DataError, UsageError, listing
 from nodulenet.core.nodule_outputs import Output
-from nodulenet.datasets import Dataset, Record
-from nodulenet.datasets.dicom_labels import BadLabelError
-from nodulenet.datasets.masks import MaskFile
-from nodulenet.datasets.records import ALWAYS_TRAINED, PhantomSeed
 from nodulenet.evaluation.summary import seen_warnings
+from nodulenet.io.datasets import Dataset, Record
+from nodulenet.io.datasets.dicom_labels import BadLabelError
+from nodulenet.io.datasets.masks import MaskFile
+from nodulenet.io.datasets.records import ALWAYS_TRAINED, PhantomSeed
 from nodulenet.io.marks import Annotation
-from nodulenet.training.cache import KEY_CHARACTERS, Cache
+from nodulenet.training.cache import KEY_CHARACTERS, TrainingCache
 from nodulenet.training.cached_case import CachedCase
 from nodulenet.training.labels import label_of
 
@@ -81,7 +81,7 @@ def _format_1_marks(marks: tuple[Annotation, ...] | None) -> tuple[object, ...] 
     return tuple(_Format1Mark(mark.center_mm, mark.diameter_mm, mark.label, mark.type) for mark in marks)
 
 
-def _format_1_key(record: Record, cache: Cache) -> str:
+def _format_1_key(record: Record, cache: TrainingCache) -> str:
     seed = record.image.seed if isinstance(record.image, PhantomSeed) else None
     nodules = _format_1_marks(record.nodules)
     ignored = _format_1_marks(record.ignored)
@@ -155,7 +155,7 @@ def _split_problems(records: list[Record], train: list[Record], validation: list
     return problems
 
 
-def _has_something_to_teach(case: CachedCase, config: Config) -> bool:
+def _is_trainable(case: CachedCase, config: Config) -> bool:
     """A trained model can also learn from a chest without nodules."""
     return bool(case.nodules) or (bool(config.train.init_from) and case.has_lungs)
 
@@ -188,7 +188,7 @@ def prepare_data(
     `seen` has the `reference` of each scan that the starting model has learnt from.
     """
     train, validation = _split(dataset.records, config.data)
-    cache = Cache(config.data.cache, config.model.spacing_mm)
+    cache = TrainingCache(config.data.cache, config.model.spacing_mm)
     cases, errors = cache.cases(train + validation, advance)
     left_out = {name: error for name, error in errors.items() if isinstance(error, BadLabelError)}
     train = [record for record in train if record.id not in left_out]
@@ -196,7 +196,7 @@ def prepare_data(
     problems = dataset.problems + [str(error) for name, error in errors.items() if name not in left_out]
     problems += _split_problems(dataset.records, train, validation)
     notes = dataset.notes + [f"{error} Its scan is left out." for error in left_out.values()]
-    if not problems and not any(_has_something_to_teach(cases[record.id], config) for record in train):
+    if not problems and not any(_is_trainable(cases[record.id], config) for record in train):
         problems.append("No training case has a nodule.")
 
     masked = _listed_and_masked(train + validation, cases)

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nodulenet.base.errors import UsageError
+from nodulenet.core.errors import UsageError
 from nodulenet.ops import debug_fn
+from nodulenet.ops.torch_private import tree_leaves, tree_map_only
 
 
 def _tapped(name: str, rank: int, module: nn.Module, inputs: Any, output: Any) -> Any:

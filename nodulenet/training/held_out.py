@@ -1,17 +1,16 @@
 """Scoring the test split: once, with the saved model, after every choice has been made."""
 
-from nodulenet.base.ranks import Ranks
-from nodulenet.base.terminal import say
 from nodulenet.core.config import Config
 from nodulenet.core.output_kinds import FROC_PLOT, PREDICTIONS
-from nodulenet.datasets import Dataset
+from nodulenet.core.ranks import Ranks
+from nodulenet.core.terminal import say
 from nodulenet.evaluation.summary import SEEN_KEY, seen_warnings, summarise
-from nodulenet.inference.model_file import load_model
-from nodulenet.training.cache import Cache
+from nodulenet.io.datasets import Dataset
+from nodulenet.model.model_file import load_model
+from nodulenet.training.cache import TrainingCache
 from nodulenet.training.metrics import in_words
 from nodulenet.training.run_folder import RunFolder
-from nodulenet.training.search import predict_cases
-from nodulenet.training.validation import froc_of
+from nodulenet.training.search import froc_of, predict_cases
 
 
 def score_test_split(config: Config, dataset: Dataset, folder: RunFolder, ranks: Ranks) -> None:
@@ -19,7 +18,7 @@ def score_test_split(config: Config, dataset: Dataset, folder: RunFolder, ranks:
     records = [record for record in dataset.records if record.split == "test"]
     if not records or ranks.on_first((folder.path / "test" / FROC_PLOT).exists):
         return
-    by_id, errors = Cache(config.data.cache, config.model.spacing_mm).cases(records, lambda: None)
+    by_id, errors = TrainingCache(config.data.cache, config.model.spacing_mm).cases(records, lambda: None)
     warnings = [f"{name} is left out of the test: {error}" for name, error in errors.items()]
     model = load_model(folder.model, allow_import=config.model.backbone)
     seen = [name for name, case in by_id.items() if case.reference in model.card.cases_seen]
@@ -28,7 +27,7 @@ def score_test_split(config: Config, dataset: Dataset, folder: RunFolder, ranks:
     marks, metrics = predict_cases(model.pipeline().to(ranks.device), cases, model.card.outputs, ranks)
 
     def record() -> None:
-        from nodulenet.reporting.froc_files import write_evaluation
+        from nodulenet.evaluation.froc_files import write_evaluation
 
         for warning in warnings:
             say(warning)
@@ -36,7 +35,7 @@ def score_test_split(config: Config, dataset: Dataset, folder: RunFolder, ranks:
             froc = froc_of(cases, marks)
             summary = summarise(froc) | {"warnings": warnings, "metrics": metrics, SEEN_KEY: seen}
             folder.write_marks(f"test/{PREDICTIONS}", {case.id: found for case, found in zip(cases, marks)})
-            write_evaluation(folder.manifest, froc, summary, "test/")
+            write_evaluation(folder.manifest, {"": froc}, summary, "test/")
             low, high = summary["cpm_interval"]
             say(f"Test, {len(cases)} cases: CPM {froc.cpm:.3f} ({low:.3f} to {high:.3f}); {in_words(metrics)}")
 

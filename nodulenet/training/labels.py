@@ -5,7 +5,7 @@ from dataclasses import fields
 
 import numpy as np
 
-from nodulenet.base.errors import DataError, UsageError, listing
+from nodulenet.core.errors import DataError, UsageError, listing
 from nodulenet.core.nodule import Nodule
 from nodulenet.core.nodule_outputs import BUILT_IN, TYPE, Output, Value
 from nodulenet.io.marks import POSITION_COLUMNS, Annotation
@@ -21,7 +21,14 @@ _INNER_NAMES = (
     "lungs",
     "tight",
     "solid_share",
-    "screening",
+    "proposal",
+    "agreement",
+    "ignore_boxes",
+    "ignore_mask",
+    "slice_mm",
+    "zoom",
+    "scan_id",
+    "twin_of",
     "box",
     "roi",
     "remark",

@@ -109,7 +109,7 @@ class LesionRecipe:
 LESIONS = LesionRecipe()
 
 
-class Lesion(NamedTuple):
+class SyntheticLesion(NamedTuple):
     """A volume with a generated lesion in it."""
 
     hu: np.ndarray  # [D, H, W]
@@ -349,7 +349,7 @@ def add_lesion(
     voxel_mm: float,
     rng: np.random.Generator,
     recipe: LesionRecipe = LESIONS,
-) -> Lesion | None:
+) -> SyntheticLesion | None:
     """A copy of `hu[D, H, W]` with a lesion of `diameter` at `centre[3]`, both in voxels.
 
     None if too little of it is in aerated lung, or if the lung is too dense for its ground glass to show.
@@ -377,4 +377,4 @@ def add_lesion(
     labels: dict[str, Value] = {"type": plan.kind, "calcified": float(texture.is_calcified)}
     if plan.is_plain or shape.is_spiculated:  # Readers would differ over the others.
         labels["spiculated"] = float(shape.is_spiculated)
-    return Lesion(hu.astype(np.float32), body.mask.astype(np.float32), labels)
+    return SyntheticLesion(hu.astype(np.float32), body.mask.astype(np.float32), labels)

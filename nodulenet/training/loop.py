@@ -12,30 +12,28 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from nodulenet.base.errors import NoduleNetError, UsageError
-from nodulenet.base.ranks import Ranks
-from nodulenet.base.terminal import progress_bar, say
 from nodulenet.core.config import Calibration, Config, TrainConfig
+from nodulenet.core.errors import NoduleNetError, UsageError
 from nodulenet.core.nodule_outputs import Output
+from nodulenet.core.ranks import Ranks
+from nodulenet.core.terminal import progress_bar, say
 from nodulenet.evaluation.froc import RATES, Froc
-from nodulenet.inference.model_file import ModelCard, StoredModel, load_model, save_model
 from nodulenet.io.marks import Prediction, read_predictions
-from nodulenet.model.network import NoduleNet
-from nodulenet.pipeline.stages import Pipeline
-from nodulenet.pipeline.windows import full_window
-from nodulenet.training.calibration import calibrated, calibration_for, has_masks
+from nodulenet.model.model_file import ModelCard, StoredModel, load_model
+from nodulenet.model.nodulenet import NoduleNet
+from nodulenet.model.roi_sampling import RoISampler
+from nodulenet.training.calibration import calibrated, calibration_for, with_window
 from nodulenet.training.data import TrainingData
+from nodulenet.training.dataset import ScheduledPatches, collate
 from nodulenet.training.faults import first_fault, tap_modules
+from nodulenet.training.hard_negatives import EMPTY_POOL
 from nodulenet.training.metrics import in_words
-from nodulenet.training.objective import Objective
-from nodulenet.training.optimisation import Optimisation
-from nodulenet.training.patch_batch import PatchBatch
-from nodulenet.training.pool import EMPTY_POOL
+from nodulenet.training.optimisation import Batch, Optimisation
 from nodulenet.training.run_folder import RunFolder
 from nodulenet.training.sampling import PatchSampler
-from nodulenet.training.search import mine, predict_cases
+from nodulenet.training.search import froc_of, mine, predict_cases
 from nodulenet.training.starting_point import new_network, starting_model
-from nodulenet.training.validation import caveats, froc_of, old_against_new
+from nodulenet.training.validation import caveats, old_against_new
 
 # Mining searches more widely than prediction does.
 _MINING_FLOOR_FACTOR = 0.8
@@ -50,7 +48,7 @@ _NOT_RECORDED: Any = {
 
 
 @dataclass
-class State:
+class TrainingState:
     """How far a run has come. A checkpoint stores these fields by name."""
 
     data_digest: str
@@ -91,6 +89,11 @@ def _freeze(network: NoduleNet, parts: Sequence[str]) -> None:
         network.get_submodule(name).eval().requires_grad_(False)
 
 
+def _balancing(shares: list[float]) -> list[float]:
+    """Weights under which every class that is shown counts alike."""
+    return [sum(shares) / (len(shares) * share) if share else 1.0 for share in shares]
+
+
 def _total_steps(train: TrainConfig, nodules: int, ranks: Ranks) -> int:
     if not train.epochs:
         return train.steps
@@ -110,7 +113,7 @@ class Trainer:
         self.ranks = ranks
         if checkpoint:
             origin = _stored_origin(checkpoint)
-            network = NoduleNet(config.model, origin.outputs)
+            network = NoduleNet(config.model, origin.outputs, config.inference, config.loss)
         else:
             network, outputs, start = new_network(config, data)
             origin = _new_origin(outputs, start)
@@ -119,24 +122,41 @@ class Trainer:
         self.start_calibration = origin.start_calibration
         self.credit = origin.credit
         self.cases_seen = sorted({*origin.cases_seen, *(case.reference for case in data.train)})
-        # More context than training ever showed would be new to the heads.
-        window = config.inference.window or min(full_window(config.model, network.backbone), config.train.patch_size)
-        self.inference = config.inference.model_copy(update={"window": window})
-        bundled = load_model()
-        self.lungs = bundled.lungs
-        self.lobes = bundled.lobes
-        self.lungs_credit = bundled.card.lungs_credit
         train = config.train
         sampler = PatchSampler(data.train, config)
         self.total_steps = _total_steps(train, len(sampler.nodules), ranks)
-        shares = [sampler.class_shares(output) for output in self.outputs]
-        self.objective = Objective(network, config, self.outputs, shares).to(ranks.device)
-        self.optimisation = Optimisation(self.objective, train, self.total_steps, ranks)
+        network.card = self._card(network)
+        network.roi_sampler = RoISampler(
+            config.model, negative_rois=train.negative_rois, mask_rois=train.mask_rois, shift=config.augment.shift
+        )
+        network.criterion.class_weights = {
+            output.name: _balancing(sampler.class_shares(output)) for output in self.outputs if output.classes
+        }
+        self.optimisation = Optimisation(network.to(ranks.device), train, self.total_steps, ranks)
         tap_modules(network, train.tap, train.tap_rank)
-        self.state = State(data.digest(self.outputs))
+        self.state = TrainingState(data.digest(self.outputs))
         self._since_log: list[dict[str, float]] = []
         if checkpoint:
             self._restore(checkpoint)
+
+    def _card(self, network: NoduleNet) -> ModelCard:
+        """The card of the run's models, before they are calibrated."""
+        own = self.config.credit
+        start = self.start_calibration or network.card.calibration
+        nodules = [nodule for case in self.data.train for nodule in case.nodules]
+        taught = {
+            "has_masks": start.has_masks or any(nodule.label is not None for nodule in nodules),
+            "has_types": start.has_types or len({nodule.type for nodule in nodules} - {None}) > 1,
+        }
+        return ModelCard(
+            credit=own if self.credit in own else f"{own} {self.credit}".strip(),
+            model=self.config.model,
+            inference=with_window(network, self.config.train.patch_size),
+            calibration=start.model_copy(update=taught),
+            outputs=self.outputs,
+            training=self.config.model_dump(mode="json", exclude=_NOT_RECORDED),
+            cases_seen=tuple(self.cases_seen),
+        )
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
         digest = self.state.data_digest
@@ -144,7 +164,7 @@ class Trainer:
             raise UsageError(
                 f"{self.folder.path}: the data or its split has changed since this run began. Start a new one."
             )
-        self.state = State(**checkpoint["state"] | {"data_digest": digest})
+        self.state = TrainingState(**checkpoint["state"] | {"data_digest": digest})
         for name, part in self.optimisation.parts().items():
             part.load_state_dict(checkpoint[name])
 
@@ -173,7 +193,7 @@ class Trainer:
                         self._validate()
                     if is_last or state.step % train.checkpoint_every == 0:
                         self._checkpoint("last")
-        self.ranks.on_first(self._say_verdict)
+        self.ranks.on_first(self._print_summary)
 
     def _score_starting_model(self) -> None:
         start = starting_model(self.config)
@@ -190,7 +210,7 @@ class Trainer:
 
         self.ranks.on_first(record)
 
-    def _say_verdict(self) -> None:
+    def _print_summary(self) -> None:
         def scored(path: Path) -> Froc:
             marks = read_predictions(path, known=[case.id for case in self.data.validation])
             return froc_of(self.data.validation, [marks.get(case.id, []) for case in self.data.validation])
@@ -208,17 +228,25 @@ class Trainer:
         for line in lines + caveats(self.data.validation, calibration):
             say(line)
 
-    def _batches_until_mining(self) -> Iterator[tuple[list[PatchBatch], float]]:
+    def _batches_until_mining(self) -> Iterator[tuple[list[Batch], float]]:
         """Each step's batches, with the seconds waited for them. Workers start anew with each new pool."""
         train = self.config.train
         first = self.state.step
         span = train.mine_every or self.total_steps
         last = min(self.total_steps, (first // span + 1) * span)
-        sampler = PatchSampler(self.data.train, self.config, self.outputs, self.ranks.rank, self.state.pool)
-        passes = range(first * train.accumulate, last * train.accumulate)
-        pinned = self.ranks.device.type == "cuda"
+        per_step = train.accumulate * train.batch_size
+        patches = ScheduledPatches(
+            self.config, self.data, last * per_step, self.outputs, self.ranks.rank, self.state.pool
+        )
         loader = iter(
-            DataLoader(sampler, batch_size=None, sampler=passes, num_workers=train.workers, pin_memory=pinned)
+            DataLoader(
+                patches,
+                train.batch_size,
+                sampler=range(first * per_step, last * per_step),
+                num_workers=train.workers,
+                collate_fn=collate,
+                pin_memory=self.ranks.device.type == "cuda",
+            )
         )
         for _ in range(first, last):
             started = time.perf_counter()
@@ -230,7 +258,7 @@ class Trainer:
         (seed,) = sequence.generate_state(1)
         torch.manual_seed(int(seed))
 
-    def _step(self, batches: list[PatchBatch], waited: float) -> None:
+    def _step(self, batches: list[Batch], waited: float) -> None:
         state = self.state
         started = time.perf_counter()
         self._seed_step()
@@ -246,14 +274,14 @@ class Trainer:
         self._since_log.append({**(values or {}), "seconds/step": seconds, "seconds/waiting_for_data": waited})
         state.step += 1
 
-    def _stop_at_fault(self, batches: list[PatchBatch]) -> None:
+    def _stop_at_fault(self, batches: list[Batch]) -> None:
         def loss() -> Tensor:
-            losses = [self.optimisation.losses(batch, self.state.step, self.objective) for batch in batches]
+            losses = [self.optimisation.losses(batch, self.state.step, self.optimisation.network) for batch in batches]
             total = torch.stack([part for parts in losses for part in parts.values()]).sum()
             return self.optimisation.scaler.scale(total)
 
         self._seed_step()
-        self.objective.zero_grad()
+        self.optimisation.network.zero_grad()
         faults = [fault for fault in self.ranks.gather(first_fault(self.optimisation.network, loss)) if fault]
         raise NoduleNetError(
             f"{self.folder.path}: {self.state.skipped_in_a_row} steps in a row were not finite, first in "
@@ -270,35 +298,27 @@ class Trainer:
         values["mined"] = len(self.state.pool)
         self.ranks.on_first(lambda: self.folder.log(self.state.step, values))
 
-    def _shared_average(self) -> NoduleNet:
+    def _synchronised_ema(self) -> NoduleNet:
         """Rank 0's weight average: each rank's BatchNorm statistics are its own."""
-        average = self.optimisation.average
+        ema = self.optimisation.ema
         if self.ranks.count > 1:
-            for buffer in average.buffers():
+            for buffer in ema.buffers():
                 torch.distributed.broadcast(buffer, src=0)
-        return average
-
-    def _pipeline(self, network: NoduleNet, **changes: float) -> Pipeline:
-        """With uncalibrated scores."""
-        inference = self.inference.model_copy(update=changes)
-        start_has_masks = self.start_calibration is not None and self.start_calibration.has_masks
-        calibration = Calibration(has_masks=has_masks(self.data.train) or start_has_masks)
-        pipeline = Pipeline(network, self.lungs, self.config.model, inference, self.outputs, calibration)
-        return pipeline.to(self.ranks.device)
+        return ema
 
     def _mine(self) -> None:
         config = self.config
         state = self.state
-        floor = config.inference.screening_floor * _MINING_FLOOR_FACTOR
-        wide = self._pipeline(self._shared_average(), screening_floor=floor, max_candidates=_MINING_CANDIDATES)
+        floor = config.inference.proposal_threshold * _MINING_FLOOR_FACTOR
+        wide = self._synchronised_ema().pipeline(False, proposal_threshold=floor, max_candidates=_MINING_CANDIDATES)
         state.pool = mine(wide, self.data.train, state.pool, config, state.step, self.ranks)
 
     def _validate(self) -> None:
         config = self.config
         state = self.state
         cases = self.data.validation
-        average = self._shared_average()
-        marks, metrics = predict_cases(self._pipeline(average), cases, self.outputs, self.ranks)
+        ema = self._synchronised_ema()
+        marks, metrics = predict_cases(ema.pipeline(is_calibrated=False), cases, self.outputs, self.ranks)
         froc = froc_of(cases, marks)
         is_best = froc.cpm >= state.best_cpm
         state.best_cpm = max(state.best_cpm, froc.cpm)
@@ -314,32 +334,20 @@ class Trainer:
             self.folder.log(state.step, {"validation/cpm": froc.cpm, **curve, **others})
             if is_best or config.train.keep == "last":
                 self.folder.write_metrics("validation", metrics, self.data.seen_ids)
-                self._save_model(average, froc, marks)
+                self._save_model(ema, froc, marks)
 
         self.ranks.on_first(record)
         if is_best:
             self._checkpoint("best")
 
-    def _full_credit(self) -> str:
-        """The config's credit, with the starting model's unless it is already there."""
-        own = self.config.credit
-        return own if self.credit in own else f"{own} {self.credit}".strip()
-
     def _save_model(self, network: NoduleNet, froc: Froc, marks: list[list[Prediction]]) -> None:
         """Writes the calibrated model, and its marks on the validation cases."""
-        fitted = calibration_for(froc, self.data.train, self.start_calibration, self.config.train.false_positives)
-        card = ModelCard(
-            credit=self._full_credit(),
-            lungs_credit=self.lungs_credit,
-            model=self.config.model,
-            inference=self.inference,
-            calibration=fitted,
-            outputs=self.outputs,
-            training=self.config.model_dump(mode="json", exclude=_NOT_RECORDED),
-            cases_seen=tuple(self.cases_seen),
-        )
+        fitted = calibration_for(froc, network, self.config.train.false_positives)
+        uncalibrated = network.card
+        network.card = uncalibrated.model_copy(update={"calibration": fitted})
         with self.folder.manifest.writing(self.folder.model.name, durable=True) as file:
-            save_model(file, network, self.lungs, card, self.lobes)
+            network.save(file)
+        network.card = uncalibrated  # The next validation must not take this calibration for the starting model's.
         by_case = {case.id: calibrated(found, fitted) for case, found in zip(self.data.validation, marks)}
         self.folder.write_marks(self.folder.validation.name, by_case)
 

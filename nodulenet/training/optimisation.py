@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from nodulenet.base.ranks import Ranks
 from nodulenet.core.config import TrainConfig
-from nodulenet.pipeline.devices import fastest_half_precision
-from nodulenet.training.objective import Objective
-from nodulenet.training.patch_batch import PatchBatch
+from nodulenet.core.ranks import Ranks
+from nodulenet.model.nodulenet import NoduleNet
+from nodulenet.model.pipeline.devices import fastest_half_precision
 
+Batch = tuple[Tensor, list[dict[str, Tensor]]]
 _SGD_MOMENTUM = 0.9
 _ADAM_BETAS = (0.9, 0.99)
 _FIRST_LOSS_SCALE = 2.0**10
-_AVERAGE_WARMUP_STEPS = 10  # The average forgets quickly at first, or the random weights would linger in it.
+_EMA_WARMUP_STEPS = 10  # The average forgets quickly at first, or the random weights would linger in it.
 _HALF_TYPES = {"off": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -35,33 +35,35 @@ def _optimizer(network: nn.Module, config: TrainConfig) -> torch.optim.Optimizer
 class Optimisation:
     """A network with its optimiser, its loss scaler and the running average of its weights."""
 
-    def __init__(self, objective: Objective, config: TrainConfig, total_steps: int, ranks: Ranks) -> None:
-        self.objective = objective
+    def __init__(self, network: NoduleNet, config: TrainConfig, total_steps: int, ranks: Ranks) -> None:
         self.config = config
         self.total_steps = total_steps
         self.device = ranks.device
-        self.network = objective.network
-        self.average = copy.deepcopy(self.network).eval().requires_grad_(False)
-        self.parallel = DistributedDataParallel(objective) if ranks.count > 1 else None
+        self.network = network
+        self.ema = copy.deepcopy(self.network).eval().requires_grad_(False)
+        self.parallel = DistributedDataParallel(network) if ranks.count > 1 else None
         self.optimizer = _optimizer(self.network, config)
         self.half = fastest_half_precision(self.device) if config.amp == "auto" else _HALF_TYPES[config.amp]
         self.scaler = torch.amp.GradScaler(self.device.type, _FIRST_LOSS_SCALE, enabled=self.half == torch.float16)
 
     def parts(self) -> dict[str, Any]:
         """Everything that has a state dict to checkpoint."""
-        return {"network": self.network, "average": self.average, "optimizer": self.optimizer, "scaler": self.scaler}
+        return {"network": self.network, "ema": self.ema, "optimizer": self.optimizer, "scaler": self.scaler}
 
     def learning_rate(self, step: int) -> float:
         """The rate at `step`, counted from 0: a linear warm-up, times a cosine that falls to zero."""
         warm = min(1.0, (step + 1) / max(1.0, self.config.warmup * self.total_steps))
         return self.config.learning_rate * warm * (1 + math.cos(math.pi * step / self.total_steps)) / 2
 
-    def losses(self, batch: PatchBatch, step: int, module: nn.Module) -> dict[str, Tensor]:
-        """One forward pass at the run's precision. `module` is the objective, or its parallel wrapper."""
+    def losses(self, batch: Batch, step: int, module: nn.Module) -> dict[str, Tensor]:
+        """One forward pass at the run's precision. `module` is the network, or its parallel wrapper."""
+        self.network.roi_sampler.trains_roi_head = step / self.total_steps >= self.config.roi_start
+        self.network.roi_sampler.trains_mask_head = step / self.total_steps >= self.config.mask_start
+        images, targets = batch
         with torch.autocast(self.device.type, self.half, enabled=self.half is not None):
-            return module(batch.to(self.device), step / self.total_steps)
+            return module(images.to(self.device, non_blocking=True), targets)
 
-    def step(self, batches: list[PatchBatch], step: int) -> dict[str, float] | None:
+    def step(self, batches: list[Batch], step: int) -> dict[str, float] | None:
         """Returns the losses, or None for a non-finite step, which changes nothing.
 
         Ranks decide alike without talking, since they all hold the same averaged gradient.
@@ -76,7 +78,7 @@ class Optimisation:
             for group in self.optimizer.param_groups:
                 group["lr"] = self.learning_rate(step)
             self.scaler.step(self.optimizer)
-            self._update_average(step)
+            self._update_ema(step)
         else:
             for buffer, before in zip(self.network.buffers(), buffers):
                 buffer.copy_(before)
@@ -85,13 +87,13 @@ class Optimisation:
             return None
         return {f"loss/{name}": float(loss) for name, loss in totals.items()} | {"gradient_norm": float(norm)}
 
-    def _accumulate_gradients(self, batches: list[PatchBatch], step: int) -> dict[str, Tensor]:
+    def _accumulate_gradients(self, batches: list[Batch], step: int) -> dict[str, Tensor]:
         """Returns each loss's mean over the batches. Ranks exchange gradients only after the last."""
         totals: dict[str, Tensor] = {}
         for index, batch in enumerate(batches):
             is_last = index == len(batches) - 1
             with self.parallel.no_sync() if self.parallel and not is_last else nullcontext():
-                losses = self.losses(batch, step, self.parallel or self.objective)
+                losses = self.losses(batch, step, self.parallel or self.network)
                 total = torch.stack(list(losses.values())).sum() / len(batches)
                 # A non-finite loss must reach the gradient even past a ReLU.
                 one_or_nan = 1 + 0 * total.detach()
@@ -101,9 +103,9 @@ class Optimisation:
         return totals
 
     @torch.no_grad()
-    def _update_average(self, step: int) -> None:
-        weight = 1 - min(self.config.average_decay, (1 + step) / (_AVERAGE_WARMUP_STEPS + step))
-        for mean, value in zip(self.average.state_dict().values(), self.network.state_dict().values()):
+    def _update_ema(self, step: int) -> None:
+        weight = 1 - min(self.config.ema_decay, (1 + step) / (_EMA_WARMUP_STEPS + step))
+        for mean, value in zip(self.ema.state_dict().values(), self.network.state_dict().values()):
             if mean.is_floating_point():
                 mean.lerp_(value, weight)
             else:

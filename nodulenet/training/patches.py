@@ -13,7 +13,7 @@ from torch import Tensor
 from nodulenet.core.config import AugmentConfig
 from nodulenet.core.nodule_outputs import Value
 from nodulenet.io.marks import Annotation
-from nodulenet.model.backbone import SCREENING_STRIDE
+from nodulenet.model.backbone import PROPOSAL_STRIDE
 from nodulenet.training.cached_case import CachedCase, Region
 
 MASK_LEVEL = 0.5  # the share of a voxel above which it counts as inside a mask
@@ -40,8 +40,10 @@ class Patch:
     target: np.ndarray  # what it was cut around
     zoom: float
     slice_voxels: float
+    reference: str  # of the scan that it was cut from
     labels: Mapping[str, Value] | None = None  # of the first nodule, if it is centred on one
     mask: Tensor | None = None  # likewise, if that nodule has one
+    twin_of: int | None = None  # the place in the batch of another view of the same nodule
 
 
 @dataclass(frozen=True)
@@ -200,9 +202,9 @@ def _box_and_mask(case: CachedCase, placement: Placement, label: int) -> tuple[n
 
 def _cell_centres(size: int) -> np.ndarray:
     """`[L, 3]`: screening's cells, in the patch's voxels."""
-    side = size // SCREENING_STRIDE
+    side = size // PROPOSAL_STRIDE
     cells = np.indices((side, side, side)).reshape(3, -1).T
-    return (cells + 0.5) * SCREENING_STRIDE
+    return (cells + 0.5) * PROPOSAL_STRIDE
 
 
 def cut_patch(case: CachedCase, placement: Placement, nodule: int | None) -> Patch:
@@ -230,6 +232,7 @@ def cut_patch(case: CachedCase, placement: Placement, nodule: int | None) -> Pat
         target=placement.to_patch(placement.target),
         zoom=placement.nominal_zoom,
         slice_voxels=case.slice_mm / case.grid.spacing[0] / placement.nominal_zoom,
+        reference=case.reference,
         labels=own.values if own else None,
         mask=mask,
     )

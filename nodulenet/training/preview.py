@@ -8,11 +8,12 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle, Rectangle
 
 from nodulenet.core.config import Config
+from nodulenet.core.nodule_outputs import TYPE
 from nodulenet.model.boxes import centres_of
 from nodulenet.training.data import TrainingData
+from nodulenet.training.dataset import ScheduledPatches
 from nodulenet.training.patches import MASK_LEVEL, Patch
 from nodulenet.training.ranges import Range
-from nodulenet.training.sampling import PatchSampler
 
 _ROWS = 4
 _COLUMNS = 8
@@ -53,10 +54,9 @@ def _draw(axes: Axes, patch: Patch) -> None:
 
 def draw_preview(path: Path, config: Config, data: TrainingData) -> None:
     """Writes a PNG with one slice of each of the run's first patches."""
-    sampler = PatchSampler(data.train, config)
+    patches = ScheduledPatches(config, data, _ROWS * _COLUMNS, (TYPE,))
     figure = Figure(figsize=(_TILE_WIDTH_INCHES * _COLUMNS, _TILE_HEIGHT_INCHES * _ROWS), layout="constrained")
     figure.suptitle("The first training patches. Yellow: box. Red: mask. Dotted blue: a finding that is ignored.")
     for index, axes in enumerate(figure.subplots(_ROWS, _COLUMNS).flat):
-        batch, slot = divmod(index, config.train.batch_size)
-        _draw(axes, sampler.patch(batch, slot))
+        _draw(axes, patches.patch(index))
     figure.savefig(path, format="png", dpi=_DOTS_PER_INCH)

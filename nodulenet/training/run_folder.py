@@ -12,19 +12,20 @@ from typing import Any
 
 import torch
 
-from nodulenet.base.errors import ModelError, UsageError
-from nodulenet.base.files import json_text, leftover_partials
-from nodulenet.base.manifest import EarlierFiles, Manifest
-from nodulenet.base.migration import FORMAT_1_SETTINGS, weights_from_format_1
 from nodulenet.core.config import Config
+from nodulenet.core.errors import ModelError, UsageError
+from nodulenet.core.files import json_text, leftover_partials
+from nodulenet.core.manifest import EarlierFiles, Manifest
+from nodulenet.core.migration import FORMAT_1_SETTINGS, with_current_names
 from nodulenet.core.nodule_outputs import TYPE
 from nodulenet.core.output_kinds import EVALUATION_FILES, PREDICTIONS
 from nodulenet.evaluation.summary import SEEN_KEY
 from nodulenet.io.config_file import config_keys, load_config, save_config
+from nodulenet.io.csv_writer import write_marks
 from nodulenet.io.marks import Prediction
-from nodulenet.reporting.csv_table import write_marks
+from nodulenet.model.nodulenet import LABEL_KINDS
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 LOG_VERSION = 1
 # These may differ when a run goes on. The data's place may too, since its content is compared instead.
 _FREE_KEYS = (
@@ -41,7 +42,7 @@ _FREE_KEYS = (
     "train.max_bad_steps",
     "train.init_from",
 )
-_FIXED_SECTIONS = ("model", "inference", "augment", "train")
+_FIXED_SECTIONS = ("model", "inference", "augment", "train", "loss")
 # Deleted in this order, so that a kill in between leaves a folder that can still be resumed.
 _RUN_FILES = (
     "model.safetensors",
@@ -225,7 +226,10 @@ class RunFolder:
             raise ModelError(f"{path}: the checkpoint is damaged or foreign. Put best.pt in its place.") from error
         if version > CHECKPOINT_VERSION:
             raise ModelError(f"{path}: the checkpoint has the newer format {version}. Upgrade nodulenet.")
+        if version < CHECKPOINT_VERSION:
+            added = {"labels_seen": torch.zeros(LABEL_KINDS)}
+            for old, new in (("network", "network"), ("average", "ema")):
+                state[new] = with_current_names(state.pop(old)) | added
         if version == 1:
-            state |= {name: weights_from_format_1(state[name]) for name in ("network", "average")}
             state["outputs"] = [TYPE.model_dump()]
         return state

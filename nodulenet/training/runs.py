@@ -6,19 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nodulenet.base.errors import DataError, NoduleNetError, UsageError
-from nodulenet.base.files import StrPath, locked
-from nodulenet.base.manifest import check_not_inputs
-from nodulenet.base.ranks import Ranks, joined
-from nodulenet.base.terminal import progress_bar, say
 from nodulenet.core.config import Config
-from nodulenet.datasets import Dataset, read_dataset
+from nodulenet.core.errors import DataError, NoduleNetError, UsageError
+from nodulenet.core.files import StrPath, locked
+from nodulenet.core.manifest import check_not_inputs
+from nodulenet.core.ranks import Ranks, joined
+from nodulenet.core.terminal import progress_bar, say
 from nodulenet.evaluation.froc import Froc
 from nodulenet.evaluation.summary import SEEN_KEY, seen_warnings, summarise
+from nodulenet.io.datasets import Dataset, read_dataset
 from nodulenet.io.graph_file import with_graph_inlined
 from nodulenet.io.marks import Prediction, read_predictions
-from nodulenet.model.network import NoduleNet
-from nodulenet.pipeline.devices import choose_device
+from nodulenet.model.nodulenet import NoduleNet
+from nodulenet.model.pipeline.devices import choose_device
 from nodulenet.training.data import TrainingData, folds_of, prepare_data, validation_folds
 from nodulenet.training.held_out import score_test_split
 from nodulenet.training.loop import Trainer
@@ -57,7 +57,7 @@ def checked_data(
 
 def check_network(config: Config) -> None:
     """Raises `UsageError` if the config's network cannot be built, or not trained as it says."""
-    network = NoduleNet(config.model)
+    network = NoduleNet(config.model, loss=config.loss)
     if config.train.patch_size % network.backbone.alignment:
         raise UsageError(f"train.patch_size must be a multiple of {network.backbone.alignment} for this backbone.")
     if set(config.train.freeze) == {name for name, _ in network.named_children()}:
@@ -170,7 +170,7 @@ def cross_validate(config: Config, output: StrPath, resume: bool = False, overwr
         summary = summarise(froc) | {"warnings": seen_warnings(seen), SEEN_KEY: seen}
         pooled_folder = RunFolder(Path(output))
         ranks.on_first(lambda: pooled_folder.write_marks(pooled_folder.validation.name, pooled))
-        from nodulenet.reporting.froc_files import write_evaluation
+        from nodulenet.evaluation.froc_files import write_evaluation
 
-        ranks.on_first(lambda: write_evaluation(pooled_folder.manifest, froc, summary))
+        ranks.on_first(lambda: write_evaluation(pooled_folder.manifest, {"": froc}, summary))
     return summary

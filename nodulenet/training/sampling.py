@@ -1,4 +1,4 @@
-"""Which patches a step sees. A patch is a pure function of seed, step, rank, slot and the mined pool."""
+"""Drawing training patches: which nodule or background each shows, and at what zoom."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,21 +8,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from nodulenet.core.config import Config
 from nodulenet.core.nodule_outputs import TYPE, Output
 from nodulenet.io.marks import Annotation
 from nodulenet.model.boxes import sizes_of
-from nodulenet.pipeline.windows import largest_unzoomed
+from nodulenet.model.pipeline.windows import largest_unzoomed
 from nodulenet.training import lesions, sites
 from nodulenet.training.appearance import paste_nodule, vary_aeration, vary_appearance
 from nodulenet.training.cached_case import CachedCase
 from nodulenet.training.framing import cut_by_edge, shifted
+from nodulenet.training.hard_negatives import EMPTY_POOL, PoolColumns
 from nodulenet.training.labels import label_of
-from nodulenet.training.patch_batch import PatchBatch
 from nodulenet.training.patches import Patch, box_of, cut_patch, place
-from nodulenet.training.pool import EMPTY_POOL, PoolColumns
 from nodulenet.training.ranges import Range
 
 _RARITY_POWER = 0.3  # At 1, every type would be shown equally often.
@@ -31,7 +29,7 @@ _SHOWN_FAR_MORE_MM = Range(25, 50)  # Real masses are rare, and unlike generated
 _BOX_DIAMETERS = 1.2  # a finding's longest side
 _OVERSIZE_FACTOR = 1.3  # A long finding that outgrows a window by this is cut again, from further off.
 
-_SCREENING_VIEW_SHARE = 0.5  # of the findings that a screening pass would see
+_PROPOSAL_ZOOM_SHARE = 0.5  # of the findings that a screening pass would see
 _SEEN_BY_A_PASS = Range(0.35, 1.6)  # a finding's size at that zoom, over the largest that the second stage takes
 _LEAST_COARSE_ZOOM = 1.2
 _COARSEST_ZOOM_MARGIN = 1.2  # as a factor
@@ -80,34 +78,29 @@ def _weights(marks: list[Annotation]) -> list[float]:
     return weights
 
 
-class PatchSampler(Dataset):
-    """Item i is the batch of forward pass i, counted over the whole run."""
+class PatchSampler:
+    """A patch follows from its turn, its random generator and the hard negatives alone."""
 
-    def __init__(
-        self,
-        cases: list[CachedCase],
-        config: Config,
-        outputs: Sequence[Output] = (TYPE,),
-        rank: int = 0,
-        pool: Tensor = EMPTY_POOL,
-    ) -> None:
+    def __init__(self, cases: list[CachedCase], config: Config) -> None:
         self.cases = cases
         self.config = config
-        self.outputs = outputs
-        self.rank = rank
-        mined = PoolColumns.of(pool)
-        self.mined_cases = mined.cases.long().numpy()
-        self.mined_centres = mined.centres.numpy()
-        self.mined_sizes = mined.sizes.numpy()
+        self.use_hard_negatives(EMPTY_POOL)
         self.nodules = [_CaseNodule(case, index) for case in cases for index in range(len(case.nodules))]
         self.weights = _weights([nodule.mark for nodule in self.nodules])
         self.by_nodule = np.cumsum(self.weights)
         self.by_volume = np.cumsum([case.searched_litres for case in cases])
-        self.by_hardness = np.cumsum(mined.weights.numpy())
         self.chests = [case for case in cases if case.has_lungs]
         self.rejected = [(case, mark) for case in cases for mark in case.rejected]
         self.largest = largest_unzoomed(config.model)
         self.coarsest_zoom = max(config.inference.zooms)
+
+    def use_hard_negatives(self, pool: Tensor) -> None:
+        """From now on, some of the background patches show these mined false positives."""
+        mined = PoolColumns.of(pool)
+        self.mined_cases = mined.cases.long().numpy()
+        self.mined_centres = mined.centres.numpy()
+        self.mined_sizes = mined.sizes.numpy()
+        self.by_hardness = np.cumsum(mined.weights.numpy())
 
     def class_shares(self, output: Output) -> list[float]:
         """How often each of an output's classes is shown, relative to the others."""
@@ -121,28 +114,17 @@ class PatchSampler(Dataset):
             (1 - share) * own + share * total * lesions.TYPE_SHARES[name] for own, name in zip(real, output.classes)
         ]
 
-    def __getitem__(self, index: int) -> PatchBatch:
+    def patches(self, turns: Sequence[int], rngs: Sequence[np.random.Generator], twins: int) -> list[Patch]:
+        """One augmented patch for each turn, followed by second views of up to `twins` of their nodules."""
         patches = []
-        twins: dict[int, Patch] = {}
-        for slot in range(self.config.train.batch_size):
-            rng = self._rng(index, slot)
-            clean = self._clean_patch(index, slot, rng)
+        second_views: list[Patch] = []
+        for slot, (turn, rng) in enumerate(zip(turns, rngs)):
+            clean = self._real_or_generated(rng) if self._is_turn_of_a_nodule(turn) else self._background(rng)
             patches.append(self._scanned(clean, rng))
             is_whole = clean.mask is not None and patches[-1].mask is clean.mask
-            if is_whole and len(twins) < self.config.train.twins:
-                twins[slot] = self._twin(clean, patches[-1], rng)
-        return PatchBatch.of([*patches, *twins.values()], self.outputs, twinned=list(twins))
-
-    def patch(self, index: int, slot: int) -> Patch:
-        """The augmented patch at place `slot` in the batch of forward pass `index`."""
-        rng = self._rng(index, slot)
-        return self._scanned(self._clean_patch(index, slot, rng), rng)
-
-    def _rng(self, index: int, slot: int) -> np.random.Generator:
-        return np.random.default_rng([self.config.seed, index, self.rank, slot])
-
-    def _clean_patch(self, index: int, slot: int, rng: np.random.Generator) -> Patch:
-        return self._real_or_generated(rng) if self._is_turn_of_a_nodule(index, slot) else self._background(rng)
+            if is_whole and len(second_views) < twins:
+                second_views.append(replace(self._twin(clean, patches[-1], rng), twin_of=slot))
+        return patches + second_views
 
     def _varied(self, clean: Patch, rng: np.random.Generator) -> Patch:
         patch = replace(clean)
@@ -157,10 +139,9 @@ class PatchSampler(Dataset):
         """The same nodule in a second scan."""
         return shifted(scanned if rng.random() < _SHIFTED_ONLY_SHARE else self._varied(clean, rng), rng)
 
-    def _is_turn_of_a_nodule(self, index: int, slot: int) -> bool:
+    def _is_turn_of_a_nodule(self, turn: int) -> bool:
         """Nodules are dealt out evenly: batches that are alike keep BatchNorm steady."""
         train = self.config.train
-        turn = index * train.batch_size + slot + self.rank
         dealt_before = int(turn * train.nodule_share)
         dealt_after = int((turn + 1) * train.nodule_share)
         return dealt_after > dealt_before
@@ -199,7 +180,7 @@ class PatchSampler(Dataset):
     def _zoom_for(self, size: float, rng: np.random.Generator) -> float:
         """A finding of `size` voxels is seen as the second stage shrinks it, or as a screening pass sees it."""
         passes = [zoom for zoom in self.config.inference.zooms if self._is_seen_at(size, zoom)]
-        if passes and rng.random() < _SCREENING_VIEW_SHARE:
+        if passes and rng.random() < _PROPOSAL_ZOOM_SHARE:
             return passes[rng.integers(len(passes))]
         return max(1.0, size / self.largest)
 

@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nodulenet.base.ranks import Ranks
 from nodulenet.core.config import Config
 from nodulenet.core.nodule_outputs import Output
-from nodulenet.evaluation.froc import ScanOutcome, hits, match_scan
+from nodulenet.core.ranks import Ranks
+from nodulenet.evaluation.froc import Froc, ScanOutcome, hits, match_scan
 from nodulenet.io.marks import Prediction
 from nodulenet.model.boxes import centres_of, sizes_of
-from nodulenet.pipeline.candidates import candidate_boxes, candidate_logits
-from nodulenet.pipeline.devices import fastest_half_precision
-from nodulenet.pipeline.stages import Pipeline, within_memory
+from nodulenet.model.pipeline.candidates import candidate_boxes, candidate_logits
+from nodulenet.model.pipeline.devices import fastest_half_precision
+from nodulenet.model.pipeline.stages import Pipeline, within_memory
 from nodulenet.training.cached_case import CachedCase
+from nodulenet.training.hard_negatives import PoolColumns
 from nodulenet.training.metrics import Measured, measured, metrics_of
-from nodulenet.training.pool import PoolColumns
 
 POOL_SIZE = 20_000  # candidates
 # Weights are found in single precision, and fade by a factor of the same precision.
@@ -41,8 +41,13 @@ def outcome_of(case: CachedCase, marks: list[Prediction]) -> ScanOutcome:
     """In a partly labelled case, a mark in the lungs that hits no listed nodule is not known to be false."""
     centres_mm = np.reshape([mark.center_mm for mark in marks], (-1, 3))
     is_unknown = case.is_unlabelled(case.grid.to_voxels(centres_mm)) & ~hits(marks, case.nodules).any(1)
-    judged = [mark for mark, unknown in zip(marks, is_unknown) if not unknown]
-    return match_scan(judged, case.nodules, case.ignored, case.counts_false_marks)
+    counted = [mark for mark, unknown in zip(marks, is_unknown) if not unknown]
+    return match_scan(counted, case.nodules, case.ignored, case.counts_false_marks)
+
+
+def froc_of(cases: Sequence[CachedCase], marks: Sequence[list[Prediction]]) -> Froc:
+    """The curve of some cases, from a list of marks for each."""
+    return Froc([outcome_of(case, found) for case, found in zip(cases, marks)])
 
 
 class Predicted(NamedTuple):
@@ -82,7 +87,7 @@ def mine(pipeline: Pipeline, cases: list[CachedCase], pool: Tensor, config: Conf
         case = cases[index]
         hu, spacing = _volume(case, ranks.device)
         with torch.autocast(ranks.device.type, half, enabled=half is not None):
-            candidates = within_memory(pipeline, lambda: pipeline.screen(hu, spacing, pipeline.lungs(hu, spacing)))
+            candidates = within_memory(pipeline, lambda: pipeline.propose(hu, spacing, pipeline.lungs(hu, spacing)))
         candidates = candidates.cpu()
         boxes = candidate_boxes(candidates) / case.grid.spacing[0]
         scores = candidate_logits(candidates).sigmoid()

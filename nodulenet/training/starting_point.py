@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import torch
 
-from nodulenet.base.errors import UsageError, listing
 from nodulenet.core.config import Config
+from nodulenet.core.errors import UsageError, listing
 from nodulenet.core.nodule_outputs import Output
-from nodulenet.inference.model_file import StoredModel, load_model
-from nodulenet.model.network import NoduleNet
+from nodulenet.model.model_file import StoredModel, load_model
+from nodulenet.model.nodulenet import NoduleNet
 from nodulenet.training.data import TrainingData
 from nodulenet.training.labels import declare_outputs
 
-_OPTIONAL_PARTS = ("output_head.", "grain.")
+_OPTIONAL_PARTS = ("output_head.", "resolution.", "labels_seen")
 
 
 def starting_model(config: Config) -> StoredModel | None:
@@ -42,7 +42,7 @@ def new_network(config: Config, data: TrainingData) -> NewNetwork:
     nodules = [nodule for case in data.train for nodule in case.nodules]
     outputs = declare_outputs(config.model.outputs, nodules, start.card.outputs if start else ())
     torch.manual_seed(config.seed)
-    network = NoduleNet(config.model, outputs)
+    network = NoduleNet(config.model, outputs, config.inference, config.loss)
     if start:
         _take_weights(network, outputs, start, config)
     return NewNetwork(network, outputs, start)

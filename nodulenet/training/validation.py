@@ -5,15 +5,9 @@ from collections.abc import Sequence
 from nodulenet.core.config import Calibration
 from nodulenet.evaluation.froc import Froc
 from nodulenet.evaluation.summary import difference_in_words, paired_difference
-from nodulenet.io.marks import Prediction
 from nodulenet.training.cached_case import CachedCase
 from nodulenet.training.calibration import FEWEST_CHESTS, FEWEST_NODULES, can_calibrate
-from nodulenet.training.search import outcome_of
-
-
-def froc_of(cases: Sequence[CachedCase], marks: Sequence[list[Prediction]]) -> Froc:
-    """The curve of some cases, from a list of marks for each."""
-    return Froc([outcome_of(case, found) for case, found in zip(cases, marks)])
+from nodulenet.training.search import froc_of
 
 
 def _at_threshold(froc: Froc, calibration: Calibration) -> str:

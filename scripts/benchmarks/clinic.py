@@ -13,10 +13,10 @@ from model import marks
 from scipy import ndimage
 
 from nodulenet import Detector, Nodule, Scan, read_scan
-from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.allocator import keep_freed_memory
 from nodulenet.core.config import DataConfig
-from nodulenet.datasets import read_dataset
 from nodulenet.evaluation.froc import hits
+from nodulenet.io.datasets import read_dataset
 
 BODY_FROM_HU = -500
 FOAM_HU = -850

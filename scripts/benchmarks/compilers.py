@@ -14,7 +14,7 @@ from functools import cache
 
 import torch
 
-from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.allocator import keep_freed_memory
 
 KERNELS = ("convolution", "sampling", "LayerNorm", "LayerNorm backward", "ROIAlign", "ROIAlign backward", "NMS")
 

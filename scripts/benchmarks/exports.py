@@ -10,10 +10,10 @@ import torch
 from timing import median_seconds
 
 from nodulenet import Detector, read_scan
-from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.allocator import keep_freed_memory
 from nodulenet.export import export_model
+from nodulenet.export.agreement import as_nibabel
 from nodulenet.export.standalone import load
-from nodulenet.export.whole_call import as_nibabel
 from nodulenet.inference.measuring import volume_tensors
 
 FORMATS = {"native": "torchscript", "torchscript": "torchscript", "pt2": "pt2", "onnx": "onnx"}

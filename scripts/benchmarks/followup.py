@@ -20,10 +20,10 @@ from scipy.spatial.transform import Rotation
 from sizes import central_nodule
 
 from nodulenet import Scan, compare, read_scan
-from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.allocator import keep_freed_memory
 from nodulenet.core.scan import Grid
 from nodulenet.followup.registration import register
-from nodulenet.followup.sketch import CELL_MM, sketch_of
+from nodulenet.followup.thumbnail import CELL_MM, thumbnail_of
 
 DAYS = 366
 # What becomes of a nodule: its volume in the two scans, over its own, and what the second row should say.
@@ -89,10 +89,10 @@ def simulated_pair(scan, detector, crops, step_mm, rng, count):
     fates = [FATES[index % len(FATES)] for index in rng.permutation(len(places))]
     small = [crop for crop in crops if 5 < central_nodule(crop).diameter_mm < 9]
     volumes = [scan.hu.astype(np.float32) for _ in range(2)]
-    for index, (place, fate) in enumerate(zip(places, fates)):
+    for index, (place, status) in enumerate(zip(places, fates)):
         choices = small if index in (0, len(places) - 1) else crops
         crop = choices[rng.integers(len(choices))]
-        for hu, volume in (pair for pair in zip(volumes, fate) if pair[1]):
+        for hu, volume in (pair for pair in zip(volumes, status) if pair[1]):
             with_nodule(hu, scan.grid, place, crop, volume)
 
     centre = places.mean(0)
@@ -128,13 +128,13 @@ def show_tracks(chests, crops, rng, is_tiny):
         detector(later)
         seconds.append((compared - started) - (time.perf_counter() - compared))
         agreements += followup.agreements
-        for place, fate in zip(places, fates):
+        for place, status in zip(places, fates):
             tracks = [
                 t for t in followup.tracks if np.linalg.norm(to_source(np.array(t.entries[1].center_mm)) - place) < 6
             ]
             said = " + ".join(track.change for track in tracks) or "never detected"
-            right[fate[2], said] += 1
-            if said == fate[2] == "growing":
+            right[status[2], said] += 1
+            if said == status[2] == "growing":
                 doubling_errors.append(abs(tracks[0].entries[1].growth.doubling_days / DAYS - 1))
     print("truth, and what was said:", dict(sorted(right.items())))
     print(f"right: {sum(count for (truth, said), count in right.items() if truth == said)} of {right.total()}")
@@ -188,10 +188,10 @@ def show_measuring(detector, crops, rng):
 
 def show_real_pairs(detector, paths):
     scans = [read_scan(path) for path in paths]
-    sketches = {scan.id: sketch_of(scan, detector.lung_cells(scan, CELL_MM)) for scan in scans}
-    for first, second in combinations(sketches, 2):
+    thumbnails = {scan.id: thumbnail_of(scan, detector.lung_cells(scan, CELL_MM)) for scan in scans}
+    for first, second in combinations(thumbnails, 2):
         print(
-            f"{first}, {second}: vessels agree by {register(sketches[first], sketches[second]).agreement:.2f}",
+            f"{first}, {second}: vessels agree by {register(thumbnails[first], thumbnails[second]).agreement:.2f}",
             flush=True,
         )
 

@@ -16,8 +16,8 @@ from scipy import ndimage
 from sizes import inside
 
 from nodulenet import Detector, Findings, Scan
-from nodulenet.assessment.credence import DEFAULT_GRADING_THRESHOLD
-from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.allocator import keep_freed_memory
+from nodulenet.core.grading import DEFAULT_GRADING_THRESHOLD
 from nodulenet.core.nodule import sphere_diameter
 from nodulenet.io.volumes import open_volume
 

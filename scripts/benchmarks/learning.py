@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from nodulenet import Detector, Scan
-from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.allocator import keep_freed_memory
+from nodulenet.batch import Options, predict_batch
 from nodulenet.core.phantom import Phantom, ellipsoid_share, make_phantom
 from nodulenet.io.config_file import load_config
-from nodulenet.jobs.batch import Options, predict_batch
 from nodulenet.reporting.nifti import write_nifti
 from nodulenet.review.dataset import make_dataset
 from nodulenet.review.requests import Decision
+from nodulenet.review.web.review_service import ReviewService
 from nodulenet.training.runs import train
-from nodulenet.web.desk import Desk
 
 NODULES = 3
 
@@ -47,13 +47,13 @@ def show(name: str, detector: Detector, phantoms: list[Phantom]) -> None:
 
 
 def review(results: Path, phantoms: list[Phantom]) -> None:
-    desk = Desk(results, "the benchmark")
+    review_service = ReviewService(results, "the benchmark")
     for phantom in phantoms:
-        for item in desk.conclusion(phantom.scan.id).readable.items:
+        for item in review_service.conclusion(phantom.scan.id).readable.items:
             action = "accept" if ball_at(phantom, item.nodule.center_mm) in range(NODULES) else "reject"
-            desk.decide(phantom.scan.id, Decision(action=action, id=item.nodule.id))
-        desk.decide(phantom.scan.id, Decision(action="fully read"))
-    desk.close()
+            review_service.decide(phantom.scan.id, Decision(action=action, id=item.nodule.id))
+        review_service.decide(phantom.scan.id, Decision(action="fully read"))
+    review_service.close()
 
 
 if __name__ == "__main__":

@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from nodulenet import Detector, Findings, Nodule, Scan
-from nodulenet.assessment.credence import DEFAULT_GRADING_THRESHOLD
-from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.allocator import keep_freed_memory
 from nodulenet.core.config import DataConfig
+from nodulenet.core.grading import DEFAULT_GRADING_THRESHOLD
 from nodulenet.core.nodule_outputs import BUILT_IN
 from nodulenet.core.scan import Grid
-from nodulenet.datasets import read_dataset
-from nodulenet.datasets.records import LabelledScan
 from nodulenet.evaluation.froc import Froc, hits, match_scan
 from nodulenet.evaluation.summary import summarise
+from nodulenet.io.datasets import read_dataset
+from nodulenet.io.datasets.records import LabelledScan
 from nodulenet.io.marks import Annotation, Prediction
 from nodulenet.training.data import folds_of
 
@@ -173,5 +173,5 @@ if __name__ == "__main__":
     if args.robustness:
         show_robustness(trials)
     for detector, _ in trials:
-        detector.pipeline.judge.screening_weight = 1.0
+        detector.pipeline.scorer.proposal_weight = 1.0
     show_curve("screening alone", trials, [detector(case.scan, 0) for detector, case in trials])

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from timing import median_seconds
 
-from nodulenet.base.allocator import keep_freed_memory
-from nodulenet.inference.model_file import load_model
+from nodulenet.allocator import keep_freed_memory
+from nodulenet.model.model_file import load_model
 from nodulenet.ops import FusedLayerNorm, layernorm, nms, roi_align
 
 HEAD_ROIS = 32
@@ -56,7 +56,7 @@ def shapes_in_heads() -> list[tuple[int, int]]:
     for module in network.modules():
         if isinstance(module, FusedLayerNorm):
             module.register_forward_pre_hook(lambda _, inputs: shapes.add(tuple(inputs[0].flatten(0, -2).shape)))
-    maps = network.look(torch.zeros(1, 32, 32, 32), torch.zeros(1, 2))
+    maps = network.feature_maps(torch.zeros(1, 32, 32, 32), torch.zeros(1, 2))
     rois = torch.tensor([[0.0, 12, 12, 12, 20, 20, 20]]).expand(HEAD_ROIS, -1)
     network.roi_head(maps.early, rois, torch.zeros(HEAD_ROIS, 2))
     network.outline(maps.early, maps.image, rois, torch.zeros(HEAD_ROIS, 2))

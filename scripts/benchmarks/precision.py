@@ -7,7 +7,7 @@ import numpy as np
 from model import Trial, held_out, show_curve
 
 from nodulenet import Detector, Findings
-from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.allocator import keep_freed_memory
 
 PRECISIONS = ("bfloat16", "int8")
 

@@ -21,9 +21,9 @@ import torch
 from timing import median_seconds
 
 from nodulenet import Detector, Scan, read_scan
-from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.allocator import keep_freed_memory
 from nodulenet.core.phantom import make_phantom
-from nodulenet.pipeline.resample import resample
+from nodulenet.model.pipeline.resample import resample
 from nodulenet.reporting.outputs import write_results
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))

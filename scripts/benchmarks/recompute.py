@@ -7,28 +7,27 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from nodulenet.base.allocator import keep_freed_memory
-from nodulenet.core.nodule_outputs import TYPE
-from nodulenet.datasets import read_dataset
+import torch
+
+from nodulenet import NoduleNet
+from nodulenet.allocator import keep_freed_memory
 from nodulenet.io.config_file import load_config
-from nodulenet.model.network import NoduleNet
 from nodulenet.model.recompute import set_recompute_segment
-from nodulenet.training.data import prepare_data
-from nodulenet.training.objective import Objective
-from nodulenet.training.sampling import PatchSampler
+from nodulenet.training import PatchDataset, collate
 
 
 def timed_step(path: Path) -> Callable[[int], float]:
     """From a segment's length to the seconds of one forward and backward pass."""
     config = load_config(path, ["data.format=phantoms", "train.batch_size=2", "train.negative_rois=8"])
-    sampler = PatchSampler(prepare_data(config, read_dataset(config.data)).train, config)
-    objective = Objective(NoduleNet(config.model), config, [TYPE], [sampler.class_shares(TYPE)])
-    batch = sampler[0]
+    model = NoduleNet(config.model)
+    model.roi_sampler.negative_rois = config.train.negative_rois
+    torch.manual_seed(0)
+    images, targets = collate(list(PatchDataset(config, length=2)))
 
     def step(segment: int) -> float:
-        set_recompute_segment(objective, segment)
+        set_recompute_segment(model, segment)
         started = time.perf_counter()
-        sum(objective(batch, 1.0).values()).backward()
+        sum(model(images, targets).values()).backward()
         return time.perf_counter() - started
 
     return step

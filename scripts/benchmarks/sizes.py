@@ -10,7 +10,7 @@ from model import held_out, is_whole, match, thick_slices
 from scipy import ndimage
 
 from nodulenet import Scan
-from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.allocator import keep_freed_memory
 from nodulenet.core.nodule import sphere_diameter
 from nodulenet.core.scan import Grid
 from nodulenet.io.marks import Annotation

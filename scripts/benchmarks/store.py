@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 
 from nodulenet import Detector
+from nodulenet.batch import Options, predict_batch
 from nodulenet.core.phantom import make_phantom
-from nodulenet.jobs.batch import Options, predict_batch
 from nodulenet.reporting.nifti import write_nifti
-from nodulenet.results.folder import ResultsFolder
+from nodulenet.reporting.results.folder import ResultsFolder
 from nodulenet.review.acts import decide
 from nodulenet.review.requests import Decision
 

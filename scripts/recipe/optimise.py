@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from nodulenet.base.files import replacing
+from nodulenet.core.files import replacing
 
 CHECKPOINT_EVERY = 100  # steps
 

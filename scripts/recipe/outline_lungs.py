@@ -17,7 +17,7 @@ from scipy import ndimage
 from nodulenet import read_scan
 from nodulenet.io.cases import case_id
 from nodulenet.io.volumes import open_volume
-from nodulenet.pipeline.resample import resample
+from nodulenet.model.pipeline.resample import resample
 from nodulenet.reporting.nifti import write_nifti
 
 VOXEL_MM = 2.0

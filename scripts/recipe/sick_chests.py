@@ -95,8 +95,8 @@ def add_bedding(hu, lungs, rng):
     foam = is_outside & near & (y + rise > middle[1] + rng.uniform(-25, 15))
     if rng.random() < 0.3:
         foam &= field(hu.shape, 14, rng) > -0.6
-    grain = field(hu.shape, int(rng.integers(1, 4)), rng) * rng.uniform(3, 70)
-    hu[foam] = np.maximum(hu, rng.uniform(-970, -680) + grain)[foam]
+    resolution = field(hu.shape, int(rng.integers(1, 4)), rng) * rng.uniform(3, 70)
+    hu[foam] = np.maximum(hu, rng.uniform(-970, -680) + resolution)[foam]
     if rng.random() < 0.7:
         thickness = 2 * int(rng.integers(1, 3)) + 1
         cover = ndimage.maximum_filter(foam, (1, thickness, thickness)) & ~foam & is_outside

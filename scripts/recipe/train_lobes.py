@@ -17,9 +17,9 @@ from scipy.spatial.transform import Rotation
 from sick_chests import add_mass, field
 from train_lungs import example
 
-from nodulenet.base.allocator import keep_freed_memory
-from nodulenet.inference.model_file import load_model, save_model
+from nodulenet.allocator import keep_freed_memory
 from nodulenet.model.lobe_net import LobeNet
+from nodulenet.model.model_file import load_model, save_model
 
 CROP = (80, 64, 80)
 LOBES = (1, 2, 3, 4, 5)

@@ -17,12 +17,12 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from sick_chests import make_sick
 
-from nodulenet.base.allocator import keep_freed_memory
+from nodulenet.allocator import keep_freed_memory
 from nodulenet.core.phantom import make_phantom
-from nodulenet.inference.model_file import load_model, save_model
 from nodulenet.model.lung_net import CELL_MM, LEFT, RIGHT, LungNet
-from nodulenet.pipeline.devices import fastest_half_precision
-from nodulenet.pipeline.resample import resample_nearest
+from nodulenet.model.model_file import load_model, save_model
+from nodulenet.model.pipeline.devices import fastest_half_precision
+from nodulenet.model.pipeline.resample import resample_nearest
 
 CROP = (48, 56, 72)
 BATCH = 2

@@ -7,8 +7,8 @@ from support.scans import write_scan
 
 from nodulenet import Detector
 from nodulenet.inference.ensemble import Ensemble
-from nodulenet.inference.model_file import load_model, save_model
 from nodulenet.io.model_header import BUNDLED
+from nodulenet.model.model_file import load_model, save_model
 
 
 @pytest.fixture(scope="module")

@@ -13,9 +13,9 @@ from support.processes import torchrun
 from support.scans import write_scan
 
 from nodulenet import Findings
+from nodulenet.batch import Options, predict_batch
 from nodulenet.inference.detector import Detector
 from nodulenet.io.tables import read_ids
-from nodulenet.jobs.batch import Options, predict_batch
 from nodulenet.jobs.naming import folder_name
 
 
@@ -196,8 +196,8 @@ def test_a_rerun_that_cannot_read_an_unchanged_input_keeps_its_results(cli, scan
 
 def test_a_lock_keeps_a_second_command_out_until_the_first_dies(cli, scans, tmp_path):
     hold = """
-import pathlib, sys, nodulenet.base.files
-with nodulenet.base.files.locked(pathlib.Path(sys.argv[1])):
+import pathlib, sys, nodulenet.core.files
+with nodulenet.core.files.locked(pathlib.Path(sys.argv[1])):
     print(flush=True)
     input()
 """

@@ -35,7 +35,7 @@ COMMANDS = {
     "triton": ["export", "--format", "triton", "-o", ".", *SMALL_MODEL],
     "demo": ["demo", "-o", "."],
 }
-QUICK = ("predict", "evaluate", "train")
+MARKS = {"predict": (), "demo": pytest.mark.release, "triton": pytest.mark.release}
 # Names that some command once removed or replaced, whether or not this one writes them.
 BYSTANDERS = (
     *("reviewed/mine/notes.txt", "reviewed/a/mask.nii.gz", "reviewed/status.csv", "followup.csv", "followup.json"),
@@ -73,7 +73,7 @@ def home(tmp_path, crop):
     return tmp_path
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in COMMANDS])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, pytest.mark.slow)) for n in COMMANDS])
 def test_a_command_stops_or_keeps_whatever_it_did_not_write(home, cli, monkeypatch, name):
     def run_in(folder):
         folder.mkdir(exist_ok=True)

@@ -6,9 +6,9 @@ from support.simulated_device import DEVICE, Simulation
 
 from nodulenet import Detector
 from nodulenet.core.phantom import make_phantom
-from nodulenet.inference.model_file import load_model
+from nodulenet.model.model_file import load_model
+from nodulenet.model.pipeline import screening
 from nodulenet.ops import library
-from nodulenet.pipeline import screening
 from nodulenet.training.runs import train
 
 

@@ -20,6 +20,7 @@ def check(tmp_path, **variables):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_it_runs_to_its_end_on_the_cpu(tmp_path):
     status, report, summary = check(tmp_path, PATIENCE="10")  # Only a hang may fail, not a slow machine.
     assert status == 0 and len(summary) == 12, report[-8000:]

@@ -49,6 +49,7 @@ def run_op_tests(folder, order, *names):
     return result.returncode, result.stdout + result.stderr
 
 
+@pytest.mark.release
 def test_the_kernels_match_the_references_in_any_thread_order(tmp_path):
     build(tmp_path)
     for order, names in (("shuffled", OP_TESTS), ("forward", OP_TESTS[1:]), ("reverse", OP_TESTS[1:])):
@@ -56,6 +57,7 @@ def test_the_kernels_match_the_references_in_any_thread_order(tmp_path):
         assert status == 0 and " passed" in output and "skipped" not in output, output
 
 
+@pytest.mark.release
 def test_planted_faults_are_caught(tmp_path):
     """One build has a fault in each op, and each op's tests run apart."""
     build(

@@ -11,10 +11,10 @@ from support.labels import ball, write_seg, write_structures
 from support.scans import write_scan
 
 from nodulenet import Scan
-from nodulenet.base.errors import DataError
 from nodulenet.core.config import DataConfig
+from nodulenet.core.errors import DataError
 from nodulenet.core.scan import Grid
-from nodulenet.datasets import read_dataset
+from nodulenet.io.datasets import read_dataset
 
 GRID = Grid((40, 100, 110), np.array([-60.0, -35.0, 100.0]), np.array([[0, 0, 2.0], [0, 0.8, 0], [1.1, 0, 0]]))
 BALLS = [((-30.0, 10.0, 130.0), 16.0), ((25.0, -5.0, 155.0), 10.0)]

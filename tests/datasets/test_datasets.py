@@ -8,10 +8,10 @@ import pytest
 from support.scans import write_scan
 
 from nodulenet import read_scan
-from nodulenet.base.errors import DataError, UsageError
+from nodulenet.core.errors import DataError, UsageError
 from nodulenet.core.phantom import make_phantom
-from nodulenet.datasets import read_dataset
-from nodulenet.datasets.lidc_xml import read_consensus, series_of
+from nodulenet.io.datasets import read_dataset
+from nodulenet.io.datasets.lidc_xml import read_consensus, series_of
 from nodulenet.io.marks import read_annotations
 from nodulenet.training.data import prepare_data
 
@@ -157,6 +157,7 @@ def test_settings_that_do_not_fit_the_data(smoke, override, message):
         prepare_data(config, read_dataset(config.data))
 
 
+@pytest.mark.slow
 def test_lidc_xml_gives_luna16s_nodules(shared):
     root = shared / "lidc"
     names = {
@@ -175,6 +176,7 @@ def test_lidc_xml_gives_luna16s_nodules(shared):
             assert ours.center_mm == pytest.approx(theirs.center_mm, abs=1.5)
 
 
+@pytest.mark.slow
 def test_lidc_as_downloaded(shared, tmp_path, smoke):
     shutil.copytree(shared / "lidc/images/scan-0001", tmp_path / "LIDC-IDRI-0001/study/series")
     shutil.copytree(shared / "lidc/xml", tmp_path / "xml")

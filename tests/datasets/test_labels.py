@@ -11,14 +11,15 @@ from support.dicom import save, slices_of
 from support.scans import write_scan
 
 from nodulenet import Detector
-from nodulenet.base.errors import NoduleNetError
+from nodulenet.core.errors import NoduleNetError
+from nodulenet.core.nodule_outputs import TYPE
 from nodulenet.core.phantom import make_phantom
-from nodulenet.datasets import Record, read_dataset
-from nodulenet.datasets.lidc_xml import read_consensus
-from nodulenet.training.data import prepare_data
+from nodulenet.io.datasets import Record, read_dataset
+from nodulenet.io.datasets.lidc_xml import read_consensus
+from nodulenet.model.targets import TargetBatch, cell_targets
+from nodulenet.training.data import TrainingData, prepare_data
+from nodulenet.training.dataset import ScheduledPatches, collate
 from nodulenet.training.runs import train
-from nodulenet.training.sampling import PatchSampler
-from nodulenet.training.targets import cell_targets
 
 PHANTOM = make_phantom(5, (13, 6), (48, 60, 90), (2.0, 0.8, 1.2))
 HEADER = "seriesuid,coordX,coordY,coordZ,diameter_mm"
@@ -128,10 +129,11 @@ def test_in_a_partly_labelled_scan_the_lungs_teach_only_what_is_listed(tmp_path,
             f"data.partly_labelled={partly}", "augment.generate=0", "augment.paste=0", "train.batch_size=48"
         )
         case = prepared(settings)["a"]
-        batch = PatchSampler([case], settings)[0]
-        targets = cell_targets(batch, 4)
-        is_lung = (torch.nn.functional.max_pool3d(batch.hu, 4).flatten(1) - -800).abs() < 60
-        lung_shares.append(float(targets.negative[is_lung & (batch.grain[:, :1] == 0)].float().mean()))
+        images, given = collate(list(ScheduledPatches(settings, TrainingData([case], [], [], [], ""), 48)))
+        targets = cell_targets(TargetBatch.of(given, [[24] * 3] * 48, [24] * 3, [TYPE], "cpu"), [24] * 3)
+        is_lung = (torch.nn.functional.max_pool3d(images, 4).flatten(1) - -800).abs() < 60
+        is_unzoomed = torch.stack([target["zoom"] == 1 for target in given])[:, None]
+        lung_shares.append(float(targets.negative[is_lung & is_unzoomed].float().mean()))
         assert targets.positive.any() and targets.negative[~is_lung].any()
         points = case.grid.to_voxels([rejected, rejected + np.array([0, 0, 12]), chest.scan.grid.origin])
         assert case.is_unlabelled(points).tolist() == [False, partly == "true", False]

@@ -115,6 +115,7 @@ def test_a_graph_with_npz_inputs(cli, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_the_bundled_model_under_every_back_end(cli):
     status, printed, _ = cli("verify")
     assert status == 0 and "compile       OK" in printed and "torchscript   OK" in printed, printed

@@ -10,9 +10,9 @@ from support.labels import write_seg
 from support.results import table
 from support.scans import write_scan
 
+from nodulenet.batch import predict_batch
 from nodulenet.evaluation.intervals import of_difference, wilson
 from nodulenet.evaluation.roc import roc_of
-from nodulenet.jobs.batch import predict_batch
 from nodulenet.jobs.job import Options
 
 UNSEEN_MM = 5  # a listed lesion where there is none
@@ -97,5 +97,5 @@ def test_the_page_pictures_the_errors(cli, scored, tmp_path):
     with opened((tmp_path / "errors.html").as_uri(), width=390) as page:
         assert "<b>north</b>" in page.inner_text("body")
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        assert [page.locator(f"#{fate} figure").count() for fate in ("missed", "false")] == [1, 1]
+        assert [page.locator(f"#{status} figure").count() for status in ("missed", "false")] == [1, 1]
         assert page.evaluate("document.documentElement.scrollWidth") <= 390

@@ -17,6 +17,7 @@ def finding(x, diameter=4):
     return Annotation((x, 0, 0), diameter)
 
 
+@pytest.mark.slow
 def test_equals_the_challenges_script_on_deeplung(shared, cli, tmp_path):
     root = shared / "luna16"
     tables = ["--annotations", root / "annotations.csv", "--excluded", root / "annotations_excluded.csv"]

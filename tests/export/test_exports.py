@@ -10,16 +10,18 @@ from support.native import TORCH
 from support.paths import RELEASE_1, ROOT
 
 from nodulenet import Detector, Scan
-from nodulenet.base.errors import NoduleNetError
+from nodulenet.core.errors import NoduleNetError
 from nodulenet.export import export_model, formats
 from nodulenet.export.check import check_export
 from nodulenet.export.whole_scan import NamedCandidates
 from nodulenet.inference.measuring import volume_tensors
-from nodulenet.inference.model_file import load_model
+from nodulenet.model.model_file import load_model
 from nodulenet.ops import library, use_fallback_ops
 
 FILES = {"torchscript": "model.pt", "native": "native.pt", "pt2": "model.pt2", "onnx": "model.onnx"}
 AROUND_THE_NODULE = slice(70, 110)  # of the real scan
+
+MARKS = {"torchscript": pytest.mark.slow}
 
 
 def stored_metadata(kind, path):
@@ -41,7 +43,8 @@ def stored_metadata(kind, path):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[pytest.mark.slow, pytest.mark.lowest_versions]) for kind in FILES]
+    "kind",
+    [pytest.param(kind, marks=[MARKS.get(kind, pytest.mark.release), pytest.mark.lowest_versions]) for kind in FILES],
 )
 def test_agrees_with_the_detector_on_a_real_scan(request, tmp_path, kind):
     path, model = tmp_path / FILES[kind], load_model()
@@ -93,6 +96,7 @@ def test_a_wrong_export_is_not_written(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_the_documented_cpp_program(tmp_path, crop):
     (tmp_path / "detect.cpp").write_text(re.search(r"```cpp\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1])
     linking = [

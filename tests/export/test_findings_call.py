@@ -15,11 +15,11 @@ from support.scans import write_scan
 from nodulenet import Detector, Nodule, NoduleNetError, Scan, read_scan
 from nodulenet.core.scan import Grid
 from nodulenet.export import export_model
-from nodulenet.export.geometry import Reorient
+from nodulenet.export.agreement import as_nibabel, finding_deviations
 from nodulenet.export.portable import WindowPool
-from nodulenet.export.whole_call import as_nibabel, beyond_tolerance, differences
 from nodulenet.export.whole_scan import MAIN_NAMES, WARNINGS, NamedFindings
-from nodulenet.inference.model_file import load_model
+from nodulenet.model.model_file import load_model
+from nodulenet.model.pipeline.geometry import Reorient
 from nodulenet.ops import ROIAlign3D
 
 
@@ -46,7 +46,8 @@ def test_any_orientation_gives_the_true_places(module, chest, tmp_path, codes):
     np.testing.assert_allclose(found["center_mm"][by_size], chest.centers_mm @ turn.T, atol=0.7)
     np.testing.assert_allclose(found["diameter_mm"][by_size], chest.diameters_mm, rtol=0.08)
     expected = Detector.load(device="cpu", precision="float32")(tmp_path / "b.nii")
-    assert not beyond_tolerance(differences(expected, {name: values.numpy() for name, values in found.items()}))
+    rows = finding_deviations(expected, {name: values.numpy() for name, values in found.items()})
+    assert [row for row in rows if not row.ok] == []
     assert not found["warnings"].any() and not expected.warnings
 
 
@@ -122,7 +123,9 @@ def test_the_portable_pool_is_roi_align(channels):
 def test_verify_checks_the_whole_call(cli, monkeypatch):
     status, said, _ = cli("verify", "--backends", "findings")
     assert status == 0 and "center_mm" in said
-    monkeypatch.setattr("nodulenet.export.geometry.Reorient.__init__", without_the_turn_to_lps(Reorient.__init__))
+    monkeypatch.setattr(
+        "nodulenet.model.pipeline.geometry.Reorient.__init__", without_the_turn_to_lps(Reorient.__init__)
+    )
     assert cli("verify", "--backends", "findings")[0] == 1
 
 

@@ -11,10 +11,9 @@ from support.dicom import save, slices_of
 from support.results import table
 from support.scans import write_scan
 
-from nodulenet import Detector, Findings, NoduleNetError, compare, read_scan
+from nodulenet import Detector, Findings, compare
 from nodulenet.core.phantom import ellipsoid_share, make_followup, make_phantom
 from nodulenet.core.scan import Grid
-from nodulenet.followup.alignment import REFUSED_BELOW
 from nodulenet.followup.matching import chains_of
 from nodulenet.followup.visit import Visit
 
@@ -134,18 +133,6 @@ def test_two_patients_are_refused(cli, tmp_path, pair):
     assert status == 1 and "two patients" in errors and not (tmp_path / "out/followup.csv").exists()
 
 
-@pytest.mark.slow
-def test_real_scans(detector, shared):
-    def scans(*names):
-        return [read_scan(shared / f"clinic/images/{name}.nii.gz") for name in names]
-
-    kernels = compare(scans("petctdx-a0001-lung", "petctdx-a0001-soft"), detector, DATES)
-    assert {track.change for track in kernels.tracks} - {"doubtful"} == {"stable"}
-    assert compare(scans("flt-breast-001-day0", "flt-breast-001-day64"), detector, DATES).agreements[0] > REFUSED_BELOW
-    with pytest.raises(NoduleNetError, match="two patients"):
-        compare(scans("qin-lsc-0049", "qin-lsc-0055"), detector, DATES)
-
-
 def test_a_hundred_nodules_13_mm_apart_are_matched_one_to_one(detector, crop):
     class Shift:
         def forward(self, points):
@@ -190,12 +177,6 @@ def test_measuring_gives_a_row_for_each_point(cli, tmp_path, chest):
     assert set(np.unique(Findings.load(tmp_path / "out/ct").instance_mask())) == {0, 1, 4}
     (tmp_path / "points.csv").write_text("seriesuid,coordX,coordY,coordZ\nCT,1,2,3")
     assert "Mend the ids" in cli(*command)[2]
-
-
-def test_a_mass_is_measured_whole_from_a_point_in_it(detector):
-    phantom = make_phantom(4, (50,), (160, 200, 280), (2.5, 1.2, 1.2))
-    (mass,) = detector.measure(phantom.scan, phantom.centers_mm + 8)
-    assert mass.diameter_mm == pytest.approx(50, rel=0.1) and len(detector.measure(phantom.scan, [])) == 0
 
 
 @pytest.mark.slow

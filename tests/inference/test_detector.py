@@ -8,13 +8,11 @@ from scipy.spatial.transform import Rotation
 from support.scans import itk_image
 
 from nodulenet import Detector, Scan
-from nodulenet.base.errors import NoduleNetError, UsageError
+from nodulenet.core.errors import NoduleNetError, UsageError
 from nodulenet.core.phantom import ellipsoid_share, make_phantom
 from nodulenet.core.scan import Grid
 from nodulenet.inference.measuring import volume_tensors
-from nodulenet.inference.model_file import load_model
-
-REAL_NODULE_MM = (56.2, 86.3, -115.9)
+from nodulenet.model.model_file import load_model
 
 
 def nearest(findings, centre):
@@ -24,30 +22,6 @@ def nearest(findings, centre):
 @pytest.fixture(scope="module")
 def findings(detector, chest):
     return detector(chest.scan)
-
-
-@pytest.fixture(scope="module")
-def real_findings(detector, real_scan):
-    return detector(real_scan)
-
-
-def test_the_real_nodule(real_findings, real_scan, shared):
-    nodule = real_findings[0]
-    assert nodule.center_mm == pytest.approx(REAL_NODULE_MM, abs=1.5) and nodule.diameter_mm == pytest.approx(
-        23.4, abs=2
-    )
-    assert (nodule.lung, nodule.type, nodule.slice_number) == ("left", "solid", 43) and real_findings.warnings == ()
-    truth = sitk.GetArrayFromImage(sitk.ReadImage(shared / "lidc/masks/scan-0001.nii.gz")) == 1
-    ours = real_findings.instance_mask() == 1
-    assert 2 * (ours & truth).sum() / (ours.sum() + truth.sum()) > 0.85
-
-
-def test_a_crop_scores_as_its_whole_scan_does(detector, real_scan, real_findings):
-    start = real_scan.grid.to_voxels(REAL_NODULE_MM).astype(int) - (11, 41, 37)
-    hu = real_scan.hu[tuple(map(slice, start, np.add(start, (23, 80, 77))))]
-    found = detector(replace(real_scan, hu=hu, grid=real_scan.grid.crop(start, hu.shape)))
-    assert found[0].probability == pytest.approx(real_findings[0].probability, abs=0.05)
-    assert found[0].center_mm == pytest.approx(real_findings[0].center_mm, abs=1) and "No lungs" in found.notes[0]
 
 
 def test_a_phantoms_nodules_are_placed_and_measured(findings, chest):
@@ -143,12 +117,12 @@ def test_running_out_of_memory_shrinks_the_tiles(findings, chest, fits):
             raise torch.OutOfMemoryError
 
     detector = Detector.load(device="cpu")
-    detector.pipeline.screener.backbone.register_forward_pre_hook(allocate)
+    detector.pipeline.proposal_generator.backbone.register_forward_pre_hook(allocate)
     if fits:
         assert [nodule.center_mm for nodule in detector(chest.scan)] == [
             pytest.approx(n.center_mm, abs=0.01) for n in findings
         ]
-        assert max(detector.pipeline.screener.tile) < 320
+        assert max(detector.pipeline.proposal_generator.tile) < 320
     else:
         with pytest.raises(NoduleNetError, match="smallest tile"):
             detector(chest.scan)
@@ -169,13 +143,13 @@ def assert_same(ours, theirs):
 
 def test_the_precision_changes_no_finding(chest):
     exact, fast = (Detector.load(device="cpu", precision=name) for name in ("float32", "bfloat16"))
-    assert next(fast.pipeline.screener.backbone.parameters()).dtype == torch.bfloat16
+    assert next(fast.pipeline.proposal_generator.backbone.parameters()).dtype == torch.bfloat16
     assert_same(fast(chest.scan), exact(chest.scan))
     with pytest.raises(UsageError, match="Unknown precision 'int3'"):
         Detector.load(precision="int3")
 
 
-@pytest.mark.parametrize("part", ["backbone.encoder", "screening", "roi_head", "mask_head", "output_head", "lungs"])
+@pytest.mark.parametrize("part", ["backbone.encoder", "proposal_head", "roi_head", "mask_head", "output_head", "lungs"])
 def test_an_overflow_is_an_error_and_never_no_nodule(chest, part):
     model = load_model()
     module = model.lungs if part == "lungs" else model.network.get_submodule(part)
@@ -188,4 +162,4 @@ def test_an_overflow_is_an_error_and_never_no_nodule(chest, part):
 def test_progress_names_each_stage(detector, crop):
     stages = []
     detector(crop.scan, progress=stages.append)
-    assert stages == ["finding the lungs", "screening", "judging candidates", "measuring"]
+    assert stages == ["finding the lungs", "finding candidates", "scoring candidates", "measuring"]

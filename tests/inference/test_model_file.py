@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 from support.networks import all_heads
 
-from nodulenet.base.errors import ModelError, UsageError
-from nodulenet.inference.model_file import BUNDLED, load_model
+from nodulenet.core.errors import ModelError, UsageError
+from nodulenet.model.model_file import BUNDLED, load_model
 
 
 def newer(path):

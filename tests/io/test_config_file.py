@@ -1,7 +1,7 @@
 import pytest
 from support.paths import CONFIGS
 
-from nodulenet.base.errors import UsageError
+from nodulenet.core.errors import UsageError
 from nodulenet.io.config_file import load_config, save_config
 
 
@@ -32,7 +32,7 @@ def test_shipped_configs_survive_saving(tmp_path, path):
         ("model: {widths: [8, 8]}", "equally long"),
         ("seed: 1\nseed: 2", "appears twice"),
         ("base: c.yaml", "inherits from itself"),
-        ("version: 3", "newer format"),
+        ("version: 4", "newer format"),
         ("[1, 2", "not valid YAML"),
     ],
 )

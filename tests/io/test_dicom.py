@@ -14,7 +14,7 @@ from support.dicom import ct_slices, enhanced, save
 from support.scans import AXIAL_STEPS, BALL_MM, assert_has_ball, ball_volume
 
 from nodulenet import read_scan
-from nodulenet.base.errors import ScanError
+from nodulenet.core.errors import ScanError
 from nodulenet.io.cases import find_cases
 from nodulenet.io.dicom import files
 

@@ -16,7 +16,7 @@ from support.dicom import ct_slices, save, slices_of
 from support.scans import AXIAL_STEPS, assert_has_ball, ball_volume
 
 from nodulenet import read_scan
-from nodulenet.base.errors import ScanError
+from nodulenet.core.errors import ScanError
 from nodulenet.core.phantom import make_phantom
 from nodulenet.io.cases import find_cases
 

@@ -9,7 +9,7 @@ from scipy import ndimage
 from support.scans import AXIAL_STEPS, assert_has_ball, ball_volume, write_scan
 
 from nodulenet import Scan, read_scan
-from nodulenet.base.errors import ScanError
+from nodulenet.core.errors import ScanError
 from nodulenet.core.phantom import make_phantom
 from nodulenet.io.cases import find_cases
 

@@ -1,6 +1,6 @@
 import pytest
 
-from nodulenet.base.errors import DataError
+from nodulenet.core.errors import DataError
 from nodulenet.io.marks import Annotation, read_annotations
 from nodulenet.io.tables import as_text_cell, read_ids
 

@@ -8,7 +8,7 @@ import SimpleITK as sitk
 from support.scans import AXIAL_STEPS, assert_has_ball, ball_volume, itk_image
 
 from nodulenet import Scan, read_scan
-from nodulenet.base.errors import ScanError
+from nodulenet.core.errors import ScanError
 
 HU, ORIGIN = ball_volume()
 SUFFIXES = [".nii", ".nii.gz", ".mhd", ".mha", ".nrrd"]

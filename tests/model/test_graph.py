@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from support.paths import CONFIGS
 
-from nodulenet.base.errors import UsageError
+from nodulenet.core.errors import UsageError
 from nodulenet.model.graph import GraphNetwork, parse_graph
 from nodulenet.model.graph_backbone import GraphBackbone
 

@@ -4,10 +4,10 @@ from support.networks import all_heads
 from torch.utils.flop_counter import FlopCounterMode
 
 from nodulenet.core.config import ModelConfig
-from nodulenet.inference.model_file import BUNDLED, load_model
 from nodulenet.model.backbone import fold_norms
 from nodulenet.model.lung_net import CELL_MM
-from nodulenet.model.network import NoduleNet
+from nodulenet.model.model_file import BUNDLED, load_model
+from nodulenet.model.network import DetectionNetwork
 from nodulenet.model.norms import ChannelNorm
 from nodulenet.ops import use_fallback_ops
 
@@ -17,7 +17,7 @@ ROIS = torch.tensor([[0.0, 8, 9, 10, 15, 18, 21], [1, 2, 3, 4, 22, 28, 30]])
 def test_the_bundled_model_is_within_its_budgets():
     model, voxels = load_model(), torch.zeros(1, 32, 40, 48)
     with FlopCounterMode(display=False) as screening:
-        use_fallback_ops(model.network).look(voxels, torch.zeros(1, 2))
+        use_fallback_ops(model.network).feature_maps(voxels, torch.zeros(1, 2))
     with FlopCounterMode(display=False) as lungs:
         use_fallback_ops(model.lungs)(voxels)
     flops = screening.get_total_flops() * sum(zoom**-3 for zoom in model.card.inference.zooms)
@@ -32,8 +32,8 @@ def test_folding_changes_no_output():
     assert not any(isinstance(module, torch.nn.BatchNorm3d) for module in network.modules())
 
 
-def test_the_second_stage_is_decoupled_from_screening():
-    network = NoduleNet(ModelConfig())
+def test_the_second_stage_is_decoupled_from_the_proposal_head():
+    network = DetectionNetwork(ModelConfig())
     all_heads(network, torch.randn(2, 24, 32, 40) * 400, ROIS)[1].sum().backward()
     reached = {
         name.split(".")[1] for name, p in network.named_parameters() if p.grad is not None and "backbone" in name
@@ -42,7 +42,7 @@ def test_the_second_stage_is_decoupled_from_screening():
 
 
 def test_the_heads_normalise_channels_without_a_copy():
-    network, seen = NoduleNet(ModelConfig()), []
+    network, seen = DetectionNetwork(ModelConfig()), []
     for module in network.modules():
         if isinstance(module, ChannelNorm):
             module.norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].is_contiguous()))
@@ -54,7 +54,7 @@ def test_the_heads_normalise_channels_without_a_copy():
     ("widths", "depths", "decoder"), [((2, 2), (1, 3), 1), ((2, 2, 2), (2, 2, 1), 1), ((2,) * 4, (1,) * 4, 2)]
 )
 def test_the_halo_covers_the_receptive_field(widths, depths, decoder):
-    backbone = NoduleNet(ModelConfig(widths=widths, depths=depths, decoder_depth=decoder)).backbone.eval()
+    backbone = DetectionNetwork(ModelConfig(widths=widths, depths=depths, decoder_depth=decoder)).backbone.eval()
     for parameter in backbone.parameters():
         torch.nn.init.constant_(parameter, 0.3)
     halo, step = backbone.halo, backbone.alignment

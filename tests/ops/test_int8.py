@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from nodulenet import Detector
-from nodulenet.base.errors import ModelError, UsageError
-from nodulenet.inference.model_file import load_model
+from nodulenet.core.errors import ModelError, UsageError
 from nodulenet.model.backbone import Backbone, UNet
 from nodulenet.model.int8_backbone import Int8UNet
+from nodulenet.model.model_file import load_model
 from nodulenet.ops import library
 from nodulenet.ops.int8_convolution import Int8Conv3d
 
@@ -89,7 +89,7 @@ def test_int8_finds_the_same_whatever_the_tiles(chest):
         assert one.probability == pytest.approx(other.probability, abs=0.05)
         assert one.exact_volume_mm3 == pytest.approx(other.exact_volume_mm3, rel=0.01)
     assert len(fast.measure(chest.scan, chest.centers_mm)) == len(chest.centers_mm)
-    fast.pipeline.screener.tile = [88, 400, 112]
+    fast.pipeline.proposal_generator.tile = [88, 400, 112]
     assert [n.probability for n in fast(chest.scan)] == pytest.approx([n.probability for n in findings], abs=1e-3)
 
 

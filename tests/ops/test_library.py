@@ -27,6 +27,7 @@ def run(folder, mode):
     return subprocess.run([sys.executable, "-c", PROGRAM], cwd=folder, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_missing_library_is_one_warning_with_the_builds_reason(tmp_path):
     (copy_of_ops(tmp_path) / "build_report.json").write_text(json.dumps({"cpu": "no compiler here"}))
     result = run(tmp_path, "")
@@ -35,12 +36,14 @@ def test_a_missing_library_is_one_warning_with_the_builds_reason(tmp_path):
 
 
 @pytest.mark.parametrize(("mode", "status", "message"), [("compiled", 1, "does not load"), ("fast", 1, "set it to")])
+@pytest.mark.slow
 def test_modes_that_fail(tmp_path, mode, status, message):
     (copy_of_ops(tmp_path) / "libnodulenet_cpu.so").write_text("not a library")
     result = run(tmp_path, mode)
     assert result.returncode == status and message in result.stderr
 
 
+@pytest.mark.slow
 def test_asking_for_the_fallbacks_is_silent(tmp_path):
     copy_of_ops(tmp_path)
     result = run(tmp_path, "fallback")

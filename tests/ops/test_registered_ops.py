@@ -12,6 +12,7 @@ from support.references import random_boxes, random_rois
 from nodulenet.ops import layernorm, roi_align
 
 
+@pytest.mark.slow
 def test_opcheck(compiled, device):
     def leaf(*shape):
         return torch.randn(shape, device=device, requires_grad=True)
@@ -66,6 +67,7 @@ def test_results_do_not_depend_on_the_number_of_threads(compiled, device):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_past_two_to_the_31_elements(compiled, device):
     volume = torch.empty(2, 8, 520, 512, 512, dtype=torch.bfloat16, device=device)  # Untouched pages cost nothing.
     volume[1, :, -4:, -4:, -4:] = torch.arange(8.0).view(8, 1, 1, 1)

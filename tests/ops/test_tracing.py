@@ -51,7 +51,15 @@ CONVERTERS = {
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 @pytest.mark.parametrize("ratio", [0, 1])
 @pytest.mark.parametrize("fallback", [False, True], ids=["default", "fallback"])
-@pytest.mark.parametrize("way", ["trace", "script", "export", pytest.param("compile", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "trace",
+        "script",
+        pytest.param("export", marks=pytest.mark.slow),
+        pytest.param("compile", marks=pytest.mark.release),
+    ],
+)
 def test_right_at_other_sizes(device, way, fallback, ratio):
     torch.compiler.reset()
     eager, module = Head(ratio).to(device), Head(ratio).to(device)

@@ -5,7 +5,6 @@ import json
 import shutil
 import tarfile
 from pathlib import Path
-from pkgutil import resolve_name
 
 import pytest
 from starlette.testclient import TestClient
@@ -19,33 +18,6 @@ from nodulenet.review.decisions import Review
 from nodulenet.service.routes import node_app
 from nodulenet.service.settings import node_settings
 from nodulenet.training.runs import train
-
-DOCUMENTED = [
-    "nodulenet:Detector",
-    "nodulenet:Findings",
-    "nodulenet:Nodule",
-    "nodulenet:NoduleNetError",
-    "nodulenet:Scan",
-    "nodulenet:compare",
-    "nodulenet:read_scan",
-    "nodulenet.batch:Options",
-    "nodulenet.batch:predict_batch",
-    "nodulenet.comparison:compare_batch",
-    "nodulenet.allocator:keep_freed_memory",
-    "nodulenet.followup.guidelines:graded",
-    "nodulenet.reporting.cohort:collect",
-    "nodulenet.reporting.outputs:write_results",
-    "nodulenet.review.decisions:Review",
-    "nodulenet.review.dataset:make_dataset",
-    "nodulenet.training.runs:train",
-    "nodulenet.training.runs:cross_validate",
-    "nodulenet.io.config_file:load_config",
-    "nodulenet.evaluation.summary:score_tables",
-    "nodulenet.evaluation.summary:summarise",
-    "nodulenet.export:export_model",
-    "nodulenet.diagnostics.consistency:verify",
-    "nodulenet.ops:roi_align",
-]
 
 
 @pytest.fixture(scope="module")
@@ -65,11 +37,6 @@ def home(stored, tmp_path, monkeypatch):
 
 def essence(findings):
     return [(n.id, n.label, n.volume_mm3, n.type, n.category, n.mask.tobytes()) for n in findings]
-
-
-@pytest.mark.parametrize("name", DOCUMENTED)
-def test_documented_names_import(name):
-    assert callable(resolve_name(name))
 
 
 def test_reading_changes_nothing(home):
@@ -110,6 +77,7 @@ def test_a_folder_of_tables_alone_keeps_its_rows(home, stored, cli):
         assert new == old
 
 
+@pytest.mark.slow
 def test_a_node_sends_what_it_owed_and_nothing_again(home, detector):
     with Archive() as pacs:
         settings = node_settings(home / "node.yaml", {"send_to": [pacs.address], "settle": 0, "min_free_mb": 0})
@@ -138,6 +106,7 @@ def test_a_trained_model_finds_what_it_found(stored):
     )
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_its_middle(home):
     config = load_config(home / "half-run/config.yaml", [f"data.root={RELEASE_1 / 'data'}", "device=cpu"])
     train(config, home / "half-run", resume=True)

@@ -81,3 +81,17 @@ def test_a_folder_without_digests_is_written_again_and_loses_nothing(home, cli, 
     status, _, errors = cli(*command)
     assert status == 0 and "earlier-release" in errors and before.keys() <= outputs(folder).keys()
     assert set(before.values()) <= {path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_result_without_json_loads_with_its_conclusions(home):
+    expected = Findings.load(home / "results/later")
+    (home / "results/later/nodules.json").unlink()
+    findings = Findings.load(home / "results/later")
+    assert findings.nodules == expected.nodules and findings.assessment["category"] == "4B"
+    assert essence(findings) == essence(expected)
+
+
+def test_earlier_config_keys_still_load_and_override(smoke):
+    config = smoke("inference.screening_floor=0.2", "model.knows_grain=false", "train.freeze=[screening]")
+    assert (config.inference.proposal_threshold, config.model.condition_on_resolution) == (0.2, False)
+    assert config.train.freeze == ("proposal_head",)

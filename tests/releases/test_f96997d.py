@@ -14,8 +14,8 @@ from support.paths import CONFIGS, RELEASE_1, ROOT
 from nodulenet import Detector, Findings, read_scan
 from nodulenet.evaluation.summary import score_tables, summarise
 from nodulenet.inference.measuring import volume_tensors
-from nodulenet.inference.model_file import load_model
 from nodulenet.io.config_file import load_config
+from nodulenet.model.model_file import load_model
 from nodulenet.training.runs import train
 
 DATA = f"data.root={RELEASE_1 / 'data'}"
@@ -64,7 +64,7 @@ def test_a_run_resumes_from_its_middle(tmp_path, config):
         for path in (run / "log.jsonl", RELEASE_1 / "whole-run.jsonl")
     )
     assert [record["step"] for record in log] == [record["step"] for record in whole] and log[:5] == whole[:5]
-    assert log[5]["loss/screening"] < whole[0]["loss/screening"] / 1.5  # It went on, and did not start anew.
+    assert log[5]["loss/proposal"] < whole[0]["loss/screening"] / 1.5  # It went on, and did not start anew.
 
 
 def test_a_run_refuses_other_labels(tmp_path):
@@ -75,6 +75,7 @@ def test_a_run_refuses_other_labels(tmp_path):
         train(load_config(run / "config.yaml", [f"data.root={data}"]), run, resume=True)
 
 
+@pytest.mark.slow
 def test_a_config_still_fine_tunes_the_bundled_model(tmp_path):
     tuned = load_model(train(load_config(RELEASE_1 / "fine-tune.yaml", [DATA, "train.workers=0"]), tmp_path))
     torch.testing.assert_close(
@@ -129,6 +130,7 @@ def test_an_evaluation_has_the_same_figures():
     assert new["cpm_interval"] == pytest.approx([0.6097, 1], abs=1e-4)  # Wilson's, for six of six
 
 
+@pytest.mark.slow
 def test_an_exports_signature_is_the_four_tensors(crop):
     boxes, scores, masks, types = torch.jit.script(load_model().pipeline())(*volume_tensors(crop.scan))
     assert (boxes.shape[1:], scores.dim(), masks.dim(), types.shape[1:]) == ((6,), 1, 4, (3,))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from nodulenet.core.phantom import make_followup
-from nodulenet.inference.model_file import load_model, save_model
+from nodulenet.model.model_file import load_model, save_model
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,6 @@ from nodulenet import Detector, NoduleNetError
 from nodulenet.batch import Options, predict_batch
 from nodulenet.comparison import compare_batch
 from nodulenet.core.scan import Grid, Scan
-from nodulenet.followup import registration
 from nodulenet.reporting.cohort import collect
 
 DATES = {"a": "2023-01-01", "b": "2024-01-01", "c": "2024-07-19"}
@@ -46,18 +45,6 @@ def killed_after(renames, action):
         action()
         return False
     return True
-
-
-def remembered(function, key):
-    """The network and the registration give the same each time, and are most of the cost."""
-    known = {}
-
-    def call(*arguments, **options):
-        if key(*arguments) not in known:
-            known[key(*arguments)] = function(*arguments, **options)
-        return known[key(*arguments)]
-
-    return call
 
 
 class Folder(RuleBasedStateMachine):
@@ -136,16 +123,10 @@ def coarse(scan):
 
 
 @pytest.mark.slow
-def test_the_order_of_events_does_not_matter(tmp_path, pair, detector, other_model, monkeypatch):
+def test_the_order_of_events_does_not_matter(tmp_path, pair, detector, other_model):
     earlier, later = map(coarse, pair[:2])
     scans = {"a": replace(earlier, hu=earlier.hu + 3), "b": earlier, "c": later}
     inputs = {name: write_scan(tmp_path / f"{name}.nii", scan) for name, scan in scans.items()}
-    search = remembered(Detector.__call__, lambda detector, scan, *_: (detector.model.sha256, scan.reference))
-    monkeypatch.setattr(
-        Detector, "__call__", lambda self, scan, *a, **k: replace(search(self, scan, *a), scan_id=scan.id)
-    )
-    same_pair = lambda *sketches: tuple(sketch.hu.tobytes() for sketch in sketches)  # noqa: E731
-    monkeypatch.setattr(registration, "register", remembered(registration.register, same_pair))
     detectors = [detector, Detector.load(other_model, "cpu")]
     chosen = settings(max_examples=int(os.environ.get("NODULENET_EXAMPLES", 10)), stateful_step_count=10)
     run_state_machine_as_test(lambda: Folder(inputs, detectors), settings=chosen)

@@ -103,8 +103,10 @@ def test_a_review_survives_a_new_model_which_says_what_is_new(home, cli, other_m
     assert cli("compare", "ct", "-o", "out", "--model", other_model, *GRADED)[0] == 0
     after = Findings.load(out / "reviewed/later")
     assert after.model_sha256 != before.model_sha256 and after.assessment["category"] == "4B"
-    kept = {(each.id, each.volume_mm3, each.type, each.category) for each in after}
-    assert len(after) == 3 and {(each.id, each.volume_mm3, each.type, each.category) for each in before} < kept
+    kept = {(each.id, each.type, each.category) for each in after}
+    assert len(after) == 3 and {(each.id, each.type, each.category) for each in before} < kept
+    edited = [each.volume_mm3 for findings in (before, after) for each in findings if each.id == growing.id]
+    assert edited[0] == edited[1] > growing.volume_mm3
     (unseen,) = (each for each in after if each.overlaps(stable))
     assert f"New since the review: finding {unseen.label} " in (out / "reviewed/later/report.html").read_text("utf-8")
     assert index_rows(out)["later"]["review"] == "changed since it was read"

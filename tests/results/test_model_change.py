@@ -8,8 +8,8 @@ from support.results import decided, items, table
 
 from nodulenet import Detector, Findings, NoduleNetError
 from nodulenet.inference.ensemble import Ensemble
-from nodulenet.inference.model_file import load_model, save_model
-from nodulenet.results.folder import ResultsFolder
+from nodulenet.model.model_file import load_model, save_model
+from nodulenet.reporting.results.folder import ResultsFolder
 from nodulenet.review.decisions import Review
 
 GRADED = ("--guideline", "lung-rads", "--write", "csv,json")
@@ -64,6 +64,7 @@ def test_scans_that_are_gone_are_not_compared_across_models(home, cli, generous_
     assert "another model" in " ".join(latest.comparison) and not any(nodule.change for nodule in latest)
 
 
+@pytest.mark.slow
 def test_accepted_findings_follow_the_new_model_and_edited_ones_are_not_compared(home, cli, generous_model):
     out = home / "out"
     assert cli("compare", "a", "b", "-o", "out", *GRADED)[0] == 0
@@ -96,6 +97,7 @@ def test_an_accepted_finding_that_the_new_model_does_not_report_is_measured_by_i
 
 
 @pytest.mark.parametrize("is_ensemble", [False, True])
+@pytest.mark.slow
 def test_a_review_measures_with_the_folders_copy_of_the_model(home, cli, generous_model, other_model, is_ensemble):
     paths = [shutil.copy(path, home) for path in (generous_model, other_model)[: 1 + is_ensemble]]
     members = [Detector.load(path, "cpu") for path in paths]

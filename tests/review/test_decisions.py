@@ -14,11 +14,11 @@ from support.dicom import save, slices_of
 from support.results import table
 
 from nodulenet import Findings
-from nodulenet.inference.model_file import load_model
+from nodulenet.model.model_file import load_model
 from nodulenet.review.decisions import Review
-from nodulenet.web.app import review_app
-from nodulenet.web.desk import Desk
-from nodulenet.web.guard import Guard
+from nodulenet.review.web.app import review_app
+from nodulenet.review.web.guard import Guard
+from nodulenet.review.web.review_service import ReviewService
 
 TOKEN = "sixteen+or/more;letters="
 
@@ -26,9 +26,9 @@ TOKEN = "sixteen+or/more;letters="
 @contextmanager
 def reviewing(folder, token=None):
     """On leaving, the reviewed outputs are written."""
-    desk = Desk(folder, "reader")
-    yield TestClient(Guard(review_app(desk), token), base_url="http://localhost")
-    desk.close()
+    review_service = ReviewService(folder, "reader")
+    yield TestClient(Guard(review_app(review_service), token), base_url="http://localhost")
+    review_service.close()
 
 
 def by_size(about):
@@ -198,6 +198,7 @@ def test_a_newer_or_damaged_log_is_never_overwritten(results):
         assert (results / "ct/review.json").read_text() == content
 
 
+@pytest.mark.slow
 def test_reviews_become_a_training_set(tmp_path, crop, cli):
     for name, patient in (("a1", "A"), ("a2", "A"), ("b", "B"), ("unread", "C")):
         scan = replace(crop.scan, hu=crop.scan.hu + (patient == "B"))

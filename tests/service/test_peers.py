@@ -102,6 +102,7 @@ def test_a_silent_destination_is_given_up(tmp_path, file, address):
     assert receipt.state == "pending"
 
 
+@pytest.mark.slow
 def test_pauses_grow_across_restarts_and_images_wait_for_them(node_with, archive, crop):
     archive.__exit__()
     with node_with() as node:
@@ -134,6 +135,7 @@ def listening(node):
         node.listener.stop()
 
 
+@pytest.mark.slow
 def test_silent_callers_stall_nobody_and_are_cut_off(node_with, crop):
     retired = slices_of(crop.scan, SOPClassUID="1.2.840.10008.5.1.4.1.1.5", Modality="NM")[0]
     sender = AE()

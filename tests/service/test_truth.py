@@ -24,7 +24,7 @@ from nodulenet import Detector, Findings, NoduleNetError
 from nodulenet.core.phantom import make_followup
 from nodulenet.core.scan import Grid, Scan
 from nodulenet.reporting.remarks import headline, remarks_on_exam
-from nodulenet.results.folder import ResultsFolder
+from nodulenet.reporting.results.folder import ResultsFolder
 from nodulenet.service.inbox import FullError, study_id
 from nodulenet.service.listener import Listener
 from nodulenet.service.routes import node_app

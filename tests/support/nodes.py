@@ -9,7 +9,7 @@ import pydicom
 from pynetdicom import AE, AllStoragePresentationContexts, evt
 from support.servers import free_port
 
-from nodulenet.jobs.batch import batch_folder
+from nodulenet.batch import batch_folder
 from nodulenet.service.inbox import Shipment
 from nodulenet.service.node import Node
 from nodulenet.service.processing import StudyRun
@@ -26,9 +26,7 @@ class InlineNode(Node):
         settings.state_folder.mkdir(parents=True, exist_ok=True)
         super().__init__(settings, threading.Event(), releases_held)
         results = batch_folder(settings.output, detector)
-        self.worker = mock.Mock(
-            run=lambda study, *failure: StudyRun(study, settings, detector, results).verdict(*failure)
-        )
+        self.worker = mock.Mock(run=lambda study, *failure: StudyRun(study, settings, detector, results).run(*failure))
 
     def __enter__(self):
         return self

@@ -3,7 +3,7 @@
 import csv
 import shutil
 
-from nodulenet.results.folder import ResultsFolder
+from nodulenet.reporting.results.folder import ResultsFolder
 from nodulenet.review.acts import decide
 from nodulenet.review.requests import Decision
 

@@ -8,12 +8,12 @@ from support.paths import CONFIGS
 from support.scans import write_scan
 
 from nodulenet import Detector
-from nodulenet.base.errors import ModelError
+from nodulenet.core.errors import ModelError
 from nodulenet.core.phantom import make_phantom
-from nodulenet.inference.model_file import load_model
+from nodulenet.model.model_file import load_model
 from nodulenet.training.runs import train
 
-SHORT = ["inference.screening_floor=0.0001", "train.steps=2", "train.batch_size=2", "train.mine_every=0"]
+SHORT = ["inference.proposal_threshold=0.0001", "train.steps=2", "train.batch_size=2", "train.mine_every=0"]
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +34,7 @@ def config(tmp_path_factory):
     return root / "tune.yaml"
 
 
+@pytest.mark.slow
 def test_frozen_parts_stay_and_the_run_reports_against_its_start(cli, config, tmp_path):
     keys = ("model.outputs=[grade]", "train.freeze=[backbone,screening,roi_head,mask_head]")
     status, said, _ = cli("train", "--config", config, "-o", tmp_path, *keys)

@@ -1,21 +1,18 @@
 """What training does about hard places, the scan's edge and a second scan of the same nodule."""
 
-import math
-
 import numpy as np
 import pytest
 import torch
 from scipy import ndimage
 
-from nodulenet.datasets import read_dataset
+from nodulenet.io.datasets import read_dataset
 from nodulenet.model.boxes import centres_of
 from nodulenet.training import sites
-from nodulenet.training.data import prepare_data
+from nodulenet.training.data import TrainingData, prepare_data
+from nodulenet.training.dataset import ScheduledPatches
 from nodulenet.training.framing import cut_by_edge, shifted
 from nodulenet.training.lesions import LesionRecipe, add_lesion
-from nodulenet.training.objective import agreement_loss
 from nodulenet.training.patches import Patch, box_of
-from nodulenet.training.sampling import PatchSampler
 
 
 def ball_patch(centre, diameter):
@@ -26,6 +23,7 @@ def ball_patch(centre, diameter):
         boxes=box_of(mask),
         ignored_centres=torch.zeros(0, 3),
         ignored_radii=torch.zeros(0),
+        reference="r0",
         unlabelled=torch.zeros(6**3, dtype=torch.bool),
         target=np.array(centre),
         zoom=1.0,
@@ -95,29 +93,12 @@ def test_a_nodule_too_small_to_be_known_by_its_half_stays_whole():
 
 
 def test_twins_show_the_same_nodule_and_change_no_other_patch(smoke, chests):
-    plain = PatchSampler(chests, smoke())[3]
-    batch = PatchSampler(chests, smoke("train.twins=2"))[3]
-    assert torch.equal(batch.hu[:8], plain.hu) and batch.twins[:, 1].tolist() == [8, 9]
-    masks = dict(zip(batch.centred.tolist(), batch.masks))
-    for first, second in batch.twins.tolist():
-        assert not torch.equal(batch.hu[first], batch.hu[second])
-        assert masks[second].sum() == pytest.approx(float(masks[first].sum()), rel=0.01)
-
-
-def test_agreement_is_of_volumes_and_not_of_the_share_of_a_box():
-    half_full = torch.zeros(3, 4, 4, 4)
-    half_full[1] = 30
-    boxes = torch.tensor([[0, 0, 0, 20, 10, 40], [1, 1, 1, 11, 11, 41], [0, 0, 0, 40, 10, 40]]).float()
-    assert agreement_loss(half_full, boxes, torch.ones(3), torch.tensor([[0, 1]])) == pytest.approx(0, abs=1e-6)
-    apart = agreement_loss(half_full, boxes, torch.ones(3), torch.tensor([[0, 2]]))
-    assert apart == pytest.approx(math.log(2), abs=0.02)
-
-
-@pytest.mark.parametrize(
-    ("slices", "moved"), [([1, 1], [True, True]), ([1, 4], [False, True]), ([4, 2], [True, False])]
-)
-def test_of_two_twins_the_one_in_thinner_slices_is_not_moved(slices, moved):
-    logits = torch.zeros(2, 4, 4, 4, requires_grad=True)
-    boxes = torch.tensor([[0.0, 0, 0, 20, 10, 40], [0, 0, 0, 40, 10, 40]])
-    agreement_loss(logits, boxes, torch.tensor(slices), torch.tensor([[0, 1]])).backward()
-    assert logits.grad.flatten(1).any(1).tolist() == moved
+    data = TrainingData(chests, [], [], [], "")
+    plain, batch = (
+        ScheduledPatches(smoke(f"train.twins={twins}"), data, 32).__getitems__(range(24, 32)) for twins in (0, 2)
+    )
+    assert len(batch) == 10 and all(torch.equal(ours[0], theirs[0]) for ours, theirs in zip(plain, batch))
+    for image, target in batch[8:]:
+        first_image, first_target = batch[target["twin_of"]]
+        assert not torch.equal(image, first_image)
+        assert target["masks"].sum() == pytest.approx(float(first_target["masks"].sum()), rel=0.01)

@@ -58,6 +58,7 @@ def test_a_copy_of_a_training_scan_is_not_validated_on(tmp_path, cli):
 
 
 @pytest.mark.parametrize("labels", [("--data", DATA), ("--annotations", DATA / "annotations.csv")])
+@pytest.mark.slow
 def test_evaluate_leaves_out_what_any_member_or_rival_has_seen(tmp_path, cli, model, labels):
     copy = shutil.copy(model, tmp_path)
     other = ("--model", RELEASE_1 / "model.safetensors")

@@ -13,14 +13,14 @@ from support.processes import torchrun
 from support.scans import write_scan
 
 from nodulenet import Detector
-from nodulenet.base.errors import NoduleNetError, UsageError
-from nodulenet.base.files import locked
+from nodulenet.core.errors import NoduleNetError, UsageError
+from nodulenet.core.files import locked
 from nodulenet.core.phantom import make_phantom
-from nodulenet.inference.model_file import load_model
+from nodulenet.model.model_file import load_model
+from nodulenet.training.dataset import ScheduledPatches
 from nodulenet.training.loop import Trainer
 from nodulenet.training.run_folder import RunFolder
 from nodulenet.training.runs import cross_validate, train
-from nodulenet.training.sampling import PatchSampler
 
 SHORT = ["train.steps=8", "train.batch_size=3", "train.mine_every=3", "train.checkpoint_every=2", "train.log_every=1"]
 SCRIPT = [ROOT / "scripts/train.py", "--config", CONFIGS / "smoke.yaml"]
@@ -35,13 +35,14 @@ def assert_same_run(first, second):
     assert [r["loss/roi"] for r in log(first, "loss/roi")] == [r["loss/roi"] for r in log(second, "loss/roi")]
 
 
+@pytest.mark.slow
 def test_the_smoke_run_learns_from_any_folder(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # After the config's own 60 steps, half of all seeds have not learnt yet.
     assert cli("train", "--config", CONFIGS / "smoke.yaml", "train.steps=90")[0] == 0
     run = tmp_path / "runs/smoke"
-    records = log(run, "loss/screening")
-    assert records[-1]["loss/screening"] < records[0]["loss/screening"] / 1.5 and records[-1]["mined"] > 0
+    records = log(run, "loss/proposal")
+    assert records[-1]["loss/proposal"] < records[0]["loss/proposal"] / 1.5 and records[-1]["mined"] > 0
     assert log(run, "validation/cpm")[-1]["validation/cpm"] > 0.5 and "seconds/waiting_for_data" in records[0]
     assert {path.name for path in (run / "checkpoints").iterdir()} == {"best.pt", "last.pt"} and any(
         run.glob("tensorboard/*")
@@ -112,14 +113,14 @@ def test_heads_start_in_stages_and_modules_can_be_tapped(smoke, tmp_path, capsys
 
 @pytest.mark.parametrize("bad_steps", [{2}, {2, 3, 4}])
 def test_non_finite_steps(smoke, tmp_path, monkeypatch, bad_steps):
-    sample = PatchSampler.__getitem__
+    sample = ScheduledPatches.__getitems__
 
-    def poisoned(sampler, index):
-        batch = sample(sampler, index)
-        batch.hu[0, 5, 5, 5] += torch.nan if index in bad_steps else 0
+    def poisoned(patches, indices):
+        batch = sample(patches, indices)
+        batch[0][0][0, 5, 5, 5] += torch.nan if indices[0] // len(indices) in bad_steps else 0
         return batch
 
-    monkeypatch.setattr(PatchSampler, "__getitem__", poisoned)
+    monkeypatch.setattr(ScheduledPatches, "__getitems__", poisoned)
     config = smoke(*SHORT, "train.max_bad_steps=3")
     if len(bad_steps) == 3:
         with pytest.raises(NoduleNetError, match=r"3 steps in a row.*the input of backbone\.stem\.blocks\.0\.conv"):
@@ -129,6 +130,7 @@ def test_non_finite_steps(smoke, tmp_path, monkeypatch, bad_steps):
     assert log(tmp_path, "skipped")[-1]["skipped"] == 1 and all(tensor.isfinite().all() for tensor in weights.values())
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_from_the_bundled_model(cli, tmp_path):
     options = ["data.format=phantoms", "data.phantoms=2", "train.steps=1", "train.batch_size=2", "train.workers=0"]
     assert (
@@ -180,6 +182,7 @@ def test_a_miniature_luna16_from_download_to_froc(shared, cli, tmp_path):
     assert result["scans"] == 4 and result["true_positives"] + result["false_negatives"] == 4
 
 
+@pytest.mark.slow
 def test_an_overwritten_cross_validation_keeps_no_old_fold(smoke, tmp_path, monkeypatch):
     short = ["train.steps=1", "train.batch_size=2"]
     cross_validate(smoke(*short), tmp_path)

@@ -4,14 +4,15 @@ import torch
 from scipy.ndimage import map_coordinates
 
 from nodulenet.core.config import AugmentConfig
-from nodulenet.datasets import Record, read_dataset
+from nodulenet.core.nodule_outputs import TYPE
+from nodulenet.io.datasets import Record, read_dataset
 from nodulenet.model.boxes import centres_of
+from nodulenet.model.targets import TargetBatch, cell_targets
 from nodulenet.training.appearance import vary_appearance
 from nodulenet.training.data import prepare_data
+from nodulenet.training.dataset import PatchDataset, ScheduledPatches, collate
 from nodulenet.training.lesions import add_lesion
 from nodulenet.training.patches import cut_patch, place
-from nodulenet.training.sampling import PatchSampler
-from nodulenet.training.targets import cell_targets
 
 
 def cases(config):
@@ -39,22 +40,21 @@ def test_labels_move_with_the_image(smoke, seed):
 
 
 def test_a_sample_is_a_pure_function_of_seed_step_and_rank(smoke):
-    config = smoke()
-    first, again = (PatchSampler(cases(config), config) for _ in range(2))
+    data = prepare_data(smoke(), read_dataset(smoke().data))
+    first, again = (ScheduledPatches(smoke(), data, 9) for _ in range(2))
     again[2]
-    assert torch.equal(first[5].hu, again[5].hu)
+    assert torch.equal(first[5][0], again[5][0])
     for other in (
-        first[6],
-        PatchSampler(first.cases, config, rank=1)[5],
-        PatchSampler(first.cases, smoke("seed=1"))[5],
+        first[7],
+        ScheduledPatches(smoke(), data, 9, rank=2)[5],
+        ScheduledPatches(smoke("seed=1"), data, 9)[5],
     ):
-        assert not torch.equal(first[5].hu, other.hu)
+        assert not torch.equal(first[5][0], other[0])
 
 
 def test_positive_cells_are_at_the_nodule_and_never_negative(smoke):
-    config = smoke("train.nodule_share=1")
-    batch = PatchSampler(cases(config), config)[0]
-    targets = cell_targets(batch, 4)
+    _, given = collate(list(PatchDataset(smoke("train.nodule_share=1"), 8)))
+    targets = cell_targets(TargetBatch.of(given, [[24] * 3] * 8, [24] * 3, [TYPE], "cpu"), [24] * 3)
     patch, cell = targets.positive.nonzero(as_tuple=True)
     assert set(patch.tolist()) == set(range(8)) and not targets.negative[patch, cell].any()
     assert ((targets.cells[cell] + 0.5) * 4 - centres_of(targets.nearest[patch, cell])).norm(dim=1).max() <= 4

@@ -7,31 +7,29 @@ from pathlib import Path
 import torch
 
 from nodulenet.io.config_file import load_config
+from nodulenet.training.dataset import ScheduledPatches
 from nodulenet.training.loop import Trainer
-from nodulenet.training.patch_batch import FAR_AWAY
 from nodulenet.training.runs import train
-from nodulenet.training.sampling import PatchSampler
 
 folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
-sample, run = PatchSampler.__getitem__, Trainer.run
+sample, run = ScheduledPatches.__getitems__, Trainer.run
 
 
-def uneven(sampler, index):
-    batch = sample(sampler, index)
+def uneven(patches, indices):
+    batch = sample(patches, indices)
     if rank == 1:
-        batch.boxes.fill_(FAR_AWAY)
-        batch.hu += torch.nan if index == 5 else 0
+        return [(image + (torch.nan if 40 in indices else 0), {"boxes": torch.zeros(0, 6)}) for image, _ in batch]
     return batch
 
 
 def run_and_save(trainer):
     run(trainer)
-    weights = [parameter.detach() for parameter in trainer.objective.parameters()]
+    weights = [parameter.detach() for parameter in trainer.optimisation.network.parameters()]
     torch.save(
         {"weights": weights, "skipped": trainer.state.skipped, "pool": trainer.state.pool}, folder / f"rank{rank}.pt"
     )
 
 
-PatchSampler.__getitem__, Trainer.run = uneven, run_and_save
+ScheduledPatches.__getitems__, Trainer.run = uneven, run_and_save
 overrides = ["device=cpu", "train.steps=8", "train.accumulate=2", "train.mine_every=4", "model.recompute_segment=2"]
 train(load_config(Path(__file__).parents[2] / "configs/smoke.yaml", overrides), folder / "run")

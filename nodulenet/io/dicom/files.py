@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, NamedTuple
 
-from nodulenet.base.errors import ScanError
+from nodulenet.core.errors import ScanError
 from nodulenet.io.dicom.packing import ANY_RATIO_UP_TO_BYTES, MOST_RATIO, TOO_DENSE, check_deflated, most_bytes
 
 if TYPE_CHECKING:  # Whoever reads no DICOM need not load the library, nor have it.

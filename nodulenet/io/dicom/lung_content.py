@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from nodulenet.io.checks import MM3_IN_A_LITRE
 from nodulenet.io.dicom.frames import Frame, heights_of
 from nodulenet.io.dicom.pixels import read_plane
+from nodulenet.io.limits import MM3_IN_A_LITRE
 
 _SAMPLED_SLICES = 12
 _SAMPLED_PIXEL_MM = 3

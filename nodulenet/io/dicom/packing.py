@@ -4,7 +4,7 @@ import os
 import zlib
 from typing import IO
 
-from nodulenet.base.errors import ScanError
+from nodulenet.core.errors import ScanError
 
 MOST_RATIO = 100
 ANY_RATIO_UP_TO_BYTES = 64 << 20

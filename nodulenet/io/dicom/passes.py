@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nodulenet.base.errors import ScanError
+from nodulenet.core.errors import ScanError
 from nodulenet.io.dicom.frames import Acquisition, Frame, heights_of
 
 ROUNDING_MM = 0.11  # Some archives write positions to one decimal.

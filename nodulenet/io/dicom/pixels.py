@@ -6,7 +6,7 @@ from pydicom import uid
 from pydicom.encaps import get_frame
 from pydicom.pixels import pixel_array
 
-from nodulenet.base.errors import ScanError
+from nodulenet.core.errors import ScanError
 from nodulenet.core.scan import AIR_HU
 from nodulenet.io.dicom.files import DicomFile, parse, text_of
 from nodulenet.io.dicom.frames import Frame

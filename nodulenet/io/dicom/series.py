@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nodulenet.base.errors import ScanError, quoted
+from nodulenet.core.errors import ScanError, quoted
 from nodulenet.io.dicom.files import DicomFile, group_by
 from nodulenet.io.dicom.frames import Frame, frames_of, heights_of
 from nodulenet.io.dicom.stack import parallel_groups

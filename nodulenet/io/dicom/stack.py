@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nodulenet.base.errors import ScanError
+from nodulenet.core.errors import ScanError
 from nodulenet.core.scan import Grid
 from nodulenet.io.checks import check_grid
 from nodulenet.io.dicom.frames import Frame, heights_of

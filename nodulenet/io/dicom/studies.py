@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nodulenet.base.errors import quoted
+from nodulenet.core.errors import quoted
 from nodulenet.io.dicom.files import DicomFile, Location, read_headers
 from nodulenet.io.dicom.series import is_ct_slice
 
@@ -16,7 +16,7 @@ _HEADERS_KEPT = 5000  # An archive's would not fit in memory.
 
 
 @dataclass
-class Study:
+class DicomStudy:
     """The files of one study of one patient."""
 
     uid: str  # or what stands for a missing one
@@ -36,7 +36,7 @@ class Study:
 class Contents:
     """What some files turned out to be."""
 
-    studies: list[Study]
+    studies: list[DicomStudy]
     headers: dict[Location, DicomFile]  # of all files, or of none
     damaged: dict[Location, str]
     not_dicom: set[Location]
@@ -52,7 +52,7 @@ def _stand_in(folder: Path, date: str = "") -> str:
     return f"in-{short_digest(os.path.realpath(folder) + date)}"
 
 
-def _pooled(studies: list[Study]) -> list[Study]:
+def _pooled(studies: list[DicomStudy]) -> list[DicomStudy]:
     lone = defaultdict(list)
     for study in studies:
         if len(study.locations) == study.ct_frames == 1:
@@ -60,12 +60,12 @@ def _pooled(studies: list[Study]) -> list[Study]:
     pools = {key: own for key, own in lone.items() if len(own) > 1}
     taken = {id(study) for own in pools.values() for study in own}
     return [study for study in studies if id(study) not in taken] + [
-        Study(_stand_in(folder), patient, [study.locations[0] for study in own], len(own), (_OWN_UIDS,))
+        DicomStudy(_stand_in(folder), patient, [study.locations[0] for study in own], len(own), (_OWN_UIDS,))
         for (folder, patient), own in pools.items()
     ]
 
 
-def _without_strays(studies: list[Study]) -> list[Study]:
+def _without_strays(studies: list[DicomStudy]) -> list[DicomStudy]:
     """A lone object that is no slice, beside slices or with no study of its own, is not a scan that failed."""
     with_slices = set().union(*(study.folders for study in studies if study.ct_frames))
     return [
@@ -77,16 +77,16 @@ def _without_strays(studies: list[Study]) -> list[Study]:
     ]
 
 
-def _is_other_half(study: Study, other: Study) -> bool:
+def _is_other_half(study: DicomStudy, other: DicomStudy) -> bool:
     """They share a series, and no slice of it. Two patients whose UIDs an anonymiser made alike would share many."""
     shared = study.places.keys() & other.places.keys() - {""}
     is_together = not study.folders.isdisjoint(other.folders)
     return bool(shared) and is_together and all(study.places[uid].isdisjoint(other.places[uid]) for uid in shared)
 
 
-def _rejoined(studies: list[Study]) -> list[Study]:
+def _rejoined(studies: list[DicomStudy]) -> list[DicomStudy]:
     """A patient's id that is corrected half way through a series must not cut the scan in two."""
-    by_uid: dict[str, list[Study]] = defaultdict(list)
+    by_uid: dict[str, list[DicomStudy]] = defaultdict(list)
     for study in sorted(studies, key=lambda study: -study.ct_frames):
         whole = next((other for other in by_uid[study.uid] if _is_other_half(study, other)), None)
         if whole is None:
@@ -104,7 +104,7 @@ def _rejoined(studies: list[Study]) -> list[Study]:
 
 def find_studies(locations: list[Location], series: str | None) -> Contents:
     """The studies among these files; with `series`, of that series' files alone."""
-    studies: dict[tuple[str, str], Study] = {}
+    studies: dict[tuple[str, str], DicomStudy] = {}
     headers: dict[Location, DicomFile] = {}
     damaged: dict[Location, str] = {}
     not_dicom = set(locations)
@@ -115,7 +115,7 @@ def find_studies(locations: list[Location], series: str | None) -> Contents:
         not_dicom -= {*problems, *(file.location for file in files)}
         for file in (file for file in files if series in (None, file.text("SeriesInstanceUID"))):
             uid = file.text("StudyInstanceUID") or _stand_in(file.location.folder, file.text("StudyDate"))
-            study = studies.setdefault((uid, file.text("PatientID")), Study(uid, file.text("PatientID")))
+            study = studies.setdefault((uid, file.text("PatientID")), DicomStudy(uid, file.text("PatientID")))
             study.locations.append(file.location)
             if is_ct_slice(file):
                 study.ct_frames += file.frame_count

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from nodulenet.base.errors import ScanError
+from nodulenet.core.errors import ScanError
 from nodulenet.core.scan import AIR_HU, DicomSource, Scan
 from nodulenet.io.dicom.files import DicomFile
 from nodulenet.io.dicom.frames import Frame

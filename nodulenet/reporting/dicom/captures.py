@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 from pydicom import Dataset
 from pydicom.uid import EncapsulatedPDFStorage
 
-from nodulenet import NOTICE
-from nodulenet.base.errors import own_words
+from nodulenet.core.about import NOTICE
+from nodulenet.core.errors import own_words
 from nodulenet.core.nodule import Nodule
 from nodulenet.core.scan import AIR_HU, Scan
 from nodulenet.reporting.dicom.report import REPLACES

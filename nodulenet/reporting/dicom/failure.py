@@ -3,8 +3,8 @@
 import highdicom as hd
 from pydicom import Dataset
 
-from nodulenet import NOTICE
-from nodulenet.base.records import digest_of
+from nodulenet.core.about import NOTICE
+from nodulenet.core.records import digest_of
 from nodulenet.core.scan import uid_from
 from nodulenet.reporting.dicom.captures import as_capture, text_page
 from nodulenet.reporting.dicom.report import REPLACES, previous_versions, report_root

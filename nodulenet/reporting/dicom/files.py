@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydicom import Dataset
 
-from nodulenet.base.files import replacing
+from nodulenet.core.files import replacing
 from nodulenet.reporting.dicom.report import report_of
 from nodulenet.reporting.dicom.segmentation import segmentation_of
 from nodulenet.reporting.dicom.series import DicomResult

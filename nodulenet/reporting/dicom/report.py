@@ -11,8 +11,8 @@ from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 from pydicom.uid import Comprehensive3DSRStorage
 
-from nodulenet import NOTICE
 from nodulenet.core import codes as own_codes
+from nodulenet.core.about import NOTICE
 from nodulenet.core.attributes import OWN_SCHEME
 from nodulenet.core.nodule import Nodule
 from nodulenet.reporting.dicom.series import (

@@ -14,11 +14,11 @@ from pydicom.dataset import FileMetaDataset
 from pydicom.sr.coding import Code as DicomCode
 from pydicom.uid import UID, ExplicitVRLittleEndian
 
-from nodulenet import __version__
-from nodulenet.base.records import digest_of
+from nodulenet.core.about import __version__
 from nodulenet.core.attributes import Code
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule
+from nodulenet.core.records import digest_of
 from nodulenet.core.scan import Grid, Scan, uid_from
 from nodulenet.io.dicom.files import ignore_dicom_warnings, text_of
 from nodulenet.reporting.dicom.sources import add_identity, identity_of, source_images

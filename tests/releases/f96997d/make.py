@@ -8,7 +8,7 @@ import numpy as np
 from nodulenet.phantom import make_phantom
 
 from nodulenet.cli import main
-from nodulenet.reporting.csv_table import write_table
+from nodulenet.io.csv_writer import write_table
 from nodulenet.reporting.nifti import write_nifti
 from nodulenet.training.run_folder import RunFolder
 

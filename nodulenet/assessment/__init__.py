@@ -1,1 +1,0 @@
-"""What follows from findings: each guideline's category, the risk of cancer, and emphysema."""

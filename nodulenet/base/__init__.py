@@ -1,1 +1,0 @@
-"""Errors, whole-file writes, migrations, the terminal and ranks: nothing about CT."""
