@@ -21,7 +21,8 @@ _NEVER_TRIM_BYTES = 2**31 - 1  # the most that a C int holds
 def keep_freed_memory(needed_soon: int = 0) -> None:
     """Tells glibc to keep freed memory. Fresh pages for every feature map take as long as the convolutions do.
 
-    So many bytes, `needed_soon`, are fetched on another core, while this one imports torch.
+    Args:
+        needed_soon: Bytes to fetch at once on another core, while this one imports torch.
     """
     if sys.platform != "linux":
         return

@@ -132,9 +132,21 @@ def predict_batch(
     on_failure: Callable[[Outcome], object] = lambda outcome: None,
     on_warning: Callable[[str], object] = lambda warning: None,
 ) -> list[Outcome]:
-    """Adds every scan to a results folder, and brings that up to date. Under torchrun, every rank calls this.
+    """Searches scans, adds them to a results folder, and brings that up to date.
 
-    `on_warning` hears of damage to the folder's other cases.
+    Under torchrun, every rank calls this.
+
+    Args:
+        inputs: One or more paths of scans, or of folders of scans.
+        output: The results folder.
+        detector: The model.
+        options: What to look for, and what to write.
+        progress: Is called with a description, the number done and the total.
+        on_failure: Is called at once for each scan that fails. The others go on.
+        on_warning: Is called with any damage to the folder's other cases.
+
+    Returns:
+        An outcome for each scan, in the order of the inputs.
     """
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     output = Path(output)

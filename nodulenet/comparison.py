@@ -141,9 +141,20 @@ def compare_batch(
     dates: Sequence[date | str] = (),
     progress: Callable[[str, int, int], object] = lambda stage, done, total: None,
 ) -> Comparison:
-    """Adds the scans to a results folder, says whose they are, and brings the folder up to date.
+    """Searches scans, compares each patient's, and brings a results folder up to date.
 
-    `dates` are in the scans' order. Each scan's results are written, also if comparing fails.
+    Each scan's own results are written even if comparing fails.
+
+    Args:
+        inputs: Paths of one patient's scans, or of a cohort's folder.
+        output: The results folder. The same patients' scans that it already holds take part.
+        detector: The model.
+        options: What to look for, and what to write.
+        dates: Each scan's date, in the order of the inputs. The default is its DICOM study date.
+        progress: Is called with a description, the number done and the total.
+
+    Returns:
+        The follow-up of each patient, an outcome for each scan, and why any patient was not compared.
     """
     output = Path(output)
     options = options.checked(detector)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import grimp
+import pytest
 from support.paths import RELEASE_1, ROOT
 
 
@@ -33,8 +34,6 @@ for name in {names}:
 from nodulenet import Findings, read_scan
 from nodulenet.cli import main
 from nodulenet.reporting.outputs import write_results
-import pytest
-import pytest
 findings = Findings.load("results/chest")
 write_results(sys.argv[1] + "/chest", read_scan("chest.nii.gz"), findings, "csv,json,mask,html,slicer")
 sys.exit(main(["collect", sys.argv[1]]))

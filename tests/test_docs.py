@@ -22,7 +22,7 @@ def blocks(page, language):
 
 
 def with_examples():
-    slow = {"export.md": pytest.mark.slow}
+    slow = dict.fromkeys(["export.md", "library.md"], pytest.mark.slow)
     return [pytest.param(page, id=page.name, marks=slow.get(page.name, ())) for page in PAGES if blocks(page, "python")]
 
 

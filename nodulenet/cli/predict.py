@@ -35,7 +35,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--whole-volume", action="store_true", help="search outside the lungs too")
     add("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
-    add("--precision", default="auto", metavar="P", help="of screening: auto, float32, bfloat16, float16 or int8")
+    add(
+        "--precision",
+        default="auto",
+        metavar="P",
+        help="of the proposal stage: auto, float32, bfloat16, float16 or int8",
+    )
     add("--series", metavar="UID", help="the DICOM series to read (default: the best axial chest CT)")
     add("--identify", action="store_true", help="name the patient in the tables, the JSON and report.html")
     add("--guideline", choices=("lung-rads", "fleischner", "none"), help="give each nodule and scan its category")

@@ -106,32 +106,32 @@ class ModelConfig(Settings):
 class InferenceConfig(Settings):
     """How a trained network searches a scan."""
 
-    max_candidates: PositiveInt = _key(200, "The most candidates that screening hands on, at each scale.")
-    proposal_threshold: float = _key(0.15, "The screening score below which a candidate is dropped.", gt=0, lt=1)
-    proposal_weight: Share = _key(0.3, "Screening's share of the final logit; the second stage has the rest.")
+    max_candidates: PositiveInt = _key(200, "The most candidates that the proposal stage hands on, at each scale.")
+    proposal_threshold: float = _key(0.15, "The objectness below which a candidate is dropped.", gt=0, lt=1)
+    proposal_weight: Share = _key(0.3, "The proposal head's share of the final logit; the second stage has the rest.")
     nms_iou: Share = _key(0.1, "Of two boxes that overlap by more, the worse is dropped.")
     views: Literal[1, 2, 4, 8] = _key(4, "Mirrored views of a candidate that the heads average over.")
     window: PositiveInt | None = _key(
         None, "Voxels a side of a candidate's window; by default all that the heads can see, up to `train.patch_size`."
     )
-    mass_zoom: NonNegativeFloat = _key(2.3, "Screen again, this much coarser, for masses; 0 is off.")
+    mass_zoom: NonNegativeFloat = _key(2.3, "Search again, this much coarser, for masses; 0 is off.")
     mass_scales: PositiveInt = _key(2, "How many times to do so, each `mass_zoom` coarser than the last.")
     smallest_mass_mm: PositiveFloat = _key(16.0, "The smallest candidate of the first such pass.")
     recenter_steps: NonNegativeInt = _key(5, "Times that a finding's window is centred again on its mask.")
     merge_parts: bool = _key(True, "Drop findings that lie inside a larger one.")
-    rescore_masses: bool = _key(True, "Judge a mass again at its outline, and by how much of that is dense lung.")
+    rescore_masses: bool = _key(True, "Score a mass again at its outline, and by how much of that is dense lung.")
     tile: tuple[PositiveInt, PositiveInt, PositiveInt] = _key(
         (320, 320, 384), "The largest tile, in voxels: z, y, x; but no less than three times the backbone's reach."
     )
 
     @property
     def crowded_from(self) -> float:
-        """With so many findings, screening may have had to drop some."""
+        """With so many findings, the proposal stage may have had to drop some."""
         return self.max_candidates / 2
 
     @property
     def zooms(self) -> list[float]:
-        """Each screening pass's voxel size, over the model's own."""
+        """Each proposal pass's voxel size, over the model's own."""
         coarser_passes = self.mass_scales if self.mass_zoom else 0
         return [self.mass_zoom**scale for scale in range(1 + coarser_passes)]
 
@@ -155,7 +155,7 @@ class AugmentConfig(Settings):
 
 
 class LossConfig(Settings):
-    """The weight of each loss in the total. docs/training.md gives the formulas."""
+    """The weight of each loss in the total. docs/library.md gives the formulas."""
 
     proposal: NonNegativeFloat = _key(1.0, "The focal loss of the proposal head's objectness.")
     box: NonNegativeFloat = _key(0.5, "The smooth L1 loss of its boxes.")
@@ -188,7 +188,7 @@ class TrainConfig(Settings):
     warmup: Share = _key(0.03, "Share of the run spent warming up.")
     weight_decay: NonNegativeFloat = _key(0.05, "On the weights of convolutions and linear layers.")
     clip_norm: PositiveFloat | None = _key(5.0, "The largest gradient norm.")
-    ema_decay: float = _key(0.999, "Decay of the weight average that is validated and saved.", ge=0, lt=1)
+    ema_decay: float = _key(0.999, "Decay of the EMA of the weights, which is validated and saved.", ge=0, lt=1)
     roi_start: Share = _key(0.02, "Share of the run after which the second stage trains.")
     mask_start: Share = _key(0.04, "Share of the run after which the mask head trains.")
     amp: Literal["auto", "off", "bf16", "fp16"] = _key("auto", "`auto` is bf16 where hardware has it, else GPU fp16.")

@@ -90,7 +90,14 @@ class Findings:
         return self.with_nodules(self.nodules[index]) if isinstance(index, slice) else self.nodules[index]
 
     def with_nodules(self, nodules: Iterable[Nodule]) -> "Findings":
-        """Categories go, since they may no longer hold."""
+        """Replaces the nodules.
+
+        Args:
+            nodules: The nodules to have instead.
+
+        Returns:
+            New findings. Their categories are dropped, since they may no longer hold.
+        """
         ungraded = (replace(n, category=None, category_row=None) if n.category else n for n in nodules)
         return replace(self, nodules=tuple(ungraded), assessment=None)
 
@@ -100,20 +107,41 @@ class Findings:
         return replace(self, nodules=nodules, assessment=None, comparison=(), review=None, since_review=())
 
     def with_changed(self, id: str, **changes: Any) -> "Findings":
-        """With other values for some fields of one nodule."""
+        """Changes one nodule.
+
+        Args:
+            id: The nodule's `id`.
+            **changes: New values for its fields, such as `type="part-solid"`.
+
+        Returns:
+            New findings.
+        """
         if id not in {nodule.id for nodule in self}:
             raise UsageError(f"{self.scan_id} has no nodule with the id {id!r}.")
         return self.with_nodules(replace(nodule, **changes) if nodule.id == id else nodule for nodule in self)
 
     def with_added(self, scan: Scan, mask: np.ndarray, **known: Any) -> "Findings":
-        """With one more nodule, measured from a mask on the scan's grid. `known` sets fields, such as `type`."""
+        """Adds a nodule, which is measured from its mask.
+
+        Args:
+            scan: The findings' scan.
+            mask: A boolean array with the shape of `scan.hu`.
+            **known: Values for the nodule's fields, such as `type`.
+
+        Returns:
+            New findings, with the nodule last.
+        """
         if np.shape(mask) != scan.grid.shape:
             raise UsageError(f"The mask has the shape {np.shape(mask)}, and the scan {scan.grid.shape}.")
         known.setdefault("label", 1 + max((nodule.label for nodule in self), default=0))
         return self.with_nodules([*self, Nodule.from_mask(scan, mask, **known)])
 
     def instance_mask(self) -> np.ndarray:
-        """One volume on the scan's grid, with each nodule's label. Where two overlap, the earlier one shows."""
+        """Paints each nodule's `label` into one volume.
+
+        Returns:
+            An integer array with the shape of `scan.hu`. Where two nodules overlap, the earlier one shows.
+        """
         labels = np.zeros(self.grid.shape, np.min_scalar_type(max((nodule.label for nodule in self), default=0)))
         for nodule in reversed(self.nodules):
             labels[nodule.mask_region][nodule.mask] = nodule.label
@@ -147,7 +175,11 @@ class Findings:
         }
 
     def save(self, folder: StrPath) -> None:
-        """Writes `nodules.json`, which is all that `load` needs."""
+        """Writes `nodules.json`, which is all that `load` needs.
+
+        Args:
+            folder: Where it goes.
+        """
         case_manifest(Path(folder)).write_text(file_of("json"), json_text(self.document()))
 
     @classmethod

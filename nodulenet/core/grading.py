@@ -1,4 +1,4 @@
-"""Which findings are believed enough to be graded. The others are shown, and conclude nothing."""
+"""Which findings are graded. The others are shown, but get no category, risk or change."""
 
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule
@@ -13,5 +13,5 @@ def grading_threshold_of(findings: Findings) -> float:
 
 
 def is_gradable(nodule: Nodule, findings: Findings) -> bool:
-    """By its score, or by a reader's word."""
+    """Whether its score reaches the grading threshold, or a reader has accepted it."""
     return nodule.is_confirmed or nodule.probability >= grading_threshold_of(findings)

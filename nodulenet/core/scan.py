@@ -116,11 +116,25 @@ class Grid:
         return affine
 
     def to_world(self, voxels: ArrayLike) -> np.ndarray:
-        """From voxel coordinates `[..., 3]`, z, y, x, to LPS millimetres, x, y, z."""
+        """Converts voxel coordinates to world coordinates.
+
+        Args:
+            voxels: `[..., 3]`: z, y, x, where voxel `i` spans `[i, i + 1)`.
+
+        Returns:
+            `[..., 3]`: x, y, z in LPS millimetres.
+        """
         return self.origin + (np.asarray(voxels, float) - 0.5) @ self.steps
 
     def to_voxels(self, points: ArrayLike) -> np.ndarray:
-        """From LPS millimetres `[..., 3]`, x, y, z, to voxel coordinates, z, y, x."""
+        """Converts world coordinates to voxel coordinates.
+
+        Args:
+            points: `[..., 3]`: x, y, z in LPS millimetres.
+
+        Returns:
+            `[..., 3]`: z, y, x, where voxel `i` spans `[i, i + 1)`.
+        """
         return (np.asarray(points, float) - self.origin) @ np.linalg.inv(self.steps) + 0.5
 
     def contains(self, points: ArrayLike, margin_mm: float = 0.0) -> np.ndarray:
@@ -280,7 +294,11 @@ class Scan:
         return self
 
     def axial(self) -> "Scan":
-        """A view with the axes nearest to z, y, x in LPS. Nothing is resampled."""
+        """Transposes and flips the scan so that its axes are nearest to z, y, x in LPS.
+
+        Returns:
+            A view of the same voxels. Nothing is resampled.
+        """
         return replace(self, hu=self.grid.to_axial(self.hu), grid=self.grid.axial())
 
     def slice_number(self, point: ArrayLike) -> int:

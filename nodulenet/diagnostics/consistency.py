@@ -201,10 +201,18 @@ def verify(
     device: str | torch.device = "auto",
     tolerance: float = 1e-3,
 ) -> Report:
-    """Compares every output and every parameter's gradient across back ends. `module` itself is not changed.
+    """Compares every output and every parameter's gradient across back ends.
 
-    Each of `calls` is the arguments of one forward call, and the loss is summed over them: compilers go wrong
-    above all when a module is called twice in a step. So one call is made twice. Dropout is switched off.
+    Args:
+        module: Any module. It is not changed, and its dropout is switched off.
+        *calls: The arguments of each forward call. Compilers go wrong above all when a module is called twice in a
+            step, so a single call is made twice.
+        backends: Which of `BACKENDS` to run. The default is all.
+        device: The GPU to compare with the CPU.
+        tolerance: The relative difference that float32 may have.
+
+    Returns:
+        A section for each back end; `ok` says whether all agree.
 
     >>> verify(nn.Linear(3, 2), torch.ones(4, 3), backends=["torchscript"]).ok
     True

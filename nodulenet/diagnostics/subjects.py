@@ -49,7 +49,7 @@ class Subject(NamedTuple):
 
 
 class DetectorSteps(nn.Module):
-    """The calls that training makes on a network, then those of prediction's second look on its folded copy."""
+    """The calls that training makes on a network, then those of prediction's second stage on its folded copy."""
 
     def __init__(
         self, network: DetectionNetwork, model: ModelConfig, inference: InferenceConfig, outputs: Sequence[Output]
@@ -70,7 +70,7 @@ class DetectorSteps(nn.Module):
         self.resolution = 0.4  # not zero, so that the weights that read it get a gradient
 
     def forward(self, hu: Tensor, rois: Tensor) -> dict[str, Tensor]:
-        """Every head's results for `hu[N, D, H, W]` and `rois[K, 7]` in voxels. The first RoI gets the second look."""
+        """Every head's results for `hu[N, D, H, W]` and `rois[K, 7]` in voxels. The first RoI gets the second stage."""
         resolution = torch.full([hu.size(0), self.resolution_width], self.resolution, device=hu.device)
         maps = self.network.feature_maps(hu, resolution)
         roi_resolution = resolution[roi_images(rois).long()]

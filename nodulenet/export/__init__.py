@@ -67,14 +67,18 @@ def export_model(
     all_outputs: bool = False,
     findings: bool = False,
 ) -> Agreement:
-    """Exports a model file, by default the bundled one. The export appears only if it agrees with `Detector`.
+    """Exports the whole detector. The export is written only if it agrees with `Detector`.
 
     Args:
-        format: "torchscript", "pt2" or "onnx"; by default what the suffix says, or else TorchScript.
-            With "monai" or "triton", `path` is a folder: a bundle, or a model repository.
-        native_ops: keep the compiled operators, whose library must then be loaded first.
+        path: The file to write, or for `monai` and `triton` the folder.
+        model: A model file. The default is the bundled model.
+        format: `torchscript`, `pt2`, `onnx`, `monai` or `triton`. The default follows the suffix, or is TorchScript.
+        native_ops: Keep the compiled operators, whose library must then be loaded first.
         all_outputs: `forward` returns a dictionary with every output of the model, and not a tuple of four.
         findings: `forward` is the whole call, which TorchScript also has as the method `findings`.
+
+    Returns:
+        The largest differences from `Detector` on generated scans.
     """
     path = Path(path)
     format = format or _FORMAT_OF_SUFFIX.get(path.suffix.lower(), "torchscript")

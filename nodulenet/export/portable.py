@@ -8,7 +8,7 @@ from nodulenet.ops.convolution import WinogradConv3d
 
 
 class WindowPool(nn.Module):
-    """`ROIAlign3D` with one sample a bin, where RoI k lies in cube k, as in the second look."""
+    """`ROIAlign3D` with one sample a bin, where RoI k lies in cube k, as in the second stage."""
 
     def __init__(self, pool: ROIAlign3D) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What changed of one nodule, scan by scan. Each scan is judged against those of earlier days alone."""
+"""What changed of one nodule, scan by scan. Each scan is compared with those of earlier days alone."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class AssessedEntry:
     """An entry with its change, and what a guideline needs of it."""
 
     entry: Entry
-    history: tuple[Observation, ...] = ()  # It ends with this scan's sighting.
+    history: tuple[Observation, ...] = ()  # It ends with this scan's observation.
     is_gradable: bool = False  # here, or in an earlier scan
 
 
@@ -78,7 +78,7 @@ class _Past:
 
 
 def _assess_day(past: _Past, day: Sequence[tuple[Entry, Visit]], visits: Sequence[Visit]) -> list[AssessedEntry]:
-    """Judges the scans of one day, and then adds that day to the past."""
+    """Assesses the scans of one day, and then adds that day to the past."""
     is_shown = any(entry.nodule for entry, _ in day)
     past.was_gradable |= any(entry.nodule and is_gradable(entry.nodule, visit.findings) for entry, visit in day)
     assessed = []
@@ -114,14 +114,14 @@ def _assess_day(past: _Past, day: Sequence[tuple[Entry, Visit]], visits: Sequenc
 
 
 def assess_changes(entries: Sequence[Entry], visits: Sequence[Visit]) -> list[AssessedEntry]:
-    """Settles the changes of a track. Before, an entry without a nodule is `absent` or `not covered`."""
+    """Works out the changes of a track. Before, an entry without a nodule is `absent` or `not covered`."""
     past = _Past()
     days = groupby(zip(entries, visits), lambda pair: pair[1].day)
     return [_without_doubtful_change(each) for _, day in days for each in _assess_day(past, list(day), visits)]
 
 
 def _without_doubtful_change(assessed: AssessedEntry) -> AssessedEntry:
-    """A mark that is not believed to be a nodule is not announced to have grown, come or gone."""
+    """A mark that is below the grading threshold is never reported as growing, new or resolved."""
     entry = assessed.entry
     is_announced = entry.change != Change.BASELINE and (entry.nodule or entry.change == Change.RESOLVED)
     if assessed.is_gradable or not is_announced:

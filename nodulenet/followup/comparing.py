@@ -27,9 +27,18 @@ def _probe(scan: Scan, detector: Detector, places: Sequence[Place]) -> list[Prob
 def compare(
     scans: Sequence[Any], detector: Detector, dates: Sequence[date | str] | None = None, guideline: str | None = None
 ) -> FollowUp:
-    """Follows the nodules through two or more scans of a patient. A scan is anything that `read_scan` takes.
+    """Follows the nodules through a patient's scans.
 
     A scan that proves to be of another person is set aside, with a warning.
+
+    Args:
+        scans: Two or more of anything that `read_scan` takes, in any order.
+        detector: Measures all of them.
+        dates: Each scan's date, such as `"2024-02-29"`. The default is its DICOM study date.
+        guideline: `lung-rads` or `fleischner`, to give each nodule and scan a category.
+
+    Returns:
+        Each scan's findings, oldest first, and a track for each nodule with its growth.
     """
     if len(scans) < 2 or (dates is not None and len(dates) != len(scans)):
         raise UsageError("Comparing needs two scans or more and, if dates are given, one for each.")

@@ -59,7 +59,7 @@ class Probe:
     passes_low_threshold: bool = False
 
     def shows(self, known: Nodule, place: Point) -> bool:
-        """It scored under the threshold here. Either the model half believes in it, or it looks just as it did."""
+        """Whether this is the `known` nodule: it must pass a lower threshold, or have the same size and density."""
         if self.nodule is None or math.dist(self.nodule.center_mm, place) >= SLACK_MM + DRIFT * known.diameter_mm:
             return False
         smaller, larger = sorted((self.nodule.diameter_mm, known.diameter_mm))
@@ -104,7 +104,7 @@ def probe_scan(scan: Scan, places: Sequence[Place], detector: "Detector") -> lis
 
 
 def probe_thumbnail(thumbnail: Thumbnail | None, place: Place) -> Probe:
-    """For a scan whose images are gone. Its sketch shows only that nothing large and dense was there."""
+    """For a scan whose images are gone. Its thumbnail shows only that nothing large and dense was there."""
     if thumbnail is None or place.diameter_mm < _VISIBLE_IN_THUMBNAIL_MM:
         return Probe(Visibility.UNSEEN)
     if not thumbnail.cells.contains(place.center_mm, _margin_mm(place)):

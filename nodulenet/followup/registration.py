@@ -18,7 +18,7 @@ class _DemonsLevel(NamedTuple):
 
 
 _SHIFT_CELL_MM = 2 * CELL_MM
-_LEAST_OVERLAP = 0.45  # of the smaller sketch
+_LEAST_OVERLAP = 0.45  # of the smaller thumbnail
 _LUNG_MARGIN_CELLS = 3
 _AFFINE_SAMPLES = 64_000
 _AFFINE_DESCENT = {

@@ -8,7 +8,7 @@ import scipy  # It loads its parts on first use, which most runs are spared.
 from nodulenet.core.scan import Grid, Scan
 
 CELL_MM = 4.0
-LUNG_HU = -850  # Every sketch's lung is brought to this: it is denser after breathing out, which is no motion.
+LUNG_HU = -850  # Every thumbnail's lung is brought to this: it is denser after breathing out, which is no motion.
 _AIR_HU = -1000.0
 _BONE_HU = 200.0
 _DENSEST_LUNG_HU = -500

@@ -132,9 +132,14 @@ def _explain(problem: Any) -> str:
 
 
 def load_config(path: StrPath, overrides: Sequence[str] = ()) -> Config:
-    """The validated config of a file and its bases, with `key=value` overrides.
+    """Reads a training config, with the files that it inherits from.
 
-    Paths in a file are relative to that file; paths in overrides, to the current folder.
+    Args:
+        path: A YAML file. Paths in it are relative to it.
+        overrides: Such as `"train.steps=100"`. Paths in these are relative to the current folder.
+
+    Returns:
+        The validated config. Raises `UsageError`, which names the key, if it is not valid.
     """
     values = _read(Path(path))
     for assignment in overrides:

@@ -28,12 +28,12 @@ class BackboneMaps(NamedTuple):
 
 
 class Backbone(nn.Module):
-    """Maps an image to an early map at stride 2, and a screening map at stride 4."""
+    """Maps an image to an early map at stride 2, and a proposal map at stride 4."""
 
     early_width: int
     screening_width: int
     alignment: int  # An input's sides, and the shift between two tiles, are multiples of this.
-    halo: int  # Screening's peaks are exact this many voxels from a tile's border.
+    halo: int  # The proposal head's peaks are exact this many voxels from a tile's border.
     early_reach: int  # A cell of the early map sees this many voxels beyond its own.
 
     def early(self, image: Tensor) -> Tensor:
@@ -116,7 +116,7 @@ def _stride_at(level: int) -> int:
 
 
 def _proposal_reach(depths: tuple[int, ...], decoder_depth: int) -> int:
-    """How many voxels beyond its own a peak of the screening map depends on."""
+    """How many voxels beyond its own a peak of the proposal map depends on."""
     reach = PROPOSAL_STRIDE  # A peak is compared with its neighbours.
     for level in range(1, len(depths) - 1):
         reach += decoder_depth * _stride_at(level)

@@ -23,7 +23,7 @@ def sizes_of(boxes: Tensor) -> Tensor:
 
 
 def with_margin(boxes: Tensor, scale: float = MARGIN_SCALE, extra_voxels: int = MARGIN_VOXELS) -> Tensor:
-    """The boxes `[..., 6]`, in voxels, that masks are drawn in: wide enough for screening's errors."""
+    """The boxes `[..., 6]`, in voxels, that masks are drawn in: wide enough for the proposal head's errors."""
     return box_around(centres_of(boxes), sizes_of(boxes) * scale + extra_voxels)
 
 

@@ -65,7 +65,7 @@ def _reach(graph: Graph, network: GraphNetwork, strides: dict[str, int]) -> dict
 
 
 class GraphBackbone(Backbone):
-    """A graph with one input, and the early and the screening map as its outputs."""
+    """A graph with one input, and the early and the proposal map as its outputs."""
 
     def __init__(self, description: Any) -> None:
         super().__init__()

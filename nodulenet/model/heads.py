@@ -1,4 +1,4 @@
-"""The three heads: screening, false-positive reduction and masks."""
+"""The three heads: proposals, false-positive reduction and masks."""
 
 from typing import NamedTuple
 
@@ -54,7 +54,7 @@ def head_block(in_width: int, width: int, config: ModelConfig, stride: int = 1) 
 
 
 def resolution_features(zoom: Tensor, slice_voxels: Tensor) -> Tensor:
-    """`[N, 2]`: how far images are zoomed out, and how many of their voxels a slice is thick. Zero is fine grain."""
+    """`[N, 2]`: how far images are zoomed out, and how many of their voxels a slice is thick. Both are logarithms."""
     return torch.stack([zoom, slice_voxels.clamp(min=1)], 1).log()
 
 
@@ -64,7 +64,7 @@ def slice_voxels_of(resolution: Tensor) -> Tensor:
 
 
 class ResolutionBias(nn.Module):
-    """Tells a head an image's grain: from afar the aorta looks like a nodule, and thick slices swell what is small."""
+    """Conditions a head on the resolution: zoomed out, the aorta looks like a nodule; thick slices swell one."""
 
     def __init__(self, width: int, config: ModelConfig) -> None:
         super().__init__()
@@ -100,7 +100,7 @@ class ProposalHead(nn.Module):
             bias[0] = _INITIAL_LOGIT
 
     def forward(self, features: Tensor, resolution: Tensor) -> Tensor:
-        """The screening map `[N, 7, D, H, W]` in float32, from `features[N, C, D, H, W]` and `resolution[N, 2]`."""
+        """The proposal map `[N, 7, D, H, W]` in float32, from `features[N, C, D, H, W]` and `resolution[N, 2]`."""
         hidden = self.hidden(features)
         bias = self.resolution.bias_for(resolution, hidden.dtype)
         hidden = hidden + bias if hidden.requires_grad else hidden.add_(bias)  # A tile's map is slow to copy.
@@ -123,17 +123,17 @@ class ProposalHead(nn.Module):
 
 
 def objectness_logits(proposal_map: Tensor) -> Tensor:
-    """The logits `[N, D, H, W]` of a screening map `[N, 7, D, H, W]`."""
+    """The logits `[N, D, H, W]` of a proposal map `[N, 7, D, H, W]`."""
     return proposal_map[:, 0]
 
 
 def box_deltas(proposal_map: Tensor) -> Tensor:
-    """The boxes' codes `[N, D, H, W, 6]` of a screening map `[N, 7, D, H, W]`."""
+    """The boxes' codes `[N, D, H, W, 6]` of a proposal map `[N, 7, D, H, W]`."""
     return proposal_map[:, 1:].permute(0, 2, 3, 4, 1)
 
 
 class RoIHead(nn.Module):
-    """Judges a candidate from the early map alone, so that its errors differ from screening's."""
+    """Scores a candidate from the early map alone, so that its errors differ from the proposal head's."""
 
     def __init__(self, early_width: int, config: ModelConfig) -> None:
         super().__init__()

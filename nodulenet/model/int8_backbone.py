@@ -1,4 +1,4 @@
-"""The U-Net on bytes, for screening on a CPU.
+"""The U-Net on bytes, for the proposal stage on a CPU.
 
 Each channel's range follows from its BatchNorm, so no data is needed, and a result still does not depend on its tile.
 """
@@ -140,7 +140,7 @@ class Int8UNet(Backbone):
         return self._stem(image).float().mul_(self.early_units)
 
     def forward(self, image: Tensor) -> BackboneMaps:
-        """As the `UNet`'s; but the early map stays in bytes, since screening has no use for it."""
+        """As the `UNet`'s; but the early map stays in bytes, since the proposal stage has no use for it."""
         early = self._stem(image)
         x = early
         skips = []

@@ -15,7 +15,14 @@ R = TypeVar("R")
 
 
 def to_float32(tensor: Tensor) -> Tensor:
-    """Widens a half-precision tensor, and returns any other as it is."""
+    """Widens a half-precision tensor.
+
+    Args:
+        tensor: Of any dtype.
+
+    Returns:
+        It in float32 if it was float16 or bfloat16, and otherwise itself.
+    """
     return tensor.float() if tensor.dtype == torch.float16 or tensor.dtype == torch.bfloat16 else tensor
 
 
@@ -38,6 +45,12 @@ def float_function(function: Callable[P, R]) -> Callable[P, R]:
     """Runs `function` with autocast off and its half-precision arguments, nested too, in float32.
 
     TorchScript drops decorators, so a function that will be scripted also calls `to_float32` in its body.
+
+    Args:
+        function: Any function of tensors.
+
+    Returns:
+        The wrapped function.
 
     >>> float_function(torch.matmul)(torch.ones(2, 2).half(), torch.ones(2, 2).half()).dtype
     torch.float32

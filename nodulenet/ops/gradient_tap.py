@@ -29,6 +29,9 @@ def debug_fn(
         print_info: a label for the line.
         extra_info: any values to print with it.
         callback: called with the gradient after the line, for instance `lambda grad: breakpoint()`.
+
+    Returns:
+        `x`.
     """
     rank = _rank()
     has_gradient = x.requires_grad and torch.is_grad_enabled()

@@ -96,6 +96,9 @@ def layernorm(
         training: whether to keep each row's statistics for backward; None decides by grad mode.
         activation: "relu", "silu" or "gelu", applied to the result.
 
+    Returns:
+        A tensor of the input's shape and dtype.
+
     >>> layernorm(torch.tensor([1.0, 3.0]), None, None, eps=0.0, activation="relu")
     tensor([0., 1.])
     """

@@ -83,7 +83,14 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def use_fallback_ops(module: ModuleT) -> ModuleT:
-    """Switches the operator modules within `module` to plain PyTorch, in place, so that an export is portable."""
+    """Switches the operator modules within a module to plain PyTorch, so that an export is portable.
+
+    Args:
+        module: Any module. It is changed in place.
+
+    Returns:
+        The same module.
+    """
     for child in module.modules():
         if isinstance(child, OpModule):
             child.fallback = True

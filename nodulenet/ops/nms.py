@@ -60,9 +60,17 @@ def _best_first(boxes: Tensor, scores: Tensor, iou_threshold: float) -> tuple[Te
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """Indices of the boxes that no better kept box overlaps by more than `iou_threshold`, best first.
+    """Non-maximum suppression.
 
     Equal scores keep their order. An empty, inverted or NaN box overlaps nothing, and so is kept.
+
+    Args:
+        boxes: `[K, 6]`.
+        scores: `[K]`.
+        iou_threshold: A box is dropped if a better one that is kept overlaps it by more.
+
+    Returns:
+        The indices of the kept boxes, best first.
 
     >>> nms(torch.tensor([[0.0, 0, 0, 2, 2, 2], [0, 0, 0, 2, 2, 3]]), torch.tensor([0.1, 0.9]), 0.5)
     tensor([1])
@@ -74,7 +82,17 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-    """`nms` in which only boxes with the same class or image, `idxs[K]`, suppress each other."""
+    """`nms` in which only boxes of the same class or image suppress each other.
+
+    Args:
+        boxes: `[K, 6]`.
+        scores: `[K]`.
+        idxs: `[K]`, each box's class or image.
+        iou_threshold: A box is dropped if a better one that is kept overlaps it by more.
+
+    Returns:
+        The indices of the kept boxes, best first.
+    """
     check_boxes(boxes)
     if not torch.jit.is_tracing() and (idxs.dim() != 1 or idxs.size(0) != boxes.size(0)):
         raise ValueError(f"idxs must have shape [{boxes.size(0)}], one for each box, not {list(idxs.shape)}")

@@ -35,7 +35,14 @@ def _generalized_iou(a: Tensor, b: Tensor, eps: float) -> Tensor:
 
 @float_function
 def box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    """Intersection over union of each pair: `[K1, K2]`. It is 0 for an empty or inverted box.
+    """The intersection over union of each pair of boxes.
+
+    Args:
+        boxes1: `[K1, 6]`.
+        boxes2: `[K2, 6]`.
+
+    Returns:
+        `[K1, K2]`, from 0 to 1. It is 0 for an empty or inverted box.
 
     >>> box_iou(torch.tensor([[0.0, 0, 0, 2, 2, 2]]), torch.tensor([[0.0, 0, 0, 2, 2, 1]]))
     tensor([[0.5000]])
@@ -48,7 +55,15 @@ def box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
 
 @float_function
 def generalized_box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    """For each pair, `[K1, K2]`: the IoU, less the share of the box around both that neither fills. From -1 to 1."""
+    """For each pair of boxes, the IoU minus the share of the box around both that neither fills.
+
+    Args:
+        boxes1: `[K1, 6]`.
+        boxes2: `[K2, 6]`.
+
+    Returns:
+        `[K1, K2]`, from -1 to 1.
+    """
     check_boxes(boxes1)
     check_boxes(boxes2)
     return _generalized_iou(to_float32(boxes1)[:, None], to_float32(boxes2)[None], 0.0)
@@ -56,7 +71,16 @@ def generalized_box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
 
 @float_function
 def generalized_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7) -> Tensor:
-    """One less the generalised IoU of each of `boxes1[K, 6]` with its own of `boxes2`: `[K]`, or their mean or sum.
+    """One minus the generalised IoU.
+
+    Args:
+        boxes1: `[K, 6]`.
+        boxes2: `[K, 6]`, paired with them by row.
+        reduction: `none`, `mean` or `sum`.
+        eps: Keeps the divisions finite.
+
+    Returns:
+        `[K]`, or their mean or sum.
 
     >>> generalized_box_iou_loss(torch.tensor([[0.0, 0, 0, 1, 1, 1]]), torch.tensor([[0.0, 0, 3, 1, 1, 4]]))
     tensor([1.5000])

@@ -105,6 +105,9 @@ def roi_align(
             torchvision's default.
         boxes: torchvision's name for `rois`.
 
+    Returns:
+        `[K, C, d, h, w]`, in the input's dtype.
+
     >>> ramp = torch.arange(4.0).expand(1, 1, 1, 1, 4)
     >>> roi_align(ramp, torch.tensor([[0.0, 0, 0, 1, 1, 1, 3]]), (1, 1, 2), 1.0, 2).flatten()
     tensor([1., 2.])

@@ -23,7 +23,14 @@ def _outcomes_of(listed: Sequence[ListedScan]) -> list[Outcome]:
 
 
 def collect(folder: StrPath) -> list[Outcome]:
-    """Brings a results folder up to date, with both tables and `index.html`, whichever command or release wrote it."""
+    """Brings a results folder up to date, with both tables and `index.html`, whichever command or release wrote it.
+
+    Args:
+        folder: The results folder.
+
+    Returns:
+        An outcome for each scan, by name.
+    """
     results = ResultsFolder(Path(folder))
     results.manifest.check_free(TABLES)
     with locked(results.root):

@@ -14,7 +14,14 @@ _FAST_LEVEL = 2
 
 
 def write_nifti(path: Path, values: np.ndarray, grid: Grid, description: str = "") -> None:
-    """`values` are z, y, x. The file is compressed, and the same values give the same bytes."""
+    """Writes a volume as compressed NIfTI. The same values give the same bytes.
+
+    Args:
+        path: The file, ending in `.nii.gz`. An existing one is replaced.
+        values: An array with the axes z, y, x.
+        grid: Where its voxels lie, such as `scan.grid`.
+        description: For the header.
+    """
     affine = grid.ras_affine
     image = nibabel.Nifti1Image(values.T, affine)
     image.set_sform(affine, code="scanner")

@@ -68,7 +68,18 @@ def _row(name: str, nodule: Nodule) -> tuple[object, ...]:
 
 
 def make_dataset(results: StrPath, output: StrPath, model: StrPath | None = None) -> Summary:
-    """Accepted and added findings are nodules, rejected ones hard negatives, and undecided ones ignored."""
+    """Turns reviews into a training set, with a config that fine-tunes on it.
+
+    Accepted and added findings are nodules, rejected ones are hard negatives, and undecided ones are ignored.
+
+    Args:
+        results: A results folder with reviews.
+        output: A new or empty folder.
+        model: The model file that the config fine-tunes. The default is the bundled model.
+
+    Returns:
+        The config's path, each scan's split, and warnings.
+    """
     store = ResultsFolder(Path(results))
     folder = Path(output)
     if folder.is_dir() and any(folder.iterdir()):

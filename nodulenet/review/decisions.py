@@ -23,15 +23,33 @@ class Review:
 
     @classmethod
     def load(cls, folder: StrPath) -> "Review":
-        """From a scan's own folder among the results. Raises `DataError` if that is damaged."""
+        """Reads a scan's findings and the decisions on them.
+
+        Args:
+            folder: The scan's own folder among the results.
+
+        Returns:
+            The review. Raises `DataError` if the folder is damaged.
+        """
         conclusion = conclusion_at(Path(folder))
         reading = conclusion.readable
         return cls(conclusion.found, reading.items, reading.progress, reading.warnings, conclusion)
 
     def with_verdict(self, *verdicts: str) -> list[Nodule]:
-        """The nodules that are `accepted`, `added`, `rejected` or `undecided`."""
+        """Selects nodules by the readers' verdicts.
+
+        Args:
+            *verdicts: Any of `accepted`, `added`, `rejected` and `undecided`.
+
+        Returns:
+            The nodules, as the readers have left them.
+        """
         return self._conclusion.readable.with_verdict(*verdicts)
 
     def reviewed(self) -> Findings:
-        """The findings after the decisions, compared and graded anew."""
+        """Applies the decisions.
+
+        Returns:
+            The findings without the rejected ones, compared and graded again.
+        """
         return self._conclusion.read

@@ -1,4 +1,4 @@
-"""Noticing that a verdict no longer follows from the facts, whichever process has added to them."""
+"""Requeues studies whose results have changed, whichever process has changed them."""
 
 import threading
 from collections.abc import Mapping

@@ -82,8 +82,8 @@ def _with_another_kernel(hu: np.ndarray, rng: np.random.Generator) -> np.ndarray
 def _with_noise(hu: np.ndarray, largest_spread_hu: float, rng: np.random.Generator) -> np.ndarray:
     noise = rng.standard_normal(hu.shape, np.float32)
     if rng.random() < _GRAINY_SHARE:
-        resolution = (_GRAIN_ALONG_Z_VOXELS.draw(rng), _GRAIN_IN_PLANE_VOXELS, _GRAIN_IN_PLANE_VOXELS)
-        noise = ndimage.gaussian_filter(noise, resolution, truncate=_GRAIN_TRUNCATE_SIGMAS)
+        sigmas = (_GRAIN_ALONG_Z_VOXELS.draw(rng), _GRAIN_IN_PLANE_VOXELS, _GRAIN_IN_PLANE_VOXELS)
+        noise = ndimage.gaussian_filter(noise, sigmas, truncate=_GRAIN_TRUNCATE_SIGMAS)
     spread_hu = Range(0, largest_spread_hu).draw_mostly_low(rng)
     return hu + noise * np.float32(spread_hu / noise.std())
 

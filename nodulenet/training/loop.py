@@ -299,7 +299,7 @@ class Trainer:
         self.ranks.on_first(lambda: self.folder.log(self.state.step, values))
 
     def _synchronised_ema(self) -> NoduleNet:
-        """Rank 0's weight average: each rank's BatchNorm statistics are its own."""
+        """Rank 0's EMA weights: each rank's BatchNorm statistics are its own."""
         ema = self.optimisation.ema
         if self.ranks.count > 1:
             for buffer in ema.buffers():

@@ -1,4 +1,4 @@
-"""One optimiser step: AMP, accumulation, clipping, the schedule and the weight average."""
+"""One optimiser step: AMP, accumulation, clipping, the schedule and the EMA weights."""
 
 import copy
 import math

@@ -36,7 +36,7 @@ class Patch:
     boxes: Tensor  # [n, 6]: the nodules in or near the patch; the one that it is centred on comes first
     ignored_centres: Tensor  # [m, 3]
     ignored_radii: Tensor  # [m]
-    unlabelled: Tensor  # for each of screening's cells, whether it may lie in a nodule that nobody listed
+    unlabelled: Tensor  # for each cell of the proposal map, whether it may lie in a nodule that nobody listed
     target: np.ndarray  # what it was cut around
     zoom: float
     slice_voxels: float
@@ -201,7 +201,7 @@ def _box_and_mask(case: CachedCase, placement: Placement, label: int) -> tuple[n
 
 
 def _cell_centres(size: int) -> np.ndarray:
-    """`[L, 3]`: screening's cells, in the patch's voxels."""
+    """`[L, 3]`: the proposal head's cells, in the patch's voxels."""
     side = size // PROPOSAL_STRIDE
     cells = np.indices((side, side, side)).reshape(3, -1).T
     return (cells + 0.5) * PROPOSAL_STRIDE

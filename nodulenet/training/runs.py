@@ -131,7 +131,17 @@ def _check_folds(runs: Sequence[_FoldRun], dataset: Dataset, resume: bool) -> No
 
 
 def train(config: Config, output: StrPath, resume: bool = False, overwrite: bool = False) -> Path:
-    """Trains one model and returns its file. Under torchrun, every rank calls this."""
+    """Trains one model. Under torchrun, every rank calls this.
+
+    Args:
+        config: As from `load_config`.
+        output: The run's folder.
+        resume: Go on from the last checkpoint, if there is one.
+        overwrite: Replace the run in that folder.
+
+    Returns:
+        The path of the calibrated model file.
+    """
     config = with_graph_inlined(config)
     folder = RunFolder(Path(output))
     with _ranks_holding(Path(output), config) as ranks:
@@ -143,7 +153,17 @@ def train(config: Config, output: StrPath, resume: bool = False, overwrite: bool
 
 
 def cross_validate(config: Config, output: StrPath, resume: bool = False, overwrite: bool = False) -> dict[str, Any]:
-    """Trains `output/fold-N` for every fold, and pools their held-out marks into one FROC, which it summarises."""
+    """Trains a model in `output/fold-N` for every fold, and pools their held-out marks into one FROC curve.
+
+    Args:
+        config: As from `load_config`.
+        output: The run's folder.
+        resume: Go on from the last checkpoint, if there is one.
+        overwrite: Replace the run in that folder.
+
+    Returns:
+        The figures of the pooled curve, with the keys of `evaluation.json`.
+    """
     config = with_graph_inlined(config)
     dataset = read_dataset(config.data)
     folds = validation_folds(folds_of(dataset.records, config.data))

@@ -29,7 +29,7 @@ _SHOWN_FAR_MORE_MM = Range(25, 50)  # Real masses are rare, and unlike generated
 _BOX_DIAMETERS = 1.2  # a finding's longest side
 _OVERSIZE_FACTOR = 1.3  # A long finding that outgrows a window by this is cut again, from further off.
 
-_PROPOSAL_ZOOM_SHARE = 0.5  # of the findings that a screening pass would see
+_PROPOSAL_ZOOM_SHARE = 0.5  # of the findings that a proposal pass would see
 _SEEN_BY_A_PASS = Range(0.35, 1.6)  # a finding's size at that zoom, over the largest that the second stage takes
 _LEAST_COARSE_ZOOM = 1.2
 _COARSEST_ZOOM_MARGIN = 1.2  # as a factor
@@ -178,7 +178,7 @@ class PatchSampler:
         return is_large_enough and size / zoom < _SEEN_BY_A_PASS.high * self.largest
 
     def _zoom_for(self, size: float, rng: np.random.Generator) -> float:
-        """A finding of `size` voxels is seen as the second stage shrinks it, or as a screening pass sees it."""
+        """A finding of `size` voxels is seen as the second stage shrinks it, or as a proposal pass sees it."""
         passes = [zoom for zoom in self.config.inference.zooms if self._is_seen_at(size, zoom)]
         if passes and rng.random() < _PROPOSAL_ZOOM_SHARE:
             return passes[rng.integers(len(passes))]

@@ -80,7 +80,7 @@ def predict_cases(pipeline: Pipeline, cases: list[CachedCase], outputs: Sequence
 
 @torch.no_grad()
 def mine(pipeline: Pipeline, cases: list[CachedCase], pool: Tensor, config: Config, step: int, ranks: Ranks) -> Tensor:
-    """Adds screening's false candidates to the pool. Older ones fade but stay, so that they are not forgotten."""
+    """Adds false proposals to the pool. Older ones lose weight but stay, so that they are not forgotten."""
     half = fastest_half_precision(ranks.device)
 
     def false_candidates(index: int) -> Tensor:

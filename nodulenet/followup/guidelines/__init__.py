@@ -33,12 +33,18 @@ def graded(
     faint: Sequence[Nodule] = (),
     previously_graded: Collection[str] = (),
 ) -> Findings:
-    """With each credible nodule's risk and, by a guideline, its category and the exam's.
+    """Grades a scan's findings by a guideline.
 
     Args:
-        histories: by id; each ends with the nodule as it is here.
-        faint: nodules that an earlier scan shows, and that scored under the threshold here. They count for the exam.
-        vouched: the ids of nodules that are credible in an earlier scan, whatever they score here.
+        findings: One scan's findings.
+        guideline: `lung-rads` or `fleischner`. With None, only the Brock risks are computed.
+        histories: By a nodule's id, its observations so far, ending with this scan's.
+        faint: Nodules that an earlier scan shows, and that scored under the threshold here. They count for the exam.
+        previously_graded: The ids of nodules that were graded in an earlier scan, and so are graded whatever they score
+            here.
+
+    Returns:
+        New findings, with each graded nodule's risk and category, and the exam's `assessment`.
     """
     findings = with_risks(findings.with_nodules(findings), previously_graded)
     if guideline is None:
@@ -103,7 +109,7 @@ def histories_after_editing(nodules: Sequence[Nodule], stored: Mapping[str, Sequ
 
 def _grades(rules: ModuleType, nodules: Sequence[Nodule], known: Histories) -> dict[str, Grade]:
     latest = {nodule.id: known[nodule.id][-1] for nodule in nodules}
-    # One other of each type says all that a guideline asks of a nodule's company.
+    # The rules for multiple nodules need only one other nodule of each type.
     by_type = {kind: [id for id in latest if latest[id].type == kind][:2] for kind in {s.type for s in latest.values()}}
     other_ids = [id for ids in by_type.values() for id in ids]
     return {id: rules.grade_nodule(known[id], [latest[other] for other in other_ids if other != id]) for id in latest}

@@ -85,7 +85,7 @@ def _beyond_the_table(history: Sequence[Observation]) -> Grade | None:
 
 
 def grade_nodule(history: Sequence[Observation], others: Sequence[Observation] = ()) -> Grade:
-    """The advice for a nodule's last sighting, beside the `others` of that scan."""
+    """The advice for a nodule's last observation, beside the `others` of that scan."""
     if urgent := _beyond_the_table(history):
         return urgent
     now = history[-1]

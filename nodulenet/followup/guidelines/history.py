@@ -24,10 +24,10 @@ class Observation:
     core: int = 0  # the solid component, as a sphere of its volume
     day: int = 0
     is_new: bool = False  # It was looked for in the scan before, and was not there.
-    gains_volume: bool = False  # beyond noise, over the sightings before
+    gains_volume: bool = False  # beyond noise, over the observations before
     core_length: int = 0  # the solid component's longest diameter, where that is known
     is_type_unsure: bool = False  # It rests on thick slices, and no reader has confirmed it.
-    protocol: str = ""  # Sightings with the same one were scanned and reconstructed alike.
+    protocol: str = ""  # Observations with the same one were scanned and reconstructed alike.
     error: int = 0  # how far another protocol may move its size, at 95%
 
     @classmethod
@@ -57,7 +57,7 @@ class Observation:
 
 
 def with_steady_types(history: Sequence[Observation]) -> list[Observation]:
-    """A type from thick slices gives way to that of the last sure sighting before it, or else of the first after it."""
+    """A type from thick slices is replaced by the last sure one before it, or else by the first after it."""
     first_sure = next((observation for observation in history if not observation.is_type_unsure), history[0])
     steady = []
     trusted = first_sure

@@ -94,7 +94,7 @@ def _grows_slowly(sizes: Sequence[int], history: Sequence[Observation]) -> bool:
 
 
 def _rows_of_growth(history: Sequence[Observation]) -> list[Grade]:
-    """Every row of growth that the last sighting fits."""
+    """Every row of growth that the last observation fits."""
     *earlier, now = history
     grows_whole = any(_is_fast_growth(now.size - then.size, then, now) for then in earlier)
     if now.type == "non-solid":
@@ -134,7 +134,7 @@ def _when_not_growing(before: Observation, now: Observation, held: Grade, held_d
 
 
 def grade_nodule(history: Sequence[Observation], others: Sequence[Observation] = ()) -> Grade:
-    """The grade of a nodule's last sighting. Other nodules do not bear on it."""
+    """The grade of a nodule's last observation. Other nodules do not bear on it."""
     held = _when_new(history[0]) if history[0].is_new else _at_baseline(history[0])
     held_since = history[0].day
     first = 0  # Growth that has been graded is not counted again.

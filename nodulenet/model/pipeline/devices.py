@@ -54,7 +54,7 @@ def fastest_float(device: torch.device) -> torch.dtype:
 
 
 def choose_precision(name: str, device: torch.device) -> torch.dtype:
-    """That of screening. `auto` is the fastest float that is safe."""
+    """That of the proposal stage. `auto` is the fastest float that is safe."""
     if name == "auto":
         return fastest_float(device)
     if name not in _PRECISIONS:

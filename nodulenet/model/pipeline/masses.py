@@ -1,7 +1,7 @@
-"""A mass is judged once more, when it has been outlined.
+"""A mass is scored again, when it has been outlined.
 
-Against the heart or a hilum, screening's box is often far off, and the first verdict is then one on the box. From afar,
-the heart and the liver look like masses too; but the lungs' segmenter sees the whole chest, and leaves them out.
+Against the heart or a hilum, the proposal's box is often far off, which makes the first score unreliable. Zoomed out,
+the heart and the liver look like masses too; but the lung segmenter sees the whole chest, and leaves them out.
 """
 
 import math
@@ -21,7 +21,7 @@ _LOWEST_FIRST_LOGIT = -1.5  # uncalibrated; a lower candidate is not worth an ou
 class MaskStatistics(NamedTuple):
     """What K outlines tell of whether they hold a lesion. Each is `[K]`."""
 
-    roi_logits: Tensor  # the second stage's uncalibrated logit, at the outline's own box
+    roi_logits: Tensor  # the RoI head's uncalibrated logit, at the outline's own box
     diameters_mm: Tensor
     opacities: Tensor  # the share of the outline that is dense lung; negative where the lungs are not known
     most_lung: Tensor  # the largest share of lung at any place within it; 1 where they are not known

@@ -1,4 +1,4 @@
-"""Candidates for the nodule at a known point, whatever screening thinks of it."""
+"""Candidates for the nodule at a known point, whatever its objectness."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from nodulenet.model.pipeline.stages import Pipeline
 
 _WINDOW_VOXELS = 48
 _POINTS_PER_BATCH = 8
-# Where screening has no box near a point, this stands in.
+# Where the proposal stage has no box near a point, this stands in.
 _GUESS_LOGIT = -12.0
 _GUESS_VOXELS = 6.0
 _FILLED_SHARE = 0.85  # of a bound that a reader drags around a nodule
@@ -79,7 +79,7 @@ def outline_at(
     lungs = pipeline.lungs(hu, spacing)
     logits = _logits(pipeline, hu, spacing, candidates.flatten(0, 1), lungs).view(len(points), len(scales))
 
-    # A mass that is believed wins over its own parts. One that is doubted loses to whatever is at the point itself.
+    # A mass with a high score wins over its own parts. One with a low score loses to what is at the point itself.
     is_confident = logits.sigmoid() >= pipeline.merge_threshold
     coarseness = torch.arange(len(scales), device=hu.device)
     merits = torch.where(is_confident, _CONFIDENT_BONUS * (coarseness + 1), logits - _UNCONFIDENT_PENALTY * coarseness)

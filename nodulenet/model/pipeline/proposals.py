@@ -65,7 +65,7 @@ def _scale_row(zoom: float, model: ModelConfig, config: InferenceConfig, region:
 
 
 class ProposalGenerator(nn.Module):
-    """Screens at the model's own voxel size, and at coarser ones for masses."""
+    """Finds candidates at the model's own voxel size, and at coarser ones for masses."""
 
     def __init__(
         self, network: DetectionNetwork, model: ModelConfig, config: InferenceConfig, region: SearchRegion
@@ -107,7 +107,7 @@ class ProposalGenerator(nn.Module):
         return kept[~self._is_padding(kept)]
 
     def proposal_map_of(self, hu: Tensor, spacing: Tensor, scale: Scale) -> Tensor:
-        """The screening map of volumes `[N, D, H, W]` at that scale, cut from a scan of `spacing`."""
+        """The proposal map of volumes `[N, D, H, W]` at that scale, cut from a scan of `spacing`."""
         resolution = resolution_features(spacing.new_ones(1) * scale.zoom, spacing[:1] / scale.voxel_mm).to(
             hu.device, non_blocking=True
         )

@@ -1,4 +1,4 @@
-"""The second look: each candidate is judged, and then outlined, in a window of its own."""
+"""The second stage: each candidate is scored, and then outlined, in a window of its own."""
 
 from collections.abc import Sequence
 
@@ -39,14 +39,14 @@ class MaskPredictor(RowMap):
     """From a box to its nodule's mask and outputs.
 
     The window is centred and sized again on the mask, so that the result belongs to the nodule, and not to where the
-    grid or screening's box happened to lie.
+    grid or the proposal head's box happened to lie.
     """
 
     def __init__(
         self, windows: Windows, config: ModelConfig, inference: InferenceConfig, outputs: Sequence[Output]
     ) -> None:
         # A row's parts and their widths, in the order in which `map` joins them. No output's name is like these.
-        own_parts = {"tight": 6, "boxes": 6, "masks": config.mask_size**3, "solid_share": 1, "own/verdict": 1}
+        own_parts = {"tight": 6, "boxes": 6, "masks": config.mask_size**3, "solid_share": 1, "own/roi_logit": 1}
         output_names = [output.name for output in outputs]
         output_widths = [output.width for output in outputs]
         super().__init__(width=sum(own_parts.values()) + sum(output_widths))
@@ -70,7 +70,7 @@ class MaskPredictor(RowMap):
         """The parts of `rows[K, width]` by name.
 
         Boxes `[K, 6]` are in millimetres: `tight` on the nodule, and `boxes` with the margin that `masks[K, M, M, M]`
-        span. `solid_share` and the second stage's logit, `own/verdict`, are `[K, 1]`.
+        span. `solid_share` and the RoI head's logit, `own/roi_logit`, are `[K, 1]`.
         An output is `[K]`, or `[K, classes]`.
         """
         parts = dict(zip(self.names, rows.split(self.widths, 1)))

@@ -62,7 +62,7 @@ class Pipeline(nn.Module):
         self.proposal_generator = ProposalGenerator(network, model, config, self.region)
         windows = Windows(network, model, config)
         self.scorer = RoIScorer(windows, config)
-        # Most candidates are hopeless at first sight, and are spared their other views.
+        # One view is enough to reject most candidates, which saves their test-time augmentation.
         self.single_view_scorer = RoIScorer(Windows(network, model, config.model_copy(update={"views": 1})), config)
         self.single_view_scorer.cpu_batch *= config.views
         self.single_view_scorer.graph_batch = _SINGLE_VIEW_GRAPH_BATCH
@@ -156,7 +156,7 @@ class Pipeline(nn.Module):
     def outline(
         self, hu: Tensor, spacing: Tensor, boxes_mm: Tensor, lungs: Tensor
     ) -> tuple[dict[str, Tensor], MaskStatistics]:
-        """All that is said of the nodule in each of `boxes_mm[K, 6]` but its score, and the clues to that.
+        """The mask and attributes of the nodule in each of `boxes_mm[K, 6]`, and the statistics for rescoring.
 
         `boxes` are in voxels and `tight` is in millimetres. `pleura_mm` is -1 where it is not known.
         """
@@ -179,7 +179,7 @@ class Pipeline(nn.Module):
         contacts = self._contacts(lungs, extent_mm, boxes, masks)
         found["pleura_mm"] = contacts.gaps_mm
         opacities = torch.where(contacts.mean_lung < 0, contacts.mean_lung, contacts.mean_lung * measured_share)
-        roi_logits = found.pop("own/verdict")[:, 0]
+        roi_logits = found.pop("own/roi_logit")[:, 0]
         return found, MaskStatistics(roi_logits, diameters_mm, opacities, contacts.most_lung)
 
     def _contacts(self, lungs: Tensor, extent_mm: Tensor, boxes_mm: Tensor, masks: Tensor) -> Contacts:
@@ -210,7 +210,7 @@ class Pipeline(nn.Module):
         return holds(masks, boxes_mm, centres_of(tight_mm)) & is_larger & is_confident
 
     def use_precision(self, dtype: torch.dtype) -> None:
-        """For the dense passes alone: the second look, which sets sizes and most of a score, stays exact."""
+        """For the dense passes alone: the second stage, which sets sizes and most of a score, stays exact."""
         self.proposal_generator.backbone = copy.deepcopy(self.proposal_generator.backbone).to(dtype)
         self.proposal_generator.dtype = dtype
         if isinstance(self.lungs, LungSegmenter):
@@ -218,7 +218,7 @@ class Pipeline(nn.Module):
             self.lungs.dtype = dtype
 
     def use_int8(self, backbone: Int8UNet) -> None:
-        """For screening, and for the glance, which only spares hopeless candidates the second look."""
+        """For the proposal stage and the early rejection. Neither sets a reported size."""
         self.single_view_scorer.windows.backbone = backbone
         self.proposal_generator.backbone = backbone
         self.proposal_generator.dtype = torch.float32

@@ -88,7 +88,7 @@ class Windows(nn.Module):
         return Views(windows, voxel_mm, image, self.backbone.early(image), rois, resolution)
 
     def roi_logits(self, views: Views) -> Tensor:
-        """The second stage's uncalibrated logits `[K]`, averaged over the views."""
+        """The RoI head's uncalibrated logits `[K]`, averaged over the views."""
         return self.by_view(self.network.roi_head(views.early, views.rois, views.resolution)).mean(0)
 
     def embeddings(self, views: Views) -> Tensor:

@@ -18,7 +18,7 @@ def _change_record(case: CaseFolder, change: Callable[[CaseRecord | None], CaseR
         stored: CaseRecord | None
         before: CaseRecord | None
         try:
-            stored = before = case.settle().record
+            stored = before = case.store_adopted().record
         except NewerFormatError:
             raise
         except DataError:

@@ -176,7 +176,7 @@ class CaseFolder:
             return legacy.unfinished(old) if old else None  # It is only a damaged output.
         return legacy.adopted(self.path, key, findings, record, old)
 
-    def settle(self) -> Header:
+    def store_adopted(self) -> Header:
         """Stores what `header` adopts. The caller holds the lock."""
         header = self.header()
         if header.adopted is not None and header.record.current:

@@ -108,7 +108,7 @@ class ResultsFolder:
             for entry in patient.entries:  # In the order of their names, so that no two wait for each other.
                 locks.enter_context(entry.case.locked())
             # Another process may have added a fact, or done the work, while this one waited.
-            patient = Patient(tuple(self._settled(entry) for entry in patient.entries))
+            patient = Patient(tuple(self._with_adopted_stored(entry) for entry in patient.entries))
             if patient.is_fresh:
                 for entry in patient.entries:
                     self.catalogue.remember(entry)
@@ -119,11 +119,11 @@ class ResultsFolder:
             for entry in patient.entries:
                 self.catalogue.remember(replace(entry, derived=self._derive_case(entry, writer, lost), is_sound=True))
 
-    def _settled(self, entry: CaseEntry) -> CaseEntry:
+    def _with_adopted_stored(self, entry: CaseEntry) -> CaseEntry:
         entry = read_entry(entry.case)
         if isinstance(entry.header, Header) and entry.header.adopted:
             try:
-                return replace(entry, header=entry.case.settle())
+                return replace(entry, header=entry.case.store_adopted())
             except OSError:  # It stays adopted in memory alone.
                 return entry
         return entry
