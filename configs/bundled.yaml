@@ -1,4 +1,4 @@
-# The bundled detector's second stage, which `make model` runs; see docs/model.md.
+# The bundled detector's training, which `make model` runs; see docs/model.md.
 base: starter.yaml
 credit: >-
   Trained on LIDC-IDRI (Armato et al., The Cancer Imaging Archive, doi:10.7937/K9/TCIA.2015.LO9QL9SX, CC BY 3.0)
@@ -6,23 +6,23 @@ credit: >-
   collections of The Cancer Imaging Archive: QIN LUNG CT with QIN-LungCT-Seg, LungCT-Diagnosis, 4D-Lung, LCTSC and
   ACRIN-FLT-Breast (CC BY 3.0), and Lung-PET-CT-Dx and NLST (CC BY 4.0).
 seed: 4
+model:
+  roi_widths: [32, 64, 128]
+  roi_depths: [1, 2]
+  largest_box: 16
 augment:
-  generate: 0.38
+  generate: 0.3
   thick_slices: 0.4
 train:
-  steps: 25000
+  steps: 36000
   batch_size: 28
-  nodule_share: 0.45
+  nodule_share: 0.5
   mask_rois: 12
-  twins: 5
-  learning_rate: 0.0012
-  ema_decay: 0.998
-  roi_start: 0
-  mask_start: 0
-  mine_every: 900
-  mine_cases: 120
-  validate_every: 25000
-  checkpoint_every: 100
+  twins: 4
+  learning_rate: 0.0016
+  mine_every: 1500
+  mine_cases: 420
+  validate_every: 6000
   false_positives: 2
 inference:
-  window: 32
+  rescore_masses: false

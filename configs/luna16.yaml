@@ -10,6 +10,7 @@ model:
 inference:
   max_candidates: 300
   tile: [384, 384, 384]
+  tile_margin: 64  # Half a patch: training never shows more context, though the network could see further.
 augment:
   shift: 0.35
   paste: 0

@@ -2,7 +2,7 @@
 # The whole product's check on a GPU, offline and on phantoms. A step that fails stops no other.
 # Usage: scripts/check_gpu.sh [DEVICE], where DEVICE is cuda (the default) or cpu. The report goes to $OUT.
 # PATIENCE=N allows N times as long, for each step and for the whole.
-# It needs torch, nvcc, pytest, scipy, rich, PyYAML, safetensors and pydantic, and no DICOM library.
+# It needs torch, nvcc, pytest, scipy, rich, ruamel.yaml, safetensors and pydantic, and no DICOM library.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3} device=${1:-cuda} patience=${PATIENCE:-1}

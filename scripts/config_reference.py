@@ -8,12 +8,13 @@ from nodulenet.io.config_file import config_keys
 
 INTRODUCTION = """# Config keys
 
-A config is YAML, and needs only the keys that differ from the defaults below.
+A config is YAML 1.2, and needs only the keys that differ from the defaults below.
 
 - `base: other.yaml` inherits from another file.
 - `KEY=VALUE` on the command line overrides a key: `train.steps=100`, `model.widths=[16,32,64]`.
 - A path in a file is relative to that file; one on the command line, to the current folder.
 - A misspelt key or a bad value stops the run at once.
+- A file may have up to 1 MiB, 50 levels of nesting, and 100,000 values with its aliases spelt out.
 
 This page is made by `scripts/config_reference.py`, from `nodulenet/core/config.py`."""
 

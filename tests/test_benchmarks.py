@@ -22,7 +22,7 @@ RUNS = {
     "followup": ("{data} --tiny", "beyond detection"),
     "hard_places": ("{data} --tiny", "8 mm, diaphragm"),
     "learning": ("--tiny", "after:"),
-    "model": ("{data} --robustness", "screening alone"),
+    "model": ("{data} --robustness", "the proposal stage alone"),
     "node": ("{chest} --tiny", "GB in all"),
     "ops": ("--tiny", "NMS of"),
     "precision": ("{data}", "volume, as a share"),

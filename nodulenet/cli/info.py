@@ -13,9 +13,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    import yaml
-
     from nodulenet.diagnostics.environment import environment, model_card
+    from nodulenet.io.yaml_text import yaml_text
 
     report = json.dumps(model_card(args.model) if args.model else environment())
-    print(report if args.json else yaml.safe_dump(json.loads(report), sort_keys=False, width=1000).rstrip())
+    print(report if args.json else yaml_text(json.loads(report)).rstrip())

@@ -81,6 +81,10 @@ class ModelConfig(Settings):
     decoder_depth: PositiveInt = _key(1, "Residual blocks at each stride on the way back up to 4.")
     roi_size: int = _key(12, "Cells a side that a candidate is pooled to.", ge=4, multiple_of=4)
     roi_widths: tuple[PositiveInt, PositiveInt, PositiveInt] = _key((32, 64, 96), "Channels of the second stage.")
+    roi_depths: tuple[NonNegativeInt, NonNegativeInt] = _key((1, 1), "Its residual blocks at the first two widths.")
+    largest_box: PositiveFloat | None = _key(
+        None, "Voxels; the heads see a larger candidate zoomed out to this. By default 5/3 of `roi_size`."
+    )
     mask_size: int = _key(16, "Cells a side of each box's mask.", ge=4, multiple_of=2)
     mask_width: PositiveInt = _key(16, "Channels of the mask head at full resolution.")
     outputs: tuple[str, ...] = _key(
@@ -118,10 +122,14 @@ class InferenceConfig(Settings):
     mass_scales: PositiveInt = _key(2, "How many times to do so, each `mass_zoom` coarser than the last.")
     smallest_mass_mm: PositiveFloat = _key(16.0, "The smallest candidate of the first such pass.")
     recenter_steps: NonNegativeInt = _key(5, "Times that a finding's window is centred again on its mask.")
-    merge_parts: bool = _key(True, "Drop findings that lie inside a larger one.")
+    merge_parts: bool = _key(True, "Drop findings that lie inside a larger one, if that improves validation.")
     rescore_masses: bool = _key(True, "Score a mass again at its outline, and by how much of that is dense lung.")
     tile: tuple[PositiveInt, PositiveInt, PositiveInt] = _key(
-        (320, 320, 384), "The largest tile, in voxels: z, y, x; but no less than three times the backbone's reach."
+        (320, 320, 384), "The largest tile, in voxels: z, y, x; but no less than three margins."
+    )
+
+    tile_margin: PositiveInt | None = _key(
+        None, "Voxels that a tile reaches beyond its own part. The default, the backbone's reach, leaves no seam."
     )
 
     @property
@@ -143,14 +151,16 @@ class AugmentConfig(Settings):
     rotate: Share = _key(0.65, "Share of patches turned and scaled; the others are only flipped and shifted.")
     tumble: Share = _key(0.3, "Share of those turned about any axis, and not mainly about z.")
     scale: tuple[PositiveFloat, PositiveFloat] = _key((0.8, 1.25), "The range of scaling.")
+    stretch: NonNegativeFloat = _key(0.1, "The standard deviation of each axis's own log scale, in those patches.")
     flip: bool = _key(True, "Mirror along each axis at random.")
     noise_hu: NonNegativeFloat = _key(70.0, "The largest standard deviation of added noise.")
     blur: Share = _key(0.35, "Share of patches blurred or sharpened in plane, as by another kernel.")
     thick_slices: Share = _key(0.3, "Share of patches averaged into slices of 2 to 5.6 mm.")
     edge: Share = _key(0.06, "Share of patches in which the scan ends, through the nodule if there is one.")
+    crop: Share = _key(0.25, "Share of patches cut from a small crop of the scan, beyond which its edge repeats.")
     aeration: Share = _key(0.15, "Share of patches whose lung is made emptier or denser, as by emphysema or a breath.")
     intensity_hu: NonNegativeFloat = _key(40.0, "The largest shift of air's and of tissue's value.")
-    paste: Share = _key(0.12, "Share of nodules moved into another lung, half of them enlarged to masses.")
+    paste: Share = _key(0.2, "Share of nodules warped and pasted into another lung, large ones often as masses.")
     generate: Share = _key(0.35, "Share of nodules that are generated: of every type and shape, from 4 to 125 mm.")
 
 
@@ -180,6 +190,7 @@ class TrainConfig(Settings):
     patch_size: int = _key(32, "Voxels a side of a patch.", ge=16, multiple_of=8)
     nodule_share: Share = _key(0.5, "Share of patches centred on a nodule.")
     mined_share: Share = _key(0.75, "Share of the other patches centred on a mined false positive.")
+    missed_weight: float = _key(4.0, "How many times as often a nodule is shown if mining missed it.", ge=1)
     negative_rois: NonNegativeInt = _key(20, "The hardest false candidates of a batch that the second stage sees.")
     mask_rois: NonNegativeInt = _key(14, "The most nodules of a batch that the mask head sees.")
     twins: NonNegativeInt = _key(0, "Nodules of a batch that are added again, as by a second scan, to agree in volume.")
@@ -193,6 +204,7 @@ class TrainConfig(Settings):
     mask_start: Share = _key(0.04, "Share of the run after which the mask head trains.")
     amp: Literal["auto", "off", "bf16", "fp16"] = _key("auto", "`auto` is bf16 where hardware has it, else GPU fp16.")
     init_from: Path | Literal["bundled"] | None = _key(None, "A model file to fine-tune, or `bundled`.")
+    segmenters: Path | None = _key(None, "A model file whose lung and lobe segmenters to use in place of the bundled.")
     freeze: tuple[NetworkPart, ...] = _key((), "Parts that keep their weights and their norms' statistics.")
     mine_every: NonNegativeInt = _key(1000, "Steps between searches for hard negatives; 0 is off.")
     mine_cases: PositiveInt = _key(400, "The most training cases searched each time, whole chests first.")
@@ -222,6 +234,20 @@ class Config(Settings):
     loss: LossConfig = Field(default_factory=LossConfig)
 
 
+class OutputCalibration(Settings):
+    """An output's logits are multiplied by `scale`, and `biases` are added, one for each class or else one."""
+
+    scale: PositiveFloat = 1.0
+    biases: tuple[float, ...]
+
+
+class SizeCalibration(Settings):
+    """A diameter is multiplied by a factor that runs, on logarithmic axes, between those at two diameters."""
+
+    diameters_mm: tuple[PositiveFloat, PositiveFloat] = (5.0, 20.0)
+    factors: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.0)
+
+
 class Calibration(Settings):
     """What training measured, and prediction needs."""
 
@@ -232,3 +258,7 @@ class Calibration(Settings):
     has_masks: bool = True
     has_types: bool = True
     is_reliable: bool = True  # whether it rests on enough whole scans
+    grading_threshold: Share = 0.2
+    merge_threshold: Share = 0.3  # A finding with this score takes in its parts, even those that score higher.
+    size: SizeCalibration = Field(default_factory=SizeCalibration)
+    outputs: dict[str, OutputCalibration] = Field(default_factory=dict)  # by name

@@ -199,7 +199,7 @@ class Findings:
             raise DataError(f"{folder}: it was written with neither JSON nor a mask. Run the scan again.")
         if any(not nodule.mask.size for nodule in findings):
             findings = replace(findings, warnings=(*findings.warnings, _NO_MASKS))
-        return replace(findings, lung_mask=stored_lungs(folder))
+        return replace(findings, lung_mask=stored_lungs(folder, findings.grid))
 
     @classmethod
     def from_document(cls, document: Mapping[str, Any], labels: np.ndarray | None = None) -> "Findings":

@@ -3,13 +3,12 @@
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule
 
-# No false mark of the validation scans scores this much; docs/followup.md gives the figures.
-DEFAULT_GRADING_THRESHOLD = 0.2
+_DEFAULT_THRESHOLD = 0.2  # for findings that carry none of their model's
 
 
 def grading_threshold_of(findings: Findings) -> float:
     """The lowest probability that is graded."""
-    return DEFAULT_GRADING_THRESHOLD if findings.grading_threshold is None else findings.grading_threshold
+    return _DEFAULT_THRESHOLD if findings.grading_threshold is None else findings.grading_threshold
 
 
 def is_gradable(nodule: Nodule, findings: Findings) -> bool:

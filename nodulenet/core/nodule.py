@@ -19,6 +19,7 @@ from nodulenet.core.scan import Scan
 from nodulenet.core.shape import Shape, measure_shape
 
 NODULE_TYPES = ("solid", "part-solid", "non-solid")
+TYPE_PROBABILITIES = ("solid_probability", "part_solid_probability", "non_solid_probability")  # fields of `Nodule`
 LOBES = {
     "RUL": "right upper lobe",
     "RML": "right middle lobe",
@@ -104,6 +105,9 @@ class Nodule:
     is_graded: Annotated[bool | None, Attribute("Graded")] = None
     is_confirmed: Annotated[bool, Attribute("Accepted or added by a reader", is_occasional=True)] = False
     is_redrawn: Annotated[bool, Attribute("Outline changed by a reader", is_occasional=True)] = False
+    solid_probability: Annotated[float | None, Attribute("Probability of solid", SHARE, 0)] = None
+    part_solid_probability: Annotated[float | None, Attribute("Probability of part-solid", SHARE, 0)] = None
+    non_solid_probability: Annotated[float | None, Attribute("Probability of non-solid", SHARE, 0)] = None
 
     def __post_init__(self) -> None:
         if self.type not in (*NODULE_TYPES, None):

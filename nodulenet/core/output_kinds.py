@@ -25,7 +25,7 @@ KINDS = {
     "mask": OutputKind(("mask.nii.gz",), "nifti:write_mask", is_default=True, shows="outlines"),
     "lungs": OutputKind(("lungs.nii.gz",), "nifti:write_lungs", shows="anatomy"),
     "lobes": OutputKind(("lobes.nii.gz",), "nifti:write_lobes", shows="anatomy"),
-    "slicer": OutputKind(("nodules.mrk.json",), "slicer:write_markups"),
+    "slicer": OutputKind(("nodules.mrk.json", "nodules.seg.nrrd"), "slicer:write_slicer"),
     "embeddings": OutputKind(("embeddings.npz",), "embeddings:write_embeddings", uses_scan=True),
     "dicom": OutputKind(("seg.dcm", "sr.dcm"), "dicom.files:write_dicom", package="highdicom", uses_scan=True),
     "rtstruct": OutputKind(("rtstruct.dcm",), "dicom.files:write_rtstruct", package="highdicom", uses_scan=True),

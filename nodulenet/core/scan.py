@@ -154,6 +154,10 @@ class Grid:
         """The grid of the part with `shape` that begins at the voxel `start`."""
         return Grid(shape, self.to_world(np.asarray(start) + 0.5), self.steps)
 
+    def reversed(self) -> "Grid":
+        """The grid of the same voxels with the slices in the opposite order."""
+        return Grid(self.shape, self.to_world((self.shape[0] - 0.5, 0.5, 0.5)), self.steps * [[-1], [1], [1]])
+
     def isotropic(self, spacing_mm: float) -> "Grid":
         """A grid of cubes over the same extent, from the same corner."""
         scale = spacing_mm / self.spacing
@@ -197,6 +201,12 @@ class DicomSource:
     positions: np.ndarray  # of each original slice's first pixel
     numbers: list[int]  # each original slice's number, as a viewer shows it
     resampled: bool
+    frames: list[tuple[int, int]]  # each original slice's index in `headers`, and among that file's frames
+
+    @property
+    def has_reversed_frames(self) -> bool:
+        """Whether it is one file whose frames run against the scan's slices. ITK keeps a file's order."""
+        return len(self.headers) == 1 and self.frames == sorted(self.frames, reverse=True)
 
     def text(self, keyword: str) -> str | None:
         """An element of the first slice, with backslashes between several values; None if it is empty."""
@@ -318,6 +328,7 @@ class Scan:
             **{name: self.dicom.text(keyword) if self.dicom else None for name, keyword in keywords.items()},
             "slice_step_mm": round(float(self.grid.spacing[0] if self.dicom else self.grid.axial().spacing[0]), 4),
             "reference": self.reference,
+            **({"frames_reversed": True} if self.dicom and self.dicom.has_reversed_frames else {}),
         }
 
     @property

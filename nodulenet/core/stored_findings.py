@@ -111,10 +111,14 @@ def stored_document(folder: Path) -> dict[str, Any]:
     return document
 
 
-def stored_lungs(folder: Path) -> Any:
+def _labels_on(grid: Grid, path: Path) -> np.ndarray:
+    return grid.from_axial(_grid_of_mask(path).to_axial(_labels(path)))
+
+
+def stored_lungs(folder: Path, grid: Grid) -> Any:
     """A function that reads the lungs' mask, for `Findings.lung_mask`; None if there is none."""
     path = folder / file_of("lungs")
-    return partial(_labels, path) if path.exists() else None
+    return partial(_labels_on, grid, path) if path.exists() else None
 
 
 def geometry_of(grid: Grid) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nodulenet.core.config import InferenceConfig, ModelConfig
+from nodulenet.core.config import Calibration, InferenceConfig, ModelConfig
 from nodulenet.core.errors import UsageError
 from nodulenet.core.nodule_outputs import TYPE, Output
 from nodulenet.core.phantom import make_phantom
@@ -64,7 +64,7 @@ class DetectorSteps(nn.Module):
         )
         windows = Windows(fold_norms(copy.deepcopy(network)), model, once)
         self.scorer = RoIScorer(windows, once)
-        self.mask_predictor = MaskPredictor(windows, model, once, outputs)
+        self.mask_predictor = MaskPredictor(windows, model, once, outputs, Calibration())
         self.voxel_mm = model.spacing_mm
         self.resolution_width = RESOLUTION_WIDTH
         self.resolution = 0.4  # not zero, so that the weights that read it get a gradient

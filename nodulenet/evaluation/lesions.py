@@ -3,16 +3,17 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nodulenet.core.nodule import Nodule, Point
+from nodulenet.core.scan import Grid
 from nodulenet.core.words import StrEnum
 from nodulenet.evaluation.froc import ScanOutcome, hits, match_scan
 from nodulenet.evaluation.intervals import wilson
-from nodulenet.io.marks import Annotation, Prediction
+from nodulenet.io.marks import UNLABELLED, Annotation, Prediction
 
 _SIZE_EDGES_MM = (6, 10, 20, 30)
 _STEP_EDGES_MM = (1.5, 3.5)
@@ -108,26 +109,33 @@ def score_scan(
     references: Sequence[Annotation],
     ignored: Sequence[Annotation],
     labels: np.ndarray | None,
+    grid: Grid,
     is_partly_labelled: bool,
 ) -> ScoredScan:
-    """By the LUNA16 rules. `labels[D, H, W]` has the references' outlines on the grid of the marks' masks.
+    """By the LUNA16 rules. `labels[D, H, W]` has the references' outlines on the `grid` of the marks' masks.
 
-    In a scan that `is_partly_labelled`, a mark on no lesion is not known to be false, and is left out.
+    In a scan that `is_partly_labelled`, a mark on no lesion is not known to be false, and is left out. So is one
+    on an `UNLABELLED` voxel. Neither kind of scan says how many false positives a whole scan has.
     """
     marks = sorted(marks, key=lambda mark: -mark.probability)
     points = [Prediction(mark.center_mm, mark.probability) for mark in marks]
     reaches = [_reaching(reference, marks) for reference in references]
+    has_unlabelled = labels is not None and bool(labels.max() == UNLABELLED)
     on_lesion = hits(points, reaches)
     lesions = [
         _reference_row(name, reference, marks[own.argmax()] if own.any() else None, labels)
         for reference, own in zip(references, on_lesion.T)
     ]
-    if is_partly_labelled:
-        points = [point for point, own in zip(points, on_lesion) if own.any()]
-    else:
-        on_anything = np.hstack([on_lesion, hits(points, ignored)])
-        lesions += [_false_row(name, mark) for mark, own in zip(marks, on_anything) if not own.any()]
-    return ScoredScan(match_scan(points, reaches, ignored, not is_partly_labelled), lesions)
+    is_unknown = np.full(len(marks), is_partly_labelled)
+    if labels is not None and has_unlabelled:
+        voxels = grid.to_voxels(np.reshape([mark.center_mm for mark in marks], (-1, 3))).astype(int)
+        is_unknown |= labels[tuple(voxels.clip(0, np.subtract(labels.shape, 1)).T)] == UNLABELLED
+    is_true = on_lesion.any(1)
+    lesions += [
+        _false_row(name, mark) for mark in compress(marks, ~(is_true | is_unknown | hits(points, ignored).any(1)))
+    ]
+    counted = list(compress(points, is_true | ~is_unknown))
+    return ScoredScan(match_scan(counted, reaches, ignored, not (is_partly_labelled or has_unlabelled)), lesions)
 
 
 def _bands(values: Sequence[Value | None], edges: Sequence[float], unit: str = "") -> list[tuple[int, str]]:

@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor, nn
 
-from nodulenet.core.grading import DEFAULT_GRADING_THRESHOLD
 from nodulenet.core.nodule import LOBES, NODULE_TYPES
 from nodulenet.inference.detector import lobe_segmenter_of
 from nodulenet.io import limits, plausibility
@@ -83,7 +82,7 @@ class WholeScan(nn.Module):
         self.painter = Painter()
         self.threshold = model.card.calibration.default_threshold
         self.has_types = model.card.calibration.has_types
-        self.grading_threshold = DEFAULT_GRADING_THRESHOLD
+        self.grading_threshold = model.card.calibration.grading_threshold
         self.nowhere_mm = -1e4
         self.crowded_from = model.card.inference.crowded_from
         self.warning_names = list(WARNINGS)
@@ -105,6 +104,7 @@ class WholeScan(nn.Module):
             voxels = voxels[:, :, :, 0]
         if voxels.dim() != 3 or list(affine.shape) != [4, 4]:
             raise ValueError("expected voxels of shape [I, J, K] and an affine of shape [4, 4]")
+        self.pipeline.check_can_run(voxels)
         lowest = self.threshold if threshold is None else threshold
         if lowest < 0 or lowest > 1:
             raise ValueError("the threshold is a probability from 0 to 1")

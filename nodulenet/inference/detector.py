@@ -17,7 +17,6 @@ from nodulenet.core.brock import with_risks
 from nodulenet.core.errors import ModelError, UsageError
 from nodulenet.core.files import StrPath
 from nodulenet.core.findings import Findings
-from nodulenet.core.grading import DEFAULT_GRADING_THRESHOLD
 from nodulenet.core.nodule import Nodule
 from nodulenet.core.risk_factors import RiskFactors
 from nodulenet.core.scan import Scan
@@ -99,6 +98,7 @@ class Detector:
         inference = model.card.inference.model_copy(update={"views": self.views})
         model = replace(model, card=model.card.model_copy(update={"inference": inference}))
         self.model = model
+        self.grading_threshold = model.card.calibration.grading_threshold
         self.asked_precision = precision
         self.device = choose_device(device)
         self.pipeline = model.pipeline().to(self.device)
@@ -214,7 +214,7 @@ class Detector:
         self, scan: Scan, anatomy: Anatomy, nodules: tuple[Nodule, ...], threshold: float, whole_volume: bool
     ) -> Findings:
         # A mark that is too doubtful to be graded must not silence the warning of the opacity that it lies on.
-        gradable = [nodule for nodule in nodules if nodule.probability >= DEFAULT_GRADING_THRESHOLD]
+        gradable = [nodule for nodule in nodules if nodule.probability >= self.grading_threshold]
         coverage = Coverage(scan, anatomy, gradable)
         gaps = coverage.gaps()
         if len(nodules) >= self.model.card.inference.crowded_from:
@@ -331,6 +331,7 @@ class Detector:
             lung_mask=anatomy.lung_labels,
             anatomy=anatomy,
             risk_factors=RiskFactors.of(scan.dicom),
+            grading_threshold=self.grading_threshold,
         )
 
     def _run(

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from nodulenet.core.brock import with_risks
 from nodulenet.core.findings import Findings
-from nodulenet.core.nodule import Nodule
+from nodulenet.core.nodule import TYPE_PROBABILITIES, Nodule
 from nodulenet.core.nodule_outputs import BUILT_IN
 from nodulenet.core.records import digest_of
 from nodulenet.core.scan import Scan
@@ -43,7 +43,7 @@ def _joined(views: Sequence[Nodule], members: int) -> Nodule:
         chosen,
         probability=sum(nodule.probability for nodule in views) / members,
         outputs={name: _common([nodule.outputs.get(name) for nodule in views]) for name in names},
-        **{name: _common([getattr(nodule, name) for nodule in views]) for name in BUILT_IN},
+        **{name: _common([getattr(nodule, name) for nodule in views]) for name in (*BUILT_IN, *TYPE_PROBABILITIES)},
     )
 
 
@@ -68,6 +68,7 @@ class Ensemble(Detector):
         super().__init__(
             replace(first.model, sha256=sha256, content=b""), first.device, first.asked_precision, first.views
         )
+        self.grading_threshold = fmean(member.grading_threshold for member in self.members)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.members,)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nodulenet.core.anatomy import Anatomy
-from nodulenet.core.nodule import LOBES, Nodule, sphere_diameter
+from nodulenet.core.nodule import LOBES, TYPE_PROBABILITIES, Nodule, sphere_diameter
 from nodulenet.core.nodule_outputs import BUILT_IN, TYPE
 from nodulenet.core.scan import Scan
 from nodulenet.core.shape import measure_shape
@@ -80,6 +80,7 @@ def _predicted_attributes(row: Mapping[str, np.ndarray], card: ModelCard) -> dic
     return {
         "probability": float(row["scores"]),
         "type": kind if has_types else None,
+        **{name: round(each, 4) for name, each in zip(TYPE_PROBABILITIES, row[TYPE.name].tolist()) if has_types},
         "solid_diameter_mm": round(float(row["solid_diameter_mm"]), 2) if has_types else None,
         "pleura_mm": round(float(row["pleura_mm"]), 1) if row["pleura_mm"] >= 0 else None,
         **{name: values.pop(name, None) for name in BUILT_IN},

@@ -168,7 +168,8 @@ def _without_labels(paths: list[Path], root: Path) -> list[Path]:
 
 
 def _cases_in_folder(folder: Path, series: str | None) -> list[Case]:
-    paths = _without_labels([path for path in walk(folder) if not _is_result_file(path)], folder)
+    files = [path for path in walk(folder) if not path.name.lower().endswith(".seg.nrrd")]  # 3D Slicer's labels
+    paths = _without_labels([path for path in files if not _is_result_file(path)], folder)
     cases = [case for path in paths if is_scan_file(path) for case in _cases_in_file(path, series)]
     rest = [Location(path) for path in paths if not is_scan_file(path)]
     return _dicom_cases(folder, rest, series, alone=not cases) + cases

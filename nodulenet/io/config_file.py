@@ -6,48 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import pydantic
-import yaml
 
 from nodulenet.core.config import CONFIG_VERSION, Config, is_import_path
 from nodulenet.core.errors import UsageError
 from nodulenet.core.files import StrPath, write_text
 from nodulenet.core.migration import with_current_keys
+from nodulenet.io.yaml_text import parse_yaml, read_yaml, yaml_text
 
 _PATH_KEYS = {
     "data": ("root", "annotations", "excluded", "rejected", "cases", "datalist", "cache"),
     "model": ("backbone",),
-    "train": ("init_from",),
+    "train": ("init_from", "segmenters"),
 }
 _NOT_PATHS = ("unet", "bundled")
-_BOOLEANS = {"true": True, "false": False}
 _KEY_DEPTH = 2  # a section, and a key in it
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and reads only `true` and `false` as booleans, so that `amp: off` stays a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        """A mapping, unless one of its keys appears twice."""
-        names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in names[:index]:
-                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-def _boolean_or_word(loader: yaml.SafeLoader, node: yaml.Node) -> bool | str:
-    word: str = node.value
-    return _BOOLEANS.get(word.lower(), word)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:bool", _boolean_or_word)
-
-
-def _parse(text: str, source: object) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        raise UsageError(f"{source}: this is not valid YAML: {' '.join(str(error).split())}") from error
 
 
 def _anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -69,19 +41,6 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    """The mapping in one YAML file, as it is written: nothing is inherited or validated."""
-    try:
-        values = _parse(path.read_text(encoding="utf-8-sig"), path) or {}
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path}: this is not text in UTF-8. Save it as UTF-8.") from error
-    except OSError as error:
-        raise UsageError(f"{path}: the config cannot be read ({error.strerror}). Check the path.") from error
-    if not isinstance(values, dict):
-        raise UsageError(f"{path}: a config is a mapping of keys to values. The manual has examples.")
-    return values
-
-
 def _read(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     if path.resolve() in children:
         raise UsageError(f"{path}: this config inherits from itself. Remove a `base`.")
@@ -97,7 +56,9 @@ def _override(assignment: str) -> dict[str, Any]:
         raise UsageError(f"'{assignment}' is not an override. Write KEY=VALUE, such as train.steps=100.")
     section, _, name = key.partition(".")
     is_path = name in _PATH_KEYS.get(section, ()) and text != "null" and not text.startswith("{")
-    value = text if is_path or (key in ("credit", "data.labels") and text != "null") else _parse(text, assignment)
+    value = (
+        text if is_path or (key in ("credit", "data.labels") and text != "null") else parse_yaml(text, assignment[:80])
+    )
     change = {section: {name: value}} if name else {section: value}
     return _anchor_paths(with_current_keys(change), Path.cwd())
 
@@ -157,4 +118,4 @@ def load_config(path: StrPath, overrides: Sequence[str] = ()) -> Config:
 def save_config(path: StrPath, config: Config) -> None:
     """Writes every key, defaults too, with the format's version."""
     values = config.model_dump(mode="json") | {"version": CONFIG_VERSION}
-    write_text(path, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+    write_text(path, yaml_text(values))

@@ -12,7 +12,7 @@ def read_graph(path: Path) -> dict[str, Any]:
     """The JSON object in a file. Whether it is a valid network is not checked here."""
     try:
         graph = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"{path}: the graph cannot be read ({error}). Give a JSON file.") from error
     if not isinstance(graph, dict):
         raise UsageError(f"{path}: a graph is an object with nodes, edges, inputs and outputs.")

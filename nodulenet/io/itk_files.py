@@ -127,8 +127,8 @@ def itk_grid(image: Any) -> Grid:
     return Grid.of_itk(image)
 
 
-def open_with_itk(path: Path) -> VolumeFile:
-    """Reads the header of a MetaImage or NRRD file, and leaves its voxels for later."""
+def _reader(path: Path) -> Any:
+    """One that has read the header."""
     import SimpleITK as sitk
 
     if re.search("[\ud800-\udfff]", str(path)):  # SimpleITK would abort the process.
@@ -143,13 +143,34 @@ def open_with_itk(path: Path) -> VolumeFile:
         reader.ReadImageInformation()
     except RuntimeError as error:
         raise ScanError(f"its header cannot be read ({_cause(error)}). Copy or export it again.") from error
+    return reader
+
+
+def _voxels(reader: Any) -> np.ndarray:
+    import SimpleITK as sitk
+
+    try:
+        return sitk.GetArrayFromImage(reader.Execute())
+    except RuntimeError as error:
+        raise ScanError(TRUNCATED.format(_cause(error))) from error
+
+
+def nrrd_keys(path: Path) -> dict[str, str]:
+    """A NRRD header's fields, and its own keys and values."""
+    reader = _reader(path)
+    return {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
+
+
+def read_layers(path: Path) -> tuple[np.ndarray, Grid]:
+    """`[layers, z, y, x]` and their grid, from a NRRD file that may have a list axis and may be one voxel thick."""
+    reader = _reader(path)
+    grid = _nrrd_geometry(Grid.of_itk(reader), _header_fields(path)).grid
+    return np.moveaxis(_voxels(reader).reshape(*grid.shape, -1), 3, 0), grid
+
+
+def open_with_itk(path: Path) -> VolumeFile:
+    """Reads the header of a MetaImage or NRRD file, and leaves its voxels for later."""
+    reader = _reader(path)
     geometry = _metaimage_geometry if _is_metaimage(path) else _nrrd_geometry
     grid, warnings = geometry(itk_grid(reader), _header_fields(path))
-
-    def read() -> np.ndarray:
-        try:
-            return sitk.GetArrayFromImage(reader.Execute()).reshape(grid.shape)
-        except RuntimeError as error:
-            raise ScanError(TRUNCATED.format(_cause(error))) from error
-
-    return VolumeFile(grid, read, warnings)
+    return VolumeFile(grid, lambda: _voxels(reader).reshape(grid.shape), warnings)

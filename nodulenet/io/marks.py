@@ -7,10 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nodulenet.core.nodule import NODULE_TYPES, Point
-from nodulenet.io.tables import NO_ALIASES, YES_OR_NO, Aliases, Row, plain_name, read_table
+from nodulenet.io.columns import plain_name
+from nodulenet.io.tables import NO_ALIASES, YES_OR_NO, Aliases, Row, read_table
 
 POSITION_COLUMNS = ("seriesuid", "coordX", "coordY", "coordZ")
 UNKNOWN_DIAMETER_MM = 10.0
+UNLABELLED = 2**16 - 1  # Among instance labels, a voxel that may be lesion or background.
+_TYPE_NAMES = {
+    "solid": "solid",
+    **dict.fromkeys(("partsolid", "partlysolid", "semisolid", "psn"), "part-solid"),
+    **dict.fromkeys(("nonsolid", "groundglass", "puregroundglass", "ggo", "ggn"), "non-solid"),
+}
 _SIZE_NAMES = re.compile("diam|radius|size|width|^[wd]$")
 # On LIDC's scales, averaged over readers. Texture 1 is non-solid and 5 solid; calcification 6 is none.
 _NON_SOLID_UP_TO_TEXTURE = 2
@@ -49,6 +56,11 @@ class Prediction:
     probability: float
 
 
+def type_named(text: str) -> str | None:
+    """The nodule type that a cell or a class name spells, if it spells one."""
+    return _TYPE_NAMES.get(plain_name(text))
+
+
 def _type_of(texture: float) -> str:
     if texture <= _NON_SOLID_UP_TO_TEXTURE:
         return "non-solid"
@@ -80,7 +92,7 @@ def _value(row: Row, column: str) -> float | str:
     if column == "texture" or row.is_number(column):
         return row.number(column)
     text = row.text(column)
-    return text.lower() if column == "type" else YES_OR_NO.get(text.lower(), text)
+    return (type_named(text) or text) if column == "type" else YES_OR_NO.get(text.lower(), text)
 
 
 def other_values(row: Row, columns: Collection[str]) -> dict[str, float | str]:
@@ -108,10 +120,11 @@ def read_annotations(
     Only findings to ignore, `excluded`, may have an unknown diameter, written as -1. A table may have no diameters.
     """
     cases = defaultdict(list)
-    rows = read_table(path, POSITION_COLUMNS, aliases, known)
+    optional = ("label", "type", "texture") if with_values else ()
+    rows = read_table(path, POSITION_COLUMNS, aliases, known, optional)
     # A column that may be a size under another name must not pass for none.
     has_sizes = any(_SIZE_NAMES.search(name) for row in rows[:1] for name in row.cells) or "diameter_mm" in aliases
-    for row in read_table(path, (*POSITION_COLUMNS, "diameter_mm"), aliases, known) if has_sizes else rows:
+    for row in read_table(path, (*POSITION_COLUMNS, "diameter_mm"), aliases, known, optional) if has_sizes else rows:
         diameter = row.number("diameter_mm") if has_sizes else UNKNOWN_DIAMETER_MM
         if diameter <= 0 and not excluded:
             raise row.error(f"'diameter_mm' is {diameter:g}. A nodule needs a positive diameter.")

@@ -1,45 +1,26 @@
-"""Tables as people save them: in UTF-8, with any delimiter, letter case and column order, titles and blank rows."""
+"""Tables as people save them: in any letter case and column order, with titles and blank rows."""
 
-import csv
-import io
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from itertools import product, zip_longest
 from pathlib import Path
 from statistics import fmean
 from types import MappingProxyType
-from typing import NamedTuple
 
 from nodulenet.core.errors import DataError
+from nodulenet.io.columns import own_names, plain_name, resembles
+from nodulenet.io.sheets import Line, Sheet, read_sheet
 from nodulenet.io.volumes import volume_suffix
 
 Aliases = Mapping[str, str]
 NO_ALIASES: Aliases = MappingProxyType({})
-_HOW_TO_SAVE = 'Save the table as "CSV UTF-8".'
-_USUAL_NAMES = {"seriesuid": "seriesinstanceuid"}  # as in LUNA25
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
-_MISSING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "-")
-YES_OR_NO = {"yes": 1.0, "true": 1.0, "1": 1.0, "no": 0.0, "false": 0.0, "0": 0.0}
+_MISSING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "-", "?", "unknown", "unk", "not known")
+YES_OR_NO = {"yes": 1.0, "y": 1.0, "true": 1.0, "no": 0.0, "n": 0.0, "false": 0.0}
 _SUMMARIES = ("total", "sum", "mean", "average")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_DELIMITERS = ",;\t| "
-# How far into a table its header may be.
-_HEADER_WITHIN_CHARACTERS = 20_000
-_HEADER_WITHIN_LINES = 50
-
-
-class _Header(NamedTuple):
-    delimiter: str
-    line: int  # from 1
-    names: list[str]  # by `plain_name`
-    titles: list[str]  # as they are written
-
-
-class _Record(NamedTuple):
-    last_line: int  # A quoted cell may span several.
-    cells: list[str]
 
 
 def as_text_cell(text: str) -> str:
@@ -89,10 +70,11 @@ class Row:
         return self._as_number(column)
 
     def yes_or_no(self, column: str) -> bool:
-        """The cell as one of the words in `YES_OR_NO`."""
-        if self.text(column).lower() not in YES_OR_NO:
+        """The cell as one of the words in `YES_OR_NO`, or as 1 or 0."""
+        value = YES_OR_NO.get(self.text(column).lower(), self._as_number(column))
+        if value not in (0, 1):
             raise self.error(f"'{column}' is '{self.text(column)}'. Write yes or no.")
-        return bool(YES_OR_NO[self.text(column).lower()])
+        return bool(value)
 
     def integer(self, column: str) -> int:
         """The cell as a whole number."""
@@ -102,34 +84,6 @@ class Row:
         return int(number)
 
 
-@lru_cache
-def plain_name(name: str) -> str:
-    """A column's name as names are compared: its letters and digits, in lower case."""
-    return re.sub(r"[\W_]", "", name).lower()
-
-
-def _decode(path: Path) -> str:
-    try:
-        text = path.read_bytes().decode("utf-8")
-    except OSError as error:
-        raise DataError(f"{path}: the table cannot be read ({error.strerror}). Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise DataError(f"{path}: this is not text in UTF-8. {_HOW_TO_SAVE}") from error
-    text = text.replace("\ufeff", "").rstrip("\x1a\0")
-    if "\0" in text:
-        raise DataError(f"{path}: this is not text in UTF-8. {_HOW_TO_SAVE}")
-    return text
-
-
-def _records(path: Path, text: str, delimiter: str) -> list[_Record]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    try:
-        records = [_Record(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise DataError(f"{path}, line {reader.line_num}: {error}. Look for a stray quote.") from error
-    return [record for record in records if any(record.cells)]
-
-
 def _sources(column: str, names: list[str], aliases: Aliases) -> list[str]:
     """The names in a header that stand for a column: those that the user gave for it, or else its own."""
     plain_aliases = {plain_name(ours): theirs for ours, theirs in aliases.items()}
@@ -137,22 +91,23 @@ def _sources(column: str, names: list[str], aliases: Aliases) -> list[str]:
     given = [plain_name(part) for part in plain_aliases.get(own, column).split("+")]
     if all(name in names for name in given):
         return given
-    return [name for name in (own, _USUAL_NAMES.get(own)) if name in names][:1]
+    return [own] if own in names else []
 
 
-def _find_header(text: str, columns: tuple[str, ...], aliases: Aliases) -> _Header:
-    """The first line and delimiter that give the most of the columns."""
+def _names(titles: list[str], columns: Collection[str], aliases: Aliases) -> list[str]:
+    """A header's names. What the user has said of a column comes before what its name suggests."""
+    names = list(map(plain_name, titles))
+    claimed = {name for column in aliases for name in _sources(column, names, aliases)}
+    unmapped = [column for column in columns if not _sources(column, names, aliases)]
+    return [name if name in claimed else own for name, own in zip(names, own_names(titles, unmapped))]
 
-    def columns_found(header: _Header) -> int:
-        return len([column for column in columns if _sources(column, header.names, aliases)])
 
-    lines = io.StringIO(text[:_HEADER_WITHIN_CHARACTERS], newline=None).readlines()[:_HEADER_WITHIN_LINES]
-    options = []
-    for number, line in enumerate(lines or [""], 1):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter), [])
-            options.append(_Header(delimiter, number, list(map(plain_name, cells)), [cell.strip() for cell in cells]))
-    return max(options, key=columns_found)
+def _sheet(path: Path, columns: tuple[str, ...], aliases: Aliases) -> Sheet:
+    def fit(cells: list[str]) -> int:
+        names = _names(cells, columns, aliases)
+        return sum(bool(_sources(column, names, aliases)) for column in columns)
+
+    return read_sheet(path, fit)
 
 
 def _with_aliases(row: Row, sources: Mapping[str, list[str]]) -> Row:
@@ -174,45 +129,55 @@ def _is_summary(row: Row, first: str, known: Collection[str]) -> bool:
     return len(row.cells) > 1 and len(in_words) == 1
 
 
-def _check_header(path: Path, header: _Header, columns: tuple[str, ...], aliases: Aliases) -> None:
-    if missing := [column for column in columns if not _sources(column, header.names, aliases)]:
+def _checked_names(
+    path: Path, header: Line, columns: tuple[str, ...], optional: tuple[str, ...], aliases: Aliases
+) -> list[str]:
+    names = _names(header.cells, columns + optional, aliases)
+    place = f"{path}, line {header.number}"
+    if missing := [column for column in columns if not _sources(column, names, aliases)]:
         raise DataError(
-            f"{path}, line {header.line}: no column named {', '.join(missing)}. It needs {', '.join(columns)}. "
+            f"{place}: no column named {', '.join(missing)}. It needs {', '.join(columns)}. "
             "Rename its columns, or say which is which.",
             flags="--columns, or data.columns in a config",
         )
-    if twice := [name for name in header.names if name and header.names.count(name) > 1]:
-        raise DataError(f"{path}, line {header.line}: two columns are named '{twice[0]}'. Remove one.")
+    if twice := [title for title, name in zip(header.cells, names) if name and names.count(name) > 1]:
+        raise DataError(f"{place}: two columns mean the same: '{twice[0]}' and '{twice[1]}'. Remove one.")
+    used = {name for column in (*columns, *optional, *aliases) for name in _sources(column, names, aliases)}
+    others = [title for title, name in zip(header.cells, names) if name not in used]
+    for column, title in product(optional, others):
+        if not _sources(column, names, aliases) and resembles(title, column):
+            raise DataError(
+                f"{place}: the column '{title}' may or may not mean '{column}'. If it does, rename it to that; "
+                f"if not, add an empty column '{column}'."
+            )
+    return names
 
 
 def _rows(
-    path: Path, text: str, columns: tuple[str, ...], aliases: Aliases, known: Collection[str], added_lines: int = 0
+    path: Path,
+    sheet: Sheet,
+    columns: tuple[str, ...],
+    optional: tuple[str, ...],
+    aliases: Aliases,
+    known: Collection[str],
 ) -> list[Row]:
-    """`added_lines` were put before the file's own, and do not count in messages."""
-    header = _find_header(text, columns, aliases)
-    _check_header(path, header, columns, aliases)
-    delimiter = header.delimiter
-    names = header.names
-    sources = {
-        plain_name(column): found for column in (*aliases, *columns) if (found := _sources(column, names, aliases))
-    }
-    titles = dict(zip(names, header.titles))
+    header, *lines = sheet.lines[sheet.header :] or [Line(1, [""])]
+    names = _checked_names(path, header, columns, optional, aliases)
+    sources = {plain_name(column): found for column in aliases if (found := _sources(column, names, aliases))}
+    titles = dict(zip(names, header.cells))
     rows = []
-    for last_line, cells in _records(path, text, delimiter):
-        repeats_header = plain_name(cells[0]) == names[0] and [plain_name(cell) for cell in cells] == names
-        is_comment = cells[0].startswith("#") and not any(cells[1:])
-        if last_line <= header.line or repeats_header or is_comment:
+    for number, cells in lines:
+        repeats_header = all(
+            plain_name(cell) == plain_name(title) for cell, title in zip_longest(cells, header.cells, fillvalue="")
+        )
+        if repeats_header or (cells[0].startswith("#") and not any(cells[1:])):
             continue
-        first_line = last_line - sum(cell.count("\n") for cell in cells)
-        row = Row(path, first_line - added_lines, dict(zip(names, cells)), titles)
-        if any("\n" in cell and cell.count(delimiter) >= len(columns) - 1 for cell in cells):
-            raise row.error("a quote opens here, and takes in the rows after it. Close it, or remove it.")
+        row = Row(path, number, dict(zip(names, cells)), titles)
         if _is_summary(row, cells[0], known):
             raise row.error(f"'{cells[0]}' looks like a spreadsheet's summary, not a scan. Remove the row.")
         if any(cells[len(names) :]):
-            raise row.error(
-                f"{len(cells)} values under {len(names)} columns. Quote any value that holds '{delimiter}'."
-            )
+            advice = f"Quote any value that holds '{sheet.delimiter}'." if sheet.delimiter else "Add a header."
+            raise row.error(f"{len(cells)} values under {len(names)} columns. {advice}")
         rows.append(_with_aliases(row, sources))
     return rows
 
@@ -222,30 +187,24 @@ def read_table(
     columns: tuple[str, ...],
     aliases: Aliases = NO_ALIASES,
     known: Collection[str] = (),
-    one_of: tuple[str, ...] = (),
+    optional: tuple[str, ...] = (),
 ) -> list[Row]:
     """The rows of a table that has at least `columns`. Every cell stays text until it is asked for as a number.
 
-    `aliases` give the table's own name for a column, and `known` the ids of scans. It needs `one_of` these too.
+    `aliases` give the table's own name for a column, and `known` the ids of scans. A header that only resembles one of
+    the `optional` columns is refused, since that column would otherwise be dropped without a word.
     """
-    text = _decode(path)
-    if one_of:
-        names = _find_header(text, one_of, aliases).names
-        columns += (next((column for column in one_of if _sources(column, names, aliases)), one_of[0]),)
-    return _rows(path, text, columns, aliases, known)
+    return _rows(path, _sheet(path, columns or optional, aliases), columns, optional, aliases, known)
 
 
 def read_ids(path: Path, where: tuple[str, str] | None = None, aliases: Aliases = NO_ALIASES) -> list[str]:
     """A table's `seriesuid` column, or a bare list with an id on each line. `where` is a column and its value."""
-    text = _decode(path)
     columns = ("seriesuid",)
-    header = _find_header(text, columns, aliases)
-    added_lines = 0
-    if not _sources("seriesuid", header.names, aliases):
-        added_lines = 1
-        without_end_delimiters = re.sub(r"[,;\t]+(?=\r?$)", "", text, flags=re.MULTILINE)
-        text = f"seriesuid\n{without_end_delimiters}"
-    rows = _rows(path, text, columns, aliases, known=(), added_lines=added_lines)
+    sheet = _sheet(path, columns, aliases)
+    if not sheet.lines or not _sources("seriesuid", _names(sheet.lines[sheet.header].cells, columns, aliases), aliases):
+        lines = [Line(number, [cells[0].rstrip(";"), *cells[1:]]) for number, cells in sheet.lines]
+        sheet = Sheet([Line(0, list(columns)), *(line for line in lines if any(line.cells))], 0, sheet.delimiter)
+    rows = _rows(path, sheet, columns, (), aliases, known=())
     if where:
         column, value = where
         rows = [row for row in rows if row.cells.get(column) == value]

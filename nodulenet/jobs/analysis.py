@@ -38,7 +38,7 @@ _SEEN_UNKNOWN = (
 )
 _FIRST_CHANNEL = "_0000"
 _ALL_PARTLY = (
-    "Marks on no lesion were not counted, so there are no false positives, and the CPM is a plain sensitivity."
+    "No scan is fully labelled, so false positives are undercounted, and the CPM is little more than a sensitivity."
 )
 
 
@@ -158,7 +158,7 @@ def _scored(result: _Result, record: Record, threshold: float) -> ScoredScan:
     grid = _grid_of(record, facts.findings if facts else None)
     labels, marks = record.read_marks(grid)
     kept = [mark for mark in result.marks if mark.probability >= threshold]
-    scored = score_scan(result.name, kept, marks.nodules, marks.ignored, labels, record.partly_labelled)
+    scored = score_scan(result.name, kept, marks.nodules, marks.ignored, labels, grid, record.partly_labelled)
     anatomy = facts.case.cache.anatomy(facts.key, grid) if facts else None
 
     def with_place(lesion: Lesion) -> Lesion:

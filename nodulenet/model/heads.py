@@ -144,9 +144,9 @@ class RoIHead(nn.Module):
         self.pool = ROIAlign3D(config.roi_size, spatial_scale=1 / EARLY_STRIDE, sampling_ratio=1)
         self.trunk = BlockSequence(
             head_block(early_width, fine, config),
-            head_block(fine, fine, config),
+            *(head_block(fine, fine, config) for _ in range(config.roi_depths[0])),
             head_block(fine, middle, config, stride=2),
-            head_block(middle, middle, config),
+            *(head_block(middle, middle, config) for _ in range(config.roi_depths[1])),
             head_block(middle, coarse, config, stride=2),
             HeadBlock(Pointwise(coarse, 2 * middle), config),
         )

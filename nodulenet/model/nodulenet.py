@@ -112,11 +112,16 @@ class NoduleNet(DetectionNetwork):
         model._segmenters = stored.lungs, stored.lobes
         return model
 
+    def use_segmenters(self, path: StrPath | None) -> None:
+        """Takes the lung and lobe segmenters of a model file. A new model has those of the bundled one, None."""
+        source = load_model(path)
+        self._segmenters = source.lungs, source.lobes
+        self.card = self.card.model_copy(update={"lungs_credit": source.card.lungs_credit})
+
     def _snapshot(self) -> StoredModel:
         if self._segmenters is None:
-            bundled = load_model()
-            self._segmenters = bundled.lungs, bundled.lobes
-            self.card = self.card.model_copy(update={"lungs_credit": bundled.card.lungs_credit})
+            self.use_segmenters(None)
+        assert self._segmenters is not None
         with torch.random.fork_rng([]):  # Its initial weights must not move the caller's seed.
             network = DetectionNetwork(self.card.model, self.card.outputs)
         state = self.state_dict()
@@ -226,7 +231,7 @@ class NoduleNet(DetectionNetwork):
         image, cell = cells.regressed.nonzero(as_tuple=True)
         true_deltas = self.proposal_head.encode(cells.cells[cell], cells.nearest[image, cell])
         proposals = self.proposal_head.decode(cells.cells.repeat(len(deltas), 1), deltas.detach().flatten(0, 1))
-        rois, labels = self.roi_sampler.for_roi_head(batch, logits.detach(), proposals.view_as(deltas), cells.negative)
+        rois, labels = self.roi_sampler.for_roi_head(batch, logits.detach(), proposals.view_as(deltas), cells)
         roi_logits = self.roi_head(maps.early, rois, resolution[rois[:, 0].long()])
         objectness = float_function(criterion.proposal)(logits.flatten(1), cells.positive, cells.negative.float())
         box = float_function(criterion.box)(

@@ -7,15 +7,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nodulenet.core.config import AugmentConfig, ModelConfig, TrainConfig
+from nodulenet.model.backbone import PROPOSAL_STRIDE
 from nodulenet.model.boxes import as_rois, box_around, centres_of, sizes_of
 from nodulenet.model.heads import slice_voxels_of
 from nodulenet.model.pipeline.proposals import peak_logits
 from nodulenet.model.pipeline.windows import largest_unzoomed
-from nodulenet.model.targets import TargetBatch, jittered
+from nodulenet.model.targets import CellTargets, TargetBatch, jittered
+from nodulenet.ops import box_iou
 
 _OVERSIZE_FACTOR = 1.35  # Boxes this much larger than prediction would leave unzoomed are still trained on.
 _ROI_BORDER_SLACK_VOXELS = 3
 _SHIFT_BORDER_SLACK_VOXELS = 1
+_PROPOSED_SHARE = 0.5  # of the RoI head's positives
+_LEAST_POSITIVE_IOU = 0.25
+_SHORTLIST_PER_NEGATIVE = 2
+_MOST_UNKNOWN_SHARE = 0.15  # of the cells in a negative's box, that are on a nodule or an ignored finding
 _MASK_JITTER = 1.8  # times the proposal head's errors
 _SMEARED_SLICES = 0.6  # how much longer along z thick slices can make a recentered box
 
@@ -41,27 +47,45 @@ class RoISampler:
         return is_central & (sizes_of(boxes).amax(-1) <= largest_unzoomed(self.config) * _OVERSIZE_FACTOR)
 
     def for_roi_head(
-        self, batch: TargetBatch, logits: Tensor, boxes: Tensor, negative: Tensor
+        self, batch: TargetBatch, logits: Tensor, boxes: Tensor, cells: CellTargets
     ) -> tuple[Tensor, Tensor]:
-        """RoIs `[K, 7]` and their labels `[K]`: the jittered nodules, then the highest false peaks.
+        """RoIs `[K, 7]` and their labels `[K]`: the nodules, then the highest false peaks.
 
-        `logits[B, D, H, W]` and `boxes[B, L, 6]` are the proposal head's, and `negative[B, L]` marks the background.
+        `logits[B, D, H, W]` and `boxes[B, L, 6]` are the proposal head's.
         """
-        shapes = batch.shapes[:, None]
-        image, nodule = (self._is_usable(batch.boxes, shapes) & self.trains_roi_head).nonzero(as_tuple=True)
-        allowed = (negative & self._is_usable(boxes, shapes)).view_as(logits)
+        positives = self._positives(batch, logits.flatten(1), boxes, cells)
+        rois = torch.cat([positives, self._negatives(batch, logits, boxes, cells)])
+        return rois, (torch.arange(len(rois), device=rois.device) < len(positives)).float()
+
+    def _positives(self, batch: TargetBatch, logits: Tensor, boxes: Tensor, cells: CellTargets) -> Tensor:
+        """Jittered true boxes, or the nodules' own proposals, which are much further off for an irregular one."""
+        image, nodule = (self._is_usable(batch.boxes, batch.shapes[:, None]) & self.trains_roi_head).nonzero().t()
+        true = batch.boxes[image, nodule]
+        is_own = (cells.nearest[image] == true[:, None]).all(2) & (cells.regressed[image] > 0)
+        proposed = boxes[image, logits[image].masked_fill(~is_own, -torch.inf).argmax(1)]
+        is_close = box_iou(proposed, true).diagonal() > _LEAST_POSITIVE_IOU
+        is_taken = is_close & (torch.rand_like(true[:, 0]) < _PROPOSED_SHARE)
+        return as_rois(image, torch.where(is_taken[:, None], proposed, jittered(true)))
+
+    def _negatives(self, batch: TargetBatch, logits: Tensor, boxes: Tensor, cells: CellTargets) -> Tensor:
+        """A peak beside a lesion may propose that lesion's box, which the head must not be taught to reject."""
+        count = self.negative_rois if self.trains_roi_head else 0
+        allowed = (cells.negative & self._is_usable(boxes, batch.shapes[:, None])).view_as(logits)
         peaks = peak_logits(logits.masked_fill(~allowed, -torch.inf), -torch.inf).flatten()
-        best, index = peaks.topk(min(self.negative_rois if self.trains_roi_head else 0, len(peaks)))
+        best, index = peaks.topk(min(_SHORTLIST_PER_NEGATIVE * count, len(peaks)))
         index = index[best > -torch.inf]
-        negatives = as_rois(index // boxes.size(1), boxes.flatten(0, 1)[index])
-        rois = torch.cat([as_rois(image, jittered(batch.boxes[image, nodule])), negatives])
-        return rois, (torch.arange(len(rois), device=rois.device) < len(image)).float()
+        image = index // boxes.size(1)
+        shortlist = boxes.flatten(0, 1)[index]
+        offsets = (cells.cells + 0.5) * PROPOSAL_STRIDE - centres_of(shortlist)[:, None]
+        is_inside = (offsets.abs() < sizes_of(shortlist)[:, None] / 2).all(2)
+        is_clear = (is_inside & ~cells.negative[image]).sum(1) <= _MOST_UNKNOWN_SHARE * is_inside.sum(1)
+        return as_rois(image, shortlist)[is_clear][:count]
 
     def for_mask_head(self, batch: TargetBatch, resolution: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The chosen rows `[K]` of the batch, their jittered boxes `[K, 6]`, and the pairs `[T, 2]` among them.
 
         From exact boxes the head would learn to trace the box, and a size would then depend on the proposal.
-        The two of a pair get the same errors, so that their masks differ by their images alone.
+        For the same reason, the two of a pair get different errors and must still agree.
         """
         every_row = torch.arange(len(batch.row_boxes), device=batch.boxes.device)
         is_twin = torch.isin(every_row, batch.pairs[:, 1])
@@ -72,10 +96,7 @@ class RoISampler:
         pairs = places[batch.pairs]
         pairs = pairs[(pairs >= 0).all(1)]
 
-        boxes = batch.row_boxes[rows]
-        errors = jittered(boxes, _MASK_JITTER) - boxes
-        errors[pairs[:, 1]] = errors[pairs[:, 0]]
+        boxes = jittered(batch.row_boxes[rows], _MASK_JITTER)
         slice_voxels = slice_voxels_of(resolution[batch.row_images[rows]])
         smear = (slice_voxels - 1) * _SMEARED_SLICES * torch.rand_like(slice_voxels)
-        boxes = boxes + errors
         return rows, box_around(centres_of(boxes), sizes_of(boxes) + F.pad(smear[:, None], [0, 2])), pairs

@@ -9,9 +9,9 @@ from typing import Any
 from nodulenet.core.about import NOTICE
 from nodulenet.core.files import write_text
 from nodulenet.core.nodule import ATTRIBUTES
+from nodulenet.io.columns import plain_name
 from nodulenet.io.csv_writer import rows_text
 from nodulenet.io.marks import POSITION_COLUMNS
-from nodulenet.io.tables import plain_name
 from nodulenet.reporting.result import Result
 
 # Programs may count on the order of released columns. An attribute that is in neither list follows them.

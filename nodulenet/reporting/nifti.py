@@ -7,6 +7,7 @@ import numpy as np
 from zlib_ng import gzip_ng  # six times as fast as Python's own on a mask
 
 from nodulenet.core.files import replacing
+from nodulenet.core.findings import Findings
 from nodulenet.core.scan import Grid
 from nodulenet.reporting.result import NotWritten, Result
 
@@ -36,19 +37,28 @@ def write_nifti(path: Path, values: np.ndarray, grid: Grid, description: str = "
         image.to_stream(packed)
 
 
+def in_input_order(values: np.ndarray, findings: Findings) -> tuple[np.ndarray, Grid]:
+    """A volume on the findings' grid, with its slices in the order in which ITK reads the input; and its grid."""
+    return (
+        (values[::-1], findings.grid.reversed()) if findings.source.get("frames_reversed") else (values, findings.grid)
+    )
+
+
 def write_mask(result: Result, path: Path) -> None:
     """Each nodule's label."""
     findings = result.findings
     if any(not nodule.mask.size for nodule in findings):
         raise NotWritten("Some nodules have no outline, so no mask was written.")
-    write_nifti(path, findings.instance_mask(), findings.grid, "nodulenet, reviewed" if findings.review else "")
+    write_nifti(
+        path, *in_input_order(findings.instance_mask(), findings), "nodulenet, reviewed" if findings.review else ""
+    )
 
 
 def write_lungs(result: Result, path: Path) -> None:
     """1 is the left lung, and 2 the right."""
     if result.findings.lung_mask is None:
         raise NotWritten("These findings were stored without their lungs, so no lung mask was written.")
-    write_nifti(path, result.findings.lung_mask(), result.findings.grid)
+    write_nifti(path, *in_input_order(result.findings.lung_mask(), result.findings))
 
 
 def write_lobes(result: Result, path: Path) -> None:
@@ -56,4 +66,4 @@ def write_lobes(result: Result, path: Path) -> None:
     anatomy = result.findings.anatomy
     if anatomy is None or anatomy.heights is None:
         raise NotWritten("No lobes are known for these findings, so no mask of them was written.")
-    write_nifti(path, anatomy.lobe_labels(), anatomy.grid)
+    write_nifti(path, *in_input_order(anatomy.lobe_labels(), result.findings))

@@ -4,8 +4,6 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
-
 from nodulenet.core.config import CONFIG_VERSION
 from nodulenet.core.errors import DataError, NoduleNetError, UsageError, listing
 from nodulenet.core.files import StrPath, make_output_folder, write_text
@@ -13,6 +11,7 @@ from nodulenet.core.nodule import Nodule
 from nodulenet.core.scan import Scan
 from nodulenet.io.csv_writer import write_table
 from nodulenet.io.marks import POSITION_COLUMNS
+from nodulenet.io.yaml_text import yaml_text
 from nodulenet.reporting.nifti import write_nifti
 from nodulenet.reporting.results.folder import ResultsFolder
 from nodulenet.reporting.results.reading import Reading, Verdict
@@ -131,5 +130,5 @@ def make_dataset(results: StrPath, output: StrPath, model: StrPath | None = None
         write_table(folder / table, (*POSITION_COLUMNS, "diameter_mm", "label", "type"), rows)
     start = str(Path(model).resolve()) if model else "bundled"
     config = {"version": CONFIG_VERSION, "data": {"root": "."}, "train": {"init_from": start, **_FINE_TUNING}}
-    write_text(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    write_text(folder / "config.yaml", yaml_text(config))
     return Summary(folder / "config.yaml", splits, warnings)

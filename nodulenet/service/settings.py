@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, Pos
 
 from nodulenet.core.config import Settings, Share
 from nodulenet.core.errors import UsageError
-from nodulenet.io.config_file import read_yaml
+from nodulenet.io.yaml_text import read_yaml
 from nodulenet.review.web.guard import is_loopback
 from nodulenet.service.peers import checked_address, tls_context
 from nodulenet.service.series_rules import SeriesRule

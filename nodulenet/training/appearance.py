@@ -1,7 +1,5 @@
 """Making a patch look as if another scanner had made it, of another patient. None of this moves a label."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from scipy import ndimage
@@ -36,7 +34,6 @@ _GRAIN_TRUNCATE_SIGMAS = 2
 
 _THICK_SLICE_MM = Range(2, 5.6)
 _AIR_TO_WATER_HU = 1000
-_PASTED_EDGE_GAIN = 3  # on the blurred mask, so that the nodule itself is pasted in full
 
 
 def _thick_slices(hu: np.ndarray, thickness: float, phase: float) -> np.ndarray:
@@ -50,7 +47,8 @@ def _thick_slices(hu: np.ndarray, thickness: float, phase: float) -> np.ndarray:
     return np.einsum("ij,jyx->iyx", weights.astype(np.float32), hu)
 
 
-def _usual_lung_hu(hu: np.ndarray) -> float:
+def usual_lung_hu(hu: np.ndarray) -> float:
+    """The value of aerated lung in a patch."""
     every_other_voxel = hu[::2, ::2, ::2]
     dark_hu = np.percentile(every_other_voxel, _LUNG_PERCENTILE)
     return float(np.clip(dark_hu, *_LUNG_PERCENTILE_HU)) + _LUNG_ABOVE_PERCENTILE_HU
@@ -59,7 +57,7 @@ def _usual_lung_hu(hu: np.ndarray) -> float:
 def vary_aeration(patch: Patch, rng: np.random.Generator) -> None:
     """Empties the lung, down to the plain air of a physical phantom, or makes it as dense as after breathing out."""
     hu = patch.hu.numpy()
-    usual_hu = _usual_lung_hu(hu)
+    usual_hu = usual_lung_hu(hu)
     if rng.random() < _EMPTIED_SHARE:
         lung_hu = _EMPTIED_LUNG_HU.draw(rng)
         air_hu = lung_hu - (usual_hu - AIR_HU) * _EMPTIED_TEXTURE_KEPT.draw(rng)
@@ -106,12 +104,3 @@ def vary_appearance(patch: Patch, config: AugmentConfig, voxel_mm: float, rng: n
         hu = _thick_slices(hu, thickness, phase=rng.random())
         patch.slice_voxels = thickness
     patch.hu = torch.from_numpy(_with_shifted_values(hu, config.intensity_hu, rng))
-
-
-def paste_nodule(nodule: Patch, lung: Patch) -> Patch:
-    """The first nodule of one patch in the surroundings of another. Its soft edge comes along."""
-    assert nodule.mask is not None
-    blurred = ndimage.gaussian_filter(nodule.mask.numpy(), _BLUR_VOXELS, truncate=_BLUR_TRUNCATE_SIGMAS)
-    share = torch.from_numpy(blurred * _PASTED_EDGE_GAIN).clamp(max=1)
-    hu = lung.hu + share * (nodule.hu - lung.hu).clamp(min=0)
-    return replace(lung, hu=hu, boxes=torch.cat([nodule.boxes[:1], lung.boxes]), labels=nodule.labels, mask=nodule.mask)

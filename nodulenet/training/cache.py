@@ -27,7 +27,7 @@ from nodulenet.model.pipeline.resample import resample, resample_nearest
 from nodulenet.training.cached_case import ARRAY_TYPES, CachedCase
 
 CACHE_VERSION = 2
-_DRAWING_VERSION = 2  # It is no part of a key, by which stored runs know their data.
+_DRAWING_VERSION = 3  # It is no part of a key, by which stored runs know their data.
 KEY_CHARACTERS = 32
 
 _READ_BLOCK_BYTES = 1 << 22
@@ -79,15 +79,16 @@ def _cells_from_surface_inwards(searched: np.ndarray) -> np.ndarray:
 class TrainingCache:
     """A folder's summary is written last: one without it was cut short, and is made again."""
 
-    def __init__(self, folder: Path | None, spacing_mm: float) -> None:
+    def __init__(self, folder: Path | None, spacing_mm: float, segmenters: Path | None = None) -> None:
         self.folder = folder or _usual_folder()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise DataError(f"{self.folder}: the cache cannot be made ({error.strerror}). Set data.cache.") from error
         self.spacing_mm = spacing_mm
-        self.bundled = load_model()
-        self.pipeline = self.bundled.pipeline()
+        model = load_model(segmenters)
+        self.pipeline = model.pipeline()
+        self.segmenters_key = [model.sha256] if segmenters else []
 
     def contents(self, paths: list[Path]) -> list[str]:
         """Each file's digest. It is remembered by size and times, so that a start does not read 100 GB again."""
@@ -108,7 +109,8 @@ class TrainingCache:
             part = (image.study, sorted(str(each.member) for each in image.locations))
         else:
             part = image.seed
-        return self.folder / _digest(CACHE_VERSION, self.spacing_mm, part, self.contents(record.image_files()))
+        contents = self.contents(record.image_files())
+        return self.folder / _digest(CACHE_VERSION, self.spacing_mm, part, contents, *self.segmenters_key)
 
     def _resampling(self, source: Grid) -> _Resampling:
         axial = source.axial()
@@ -157,6 +159,8 @@ class TrainingCache:
             whole=_annotation(stored["whole"]) if stored["whole"] else None,
             is_balls=stored["is_balls"],
             class_values=tuple(stored["class_values"]),
+            has_unlabelled=stored["has_unlabelled"],
+            open_labels=tuple(stored["open_labels"]),
         )
 
     def _with_sizes(self, record: Record, marks: Marks, voxels: Path) -> Marks:
@@ -167,8 +171,7 @@ class TrainingCache:
         stored = voxels / f"sizes-{_digest(points)}.json"
         if not stored.exists():
             found = {
-                each.label: each.diameter_mm
-                for each in Detector(self.bundled, "cpu").measure(record.read_scan(), points)
+                each.label: each.diameter_mm for each in Detector.load(device="cpu").measure(record.read_scan(), points)
             }
             write_json(stored, [found.get(label, _USUAL_DIAMETER_MM) for label in range(1, len(points) + 1)])
         sizes = iter(json.loads(stored.read_text()))
@@ -192,6 +195,12 @@ class TrainingCache:
                 *record.drawing_settings(), *record.choice_of_labels(), self.contents(record.drawing_files())
             )
             drawing = self._drawing(record, source, drawn)
+        marks = self._with_sizes(record, record.marks(source, drawing), voxels)
+        if drawing and drawing.open_labels:  # Such an outline may be incomplete, so it teaches only the place.
+            nodules = (
+                replace(each, label=None) if each.label in drawing.open_labels else each for each in marks.nodules
+            )
+            marks = replace(marks, nodules=tuple(nodules))
         return CachedCase(
             id=record.id,
             voxels=voxels,
@@ -201,10 +210,12 @@ class TrainingCache:
             cells=Grid.of_lists(*summary["cells"]),
             has_lungs=summary["has_lungs"],
             searched_litres=summary["searched_litres"],
-            marks=self._with_sizes(record, record.marks(source, drawing), voxels),
+            marks=marks,
             rejected=record.rejected,
             partly_labelled=record.partly_labelled,
             reference=summary["reference"],
+            record=record,
+            has_unlabelled=bool(drawing and drawing.has_unlabelled),
         )
 
     def cases(

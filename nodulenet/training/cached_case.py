@@ -1,6 +1,7 @@
 """A training case whose arrays stay on disk, where patches are read without loading the volume."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
@@ -8,22 +9,32 @@ import numpy as np
 
 from nodulenet.core.errors import DataError
 from nodulenet.core.scan import Grid
+from nodulenet.io.datasets import Record
 from nodulenet.io.datasets.instances import Marks
-from nodulenet.io.marks import Annotation
+from nodulenet.io.marks import UNLABELLED, Annotation
 
 ARRAY_TYPES = {"hu": "<i2", "labels": "<u2", "places": "<i2", "near_lungs": "?"}
 Region = tuple[slice, ...]
 
 _OPEN_ARRAYS = 128
+_MAPPED_FROM_VALUES = 2**18
 _PLACE_BYTES = 3 * np.dtype(ARRAY_TYPES["places"]).itemsize
 _REJECTED_MARGIN_MM = 3
+_LONGEST_IN_DIAMETERS = 3
 
 
 @lru_cache(maxsize=_OPEN_ARRAYS)
 def _mapped(path: Path, shape: tuple[int, ...]) -> np.ndarray:
     """Kept open, since whole chests are cut from again and again, and the first touch of a page is slow."""
+    return np.asarray(np.memmap(path, ARRAY_TYPES[path.name], "r", shape=shape))
+
+
+def _stored(path: Path, shape: tuple[int, ...]) -> np.ndarray:
+    """A small array is read whole, so that many crops do not push the chests out of the open ones."""
     try:
-        return np.memmap(path, ARRAY_TYPES[path.name], "r", shape=shape)
+        if math.prod(shape) < _MAPPED_FROM_VALUES:
+            return np.fromfile(path, ARRAY_TYPES[path.name]).reshape(shape)
+        return _mapped(path, shape)
     except (OSError, ValueError) as error:
         raise DataError(f"{path.parent}: this part of the cache is damaged ({error}). Delete it.") from error
 
@@ -44,6 +55,9 @@ class CachedCase:
     rejected: tuple[Annotation, ...]
     partly_labelled: bool
     reference: str  # the scan's
+    record: Record = field(repr=False, compare=False)
+    has_unlabelled: bool = False  # whether its mask leaves some voxels open
+    _boxes: dict[int, np.ndarray] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def nodules(self) -> tuple[Annotation, ...]:
@@ -58,7 +72,7 @@ class CachedCase:
     @property
     def counts_false_marks(self) -> bool:
         """Whether it says how many false positives a scan gets."""
-        return self.has_lungs and not self.partly_labelled
+        return self.has_lungs and not self.partly_labelled and not self.has_unlabelled
 
     def hu(self, region: Region | None = None) -> np.ndarray:
         """`[D, H, W]` in Hounsfield units, of a region or of the whole volume."""
@@ -69,29 +83,50 @@ class CachedCase:
         assert self.drawing is not None
         return self.marks.relabelled(self._read(self.drawing / "labels", region))
 
+    def nodule_box(self, index: int) -> np.ndarray:
+        """`[6]`: the box, in voxels, around a nodule's mask, or else around a ball of its diameter."""
+        if index not in self._boxes:
+            nodule = self.nodules[index]
+            centre = self.grid.to_voxels(nodule.center_mm)
+            radius = nodule.diameter_mm / self.grid.spacing / 2
+            low = np.maximum(centre - _LONGEST_IN_DIAMETERS * radius - 1, 0).astype(int)
+            region = tuple(map(slice, low, np.ceil(centre + _LONGEST_IN_DIAMETERS * radius + 1).astype(int)))
+            voxels = np.zeros([0, 3]) if nodule.label is None else np.argwhere(self.labels(region) == nodule.label)
+            ends = (
+                (voxels.min(0) + low, voxels.max(0) + low + 1.0) if len(voxels) else (centre - radius, centre + radius)
+            )
+            self._boxes[index] = np.concatenate(ends)
+        return self._boxes[index]
+
     def _read(self, path: Path, region: Region | None) -> np.ndarray:
-        volume = _mapped(path, self.grid.shape)
+        volume = _stored(path, self.grid.shape)
         return np.array(volume if region is None else volume[region])
 
     def hu_at(self, voxels: np.ndarray) -> np.ndarray:
         """`[n]`: the values at `voxels[n, 3]`; beyond the volume, those of its edge."""
+        return self._read_at(self.voxels / "hu", voxels)
+
+    def _read_at(self, path: Path, voxels: np.ndarray) -> np.ndarray:
         indices = voxels.astype(int).clip(0, np.subtract(self.grid.shape, 1))
-        return np.array(_mapped(self.voxels / "hu", self.grid.shape)[tuple(indices.T)])
+        return _stored(path, self.grid.shape)[tuple(indices.T)]
 
     def places(self, depths: np.ndarray) -> np.ndarray:
         """Voxels `[n, 3]` of the lungs, or of a crop. `depths[n]` go by volume: 0 is the surface, 1 the core."""
         path = self.voxels / "places"
-        stored = _mapped(path, (path.stat().st_size // _PLACE_BYTES, 3))
+        stored = _stored(path, (path.stat().st_size // _PLACE_BYTES, 3))
         return np.array(stored[(depths * len(stored)).astype(int)], float)
 
     def is_unlabelled(self, voxels: np.ndarray) -> np.ndarray:
         """Whether each of `voxels[n, 3]` may lie in a nodule that nobody listed."""
+        is_open = np.zeros(len(voxels), bool)
+        if self.drawing and self.has_unlabelled:
+            is_open = self._read_at(self.drawing / "labels", voxels) == UNLABELLED
         if not self.partly_labelled:
-            return np.zeros(len(voxels), bool)
-        near_lungs = _mapped(self.voxels / "near_lungs", self.cells.shape)
+            return is_open
+        near_lungs = _stored(self.voxels / "near_lungs", self.cells.shape)
         points = self.grid.to_world(voxels)
         cells = self.cells.to_voxels(points).astype(int).clip(0, np.subtract(self.cells.shape, 1))
         unlabelled = near_lungs[tuple(cells.T)]
         for mark in self.rejected:
             unlabelled &= np.linalg.norm(points - mark.center_mm, axis=1) > mark.diameter_mm / 2 + _REJECTED_MARGIN_MM
-        return unlabelled
+        return unlabelled | is_open

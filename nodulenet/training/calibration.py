@@ -1,67 +1,112 @@
-"""Turning validation results into probabilities and operating points."""
+"""Fitting a model's post-processing and calibration on validation cases, and scoring the result."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-from scipy.optimize import minimize
-from scipy.special import expit, logit
+from scipy.special import expit
 
 from nodulenet.core.config import Calibration, Config, DataConfig, InferenceConfig
 from nodulenet.core.errors import DataError, UsageError
 from nodulenet.core.files import StrPath
 from nodulenet.core.ranks import Ranks
-from nodulenet.evaluation.froc import MISSED, RATES, Froc
+from nodulenet.evaluation.froc import MISSED, RATES
 from nodulenet.evaluation.summary import ALL_SEEN, SEEN_KEY, seen_warnings, summarise
 from nodulenet.io.datasets import read_dataset
-from nodulenet.io.marks import Prediction
+from nodulenet.model.model_file import StoredModel
 from nodulenet.model.nodulenet import NoduleNet
 from nodulenet.model.pipeline.windows import full_window
 from nodulenet.training.cache import TrainingCache
 from nodulenet.training.cached_case import CachedCase
 from nodulenet.training.dataset import PatchDataset
-from nodulenet.training.search import froc_of, predict_cases
+from nodulenet.training.fitting import fit_output, fit_scores, fit_sizes, fit_thresholds, grading_logit
+from nodulenet.training.search import Predicted, froc_of, lowest_score, predict_cases
 
 FEWEST_CHESTS = 3
 FEWEST_NODULES = 20
 
-_LOWEST_SCORE = 1e-12
-_HIGHEST_SCORE = 1 - 1e-7
-_SLOPE_LIMITS = (0.1, 10)
-_INTERCEPT_PULL = 0.02  # against 1 for the slope
+_HIGHEST_GRADING_THRESHOLD = 0.5  # What is more likely than not is always graded.
+_RULES = ("merge_parts", "rescore_masses")  # of `InferenceConfig`
 
 
-def _logits(scores: np.ndarray) -> np.ndarray:
-    return logit(np.clip(scores, _LOWEST_SCORE, _HIGHEST_SCORE))
+def can_calibrate(cases: Sequence[CachedCase]) -> bool:
+    """Whether there are enough whole scans and nodules for thresholds to mean something."""
+    chests = sum(case.counts_false_marks for case in cases)
+    return chests >= FEWEST_CHESTS and sum(len(case.nodules) for case in cases) >= FEWEST_NODULES
 
 
-def _fit(true: np.ndarray, true_weight: float, false: np.ndarray) -> tuple[float, float]:
-    """Platt scaling. A weak pull towards no change keeps a small or perfectly separated set from running away."""
+class Validated(NamedTuple):
+    """A calibrated model, and what `predict` gives with it."""
 
-    def cost(line: np.ndarray) -> float:
-        slope, intercept = line
-        missed = np.logaddexp(0, -(slope * true + intercept))
-        raised = np.logaddexp(0, slope * false + intercept)
-        return true_weight * missed.sum() + raised.sum() + (slope - 1) ** 2 + _INTERCEPT_PULL * intercept**2
-
-    no_change = [1.0, 0.0]
-    slope, intercept = minimize(cost, no_change, bounds=[_SLOPE_LIMITS, (None, None)]).x
-    return float(slope), float(intercept)
+    model: StoredModel
+    predicted: Predicted
 
 
-def can_calibrate(froc: Froc) -> bool:
-    """Whether the curve rests on enough whole scans and nodules for its thresholds to mean something."""
-    nodules = sum(len(outcome.nodule_scores) for outcome in froc.outcomes)
-    chests = sum(outcome.is_whole for outcome in froc.outcomes)
-    return chests >= FEWEST_CHESTS and nodules >= FEWEST_NODULES
+def _with(model: StoredModel, **sections: dict[str, Any]) -> StoredModel:
+    """With other values in sections of its card. Its content and its checksum are then stale."""
+    changed = {name: getattr(model.card, name).model_copy(update=values) for name, values in sections.items()}
+    return replace(model, card=model.card.model_copy(update=changed))
 
 
-def calibration_for(froc: Froc, model: NoduleNet, false_positives: float) -> Calibration:
-    """From the curve of a model's raw scores. With too few scans, its own calibration is better than a new one."""
+def _fitted(raw: Predicted, model: StoredModel, cases: list[CachedCase], others: list[CachedCase]) -> dict[str, Any]:
+    """The calibration's fields, but for the thresholds."""
+    froc = froc_of(cases, raw.marks)
+    slope, intercept = fit_scores(froc)
+    fields: dict[str, Any] = {"slope": slope, "intercept": intercept, "is_reliable": can_calibrate(cases)}
+    if can_calibrate(cases) and (grading := grading_logit(froc)) is not None:
+        threshold = min(round(float(expit(slope * grading + intercept)), 3), _HIGHEST_GRADING_THRESHOLD)
+        fields |= {"grading_threshold": threshold, "merge_threshold": threshold}
+    sized = [each for each in raw.measured if each.dice is not None]
+    if len(sized) >= FEWEST_NODULES and model.card.calibration.has_masks:
+        fields["size"] = fit_sizes(sized)
+    nodules = [nodule for case in cases + others for nodule in case.nodules]
+    fits = {output.name: fit_output(output, raw.measured, nodules) for output in model.card.outputs}
+    return fields | {"outputs": {name: fit for name, fit in fits.items() if fit}}
+
+
+def validated(
+    model: StoredModel, cases: list[CachedCase], others: list[CachedCase], false_positives: float, ranks: Ranks
+) -> Validated:
+    """Fits the calibration on `cases`, and then predicts them with it. `others` add to the labels' prevalences.
+
+    With too few cases, a model's own calibration is better than a new one.
+    """
     own = model.card.calibration
-    if own.thresholds and not can_calibrate(froc):
-        return own
-    return _fitted(froc, false_positives).model_copy(update={"has_masks": own.has_masks, "has_types": own.has_types})
+    if own.thresholds and not can_calibrate(cases):
+        return Validated(model, predict_cases(model, cases, ranks))
+    model = _with(model, calibration=dict(Calibration(has_masks=own.has_masks, has_types=own.has_types)))
+    model = _with(model, calibration=_fitted(predict_cases(model, cases, ranks), model, cases, others))
+    return _with_thresholds(Validated(model, predict_cases(model, cases, ranks)), cases, false_positives)
+
+
+def _with_thresholds(result: Validated, cases: list[CachedCase], false_positives: float) -> Validated:
+    calibration = result.model.card.calibration
+    thresholds = fit_thresholds(froc_of(cases, result.predicted.marks), lowest_score(calibration))
+    # A finding that would be graded must be reported.
+    default = min(thresholds[false_positives], calibration.grading_threshold if calibration.is_reliable else 1)
+    fields = {"thresholds": thresholds, "default_threshold": default}
+    return result._replace(model=_with(result.model, calibration=fields))
+
+
+def _errors(result: Validated, cases: list[CachedCase]) -> int:
+    """Missed nodules, false marks and second marks on a nodule, among the graded findings of whole scans and crops."""
+    threshold = result.model.card.calibration.grading_threshold
+    graded = [[mark for mark in marks if mark.probability >= threshold] for marks in result.predicted.marks]
+    outcomes = froc_of(cases, graded).outcomes
+    return sum(int((each.nodule_scores == MISSED).sum()) + len(each.false_scores) + each.doubles for each in outcomes)
+
+
+def with_useful_rules(result: Validated, cases: list[CachedCase], false_positives: float, ranks: Ranks) -> Validated:
+    """As in nnU-Net, a post-processing rule is kept only if validation is worse without it."""
+    if not can_calibrate(cases):
+        return result
+    for rule in _RULES:
+        if getattr(result.model.card.inference, rule):
+            model = _with(result.model, inference={rule: False})
+            without = _with_thresholds(Validated(model, predict_cases(model, cases, ranks)), cases, false_positives)
+            result = without if _errors(without, cases) <= _errors(result, cases) else result
+    return result
 
 
 def with_window(model: NoduleNet, patch_size: int) -> InferenceConfig:
@@ -82,7 +127,7 @@ def _cases_in(data: DataConfig, spacing_mm: float) -> list[CachedCase]:
 def calibrate(
     model: NoduleNet, data: PatchDataset | Config | DataConfig | StrPath, false_positives: float = 1
 ) -> dict[str, Any]:
-    """Fits a model's probabilities and thresholds on labelled scans, in place, as `nodulenet train` does.
+    """Fits a model's calibration and post-processing on labelled scans, in place, as `nodulenet train` does.
 
     Scans that the model has learnt from are left out. With under three fully labelled whole scans or 20 nodules, an
     earlier calibration is kept; if there is none, every result of the model warns that its thresholds mean little.
@@ -99,11 +144,13 @@ def calibrate(
     if false_positives not in RATES:
         raise UsageError(f"Thresholds are fitted for {RATES} false positives a scan, not {false_positives}.")
     seen = set(model.stored().card.cases_seen)
+    others = []
     if isinstance(data, PatchDataset | Config):
         patches = PatchDataset(data) if isinstance(data, Config) else data
         seen |= {case.reference for case in patches.data.train}
         model.card = model.card.model_copy(update={"inference": with_window(model, patches.config.train.patch_size)})
         held_out = patches.data.held_out
+        others = patches.data.train
     else:
         held_out = _cases_in(
             data if isinstance(data, DataConfig) else DataConfig(root=Path(data)), model.card.model.spacing_mm
@@ -112,39 +159,10 @@ def calibrate(
     if not cases:
         raise DataError(f"There is nothing to calibrate on: {ALL_SEEN}")
     ranks = Ranks(model.labels_seen.device)
-    marks, metrics = predict_cases(model.pipeline(is_calibrated=False), cases, model.card.outputs, ranks)
-    calibration = calibration_for(froc_of(cases, marks), model, false_positives)
-    model.card = model.card.model_copy(update={"calibration": calibration, "cases_seen": tuple(sorted(seen))})
-    left_out = [case.id for case in held_out if case.reference in seen]
-    summary = summarise(froc_of(cases, [calibrated(found, calibration) for found in marks]))
-    return summary | {"warnings": seen_warnings(left_out), "metrics": metrics, SEEN_KEY: left_out}
-
-
-def _fitted(froc: Froc, false_positives: float) -> Calibration:
-    """False marks come from whole scans. Nodules in crops count too, but only to the weight of those in whole scans."""
-    whole = [outcome for outcome in froc.outcomes if outcome.is_whole] or froc.outcomes
-    nodules = np.concatenate([outcome.nodule_scores for outcome in froc.outcomes])
-    false_scores = np.concatenate([outcome.false_scores for outcome in whole])
-    false = np.sort(_logits(false_scores))[::-1]
-    nodules_in_whole = sum(len(outcome.nodule_scores) for outcome in whole)
-    true_weight = max(nodules_in_whole, 1) / max(len(nodules), 1)
-    slope, intercept = _fit(_logits(nodules[nodules > MISSED]), true_weight, false)
-
-    # Halfway between the last false mark that a rate allows and the first that it does not.
-    ranks = np.array(RATES) * len(whole)
-    cuts = np.interp(ranks, np.arange(len(false)) + 0.5, false) if len(false) else np.zeros(len(RATES))
-    thresholds = dict(zip(RATES, expit(slope * cuts + intercept).tolist()))
-    return Calibration(
-        slope=slope,
-        intercept=intercept,
-        thresholds=thresholds,
-        default_threshold=thresholds[false_positives],
-        is_reliable=can_calibrate(froc),
+    result = with_useful_rules(
+        validated(model.stored(), cases, others, false_positives, ranks), cases, false_positives, ranks
     )
-
-
-def calibrated(marks: list[Prediction], calibration: Calibration) -> list[Prediction]:
-    """The same marks, with their raw scores turned into probabilities."""
-    logits = _logits(np.array([mark.probability for mark in marks]))
-    scores = expit(calibration.slope * logits + calibration.intercept)
-    return [Prediction(mark.center_mm, score) for mark, score in zip(marks, scores.tolist())]
+    model.card = result.model.card.model_copy(update={"cases_seen": tuple(sorted(seen))})
+    left_out = [case.id for case in held_out if case.reference in seen]
+    summary = summarise(froc_of(cases, result.predicted.marks))
+    return summary | {"warnings": seen_warnings(left_out), "metrics": result.predicted.metrics, SEEN_KEY: left_out}

@@ -15,6 +15,7 @@ from nodulenet.io.datasets import Dataset, Record
 from nodulenet.io.datasets.dicom_labels import BadLabelError
 from nodulenet.io.datasets.masks import MaskFile
 from nodulenet.io.datasets.records import ALWAYS_TRAINED, PhantomSeed
+from nodulenet.io.datasets.slicer_labels import SlicerLabels
 from nodulenet.io.marks import Annotation
 from nodulenet.training.cache import KEY_CHARACTERS, TrainingCache
 from nodulenet.training.cached_case import CachedCase
@@ -162,7 +163,7 @@ def _is_trainable(case: CachedCase, config: Config) -> bool:
 
 def _listed_and_masked(records: list[Record], cases: dict[str, CachedCase]) -> list[CachedCase]:
     """The cases that have both a mask and a table of nodules."""
-    both = [record for record in records if isinstance(record.outlines, MaskFile) and record.nodules]
+    both = [record for record in records if isinstance(record.outlines, MaskFile | SlicerLabels) and record.nodules]
     return [cases[record.id] for record in both if record.id in cases]
 
 
@@ -188,7 +189,7 @@ def prepare_data(
     `seen` has the `reference` of each scan that the starting model has learnt from.
     """
     train, validation = _split(dataset.records, config.data)
-    cache = TrainingCache(config.data.cache, config.model.spacing_mm)
+    cache = TrainingCache(config.data.cache, config.model.spacing_mm, config.train.segmenters)
     cases, errors = cache.cases(train + validation, advance)
     left_out = {name: error for name, error in errors.items() if isinstance(error, BadLabelError)}
     train = [record for record in train if record.id not in left_out]

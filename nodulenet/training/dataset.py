@@ -11,12 +11,12 @@ from torch.utils.data import Dataset
 from nodulenet.core.config import Config
 from nodulenet.core.nodule_outputs import Output
 from nodulenet.core.scan import reference_number
+from nodulenet.io.columns import plain_name
 from nodulenet.io.datasets import read_dataset
-from nodulenet.io.tables import plain_name
 from nodulenet.model.backbone import PROPOSAL_STRIDE
 from nodulenet.model.targets import IGNORED_MARGIN_CELLS, cell_indices, target_key
 from nodulenet.training.data import TrainingData, prepare_data
-from nodulenet.training.hard_negatives import EMPTY_POOL
+from nodulenet.training.hard_negatives import EMPTY_POOL, NO_MISSES
 from nodulenet.training.labels import declare_outputs
 from nodulenet.training.patches import Patch
 from nodulenet.training.sampling import PatchSampler
@@ -121,9 +121,10 @@ class ScheduledPatches(PatchDataset):
         outputs: Sequence[Output] | None = None,
         rank: int = 0,
         hard_negatives: Tensor = EMPTY_POOL,
+        misses: Tensor = NO_MISSES,
     ) -> None:
         super().__init__(config, length, outputs, data)
-        self.sampler.use_hard_negatives(hard_negatives)
+        self.sampler.use_mined(hard_negatives, misses)
         self.rank = rank
 
     def _draws(self, indices: Sequence[int]) -> tuple[list[int], list[np.random.Generator]]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 EMPTY_POOL = torch.zeros(0, 6, dtype=torch.float64)
+NO_MISSES = torch.zeros(0)
 
 
 class PoolColumns(NamedTuple):

@@ -18,13 +18,15 @@ def score_test_split(config: Config, dataset: Dataset, folder: RunFolder, ranks:
     records = [record for record in dataset.records if record.split == "test"]
     if not records or ranks.on_first((folder.path / "test" / FROC_PLOT).exists):
         return
-    by_id, errors = TrainingCache(config.data.cache, config.model.spacing_mm).cases(records, lambda: None)
+    by_id, errors = TrainingCache(config.data.cache, config.model.spacing_mm, config.train.segmenters).cases(
+        records, lambda: None
+    )
     warnings = [f"{name} is left out of the test: {error}" for name, error in errors.items()]
     model = load_model(folder.model, allow_import=config.model.backbone)
     seen = [name for name, case in by_id.items() if case.reference in model.card.cases_seen]
     cases = [case for name, case in by_id.items() if name not in seen]
     warnings += seen_warnings(seen)
-    marks, metrics = predict_cases(model.pipeline().to(ranks.device), cases, model.card.outputs, ranks)
+    marks, _, metrics = predict_cases(model, cases, ranks)
 
     def record() -> None:
         from nodulenet.evaluation.froc_files import write_evaluation

@@ -8,8 +8,8 @@ import numpy as np
 from nodulenet.core.errors import DataError, UsageError, listing
 from nodulenet.core.nodule import Nodule
 from nodulenet.core.nodule_outputs import BUILT_IN, TYPE, Output, Value
+from nodulenet.io.columns import plain_name
 from nodulenet.io.marks import POSITION_COLUMNS, Annotation
-from nodulenet.io.tables import plain_name
 
 _MOST_CLASSES = 20
 _HOW_TO_RENAME = "Give the column another name, as with data.columns={malignant: label}."

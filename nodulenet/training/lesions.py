@@ -17,14 +17,14 @@ NODULE_DIAMETER_MM = Range(4.0, 26.0)
 MASS_DIAMETER_MM = Range(18.0, 125.0)
 TYPE_SHARES = {"solid": 0.68, "part-solid": 0.13, "non-solid": 0.19}  # about what comes out
 
-_SOFT_TISSUE_HU = 40
+SOFT_TISSUE_HU = 40
 _TRUNCATE_SIGMAS = 2
 _NEIGHBOURHOOD_VOXELS = 3
 _MASK_EDGE_VOXELS = 1.0
 _FEWEST_MASK_VOXELS = 8
 _LUNG_PERCENTILE = 40  # of the voxels under a lesion; below the median, since some are vessels
 
-_AIRY_BELOW_HU = -400
+AIRY_BELOW_HU = -400
 _WALL_RAMP_HU = Range(-700, -150)  # from no wall to all wall
 _WALL_BLUR_MM = 2.5
 _LEAST_WALL_BLUR_VOXELS = 0.9
@@ -182,7 +182,7 @@ def _density(hu: np.ndarray, ramp_hu: Range) -> np.ndarray:
     return np.clip((hu - ramp_hu.low) / (ramp_hu.high - ramp_hu.low), 0, 1)
 
 
-def _outside_lung(hu: np.ndarray, voxel_mm: float) -> np.ndarray:
+def outside_lung(hu: np.ndarray, voxel_mm: float) -> np.ndarray:
     """The share of each voxel that is wall, mediastinum or diaphragm: dense, and too thick for a vessel."""
     dense = _density(hu, _WALL_RAMP_HU)
     blur = max(_WALL_BLUR_MM / voxel_mm, _LEAST_WALL_BLUR_VOXELS)
@@ -198,7 +198,7 @@ def _infiltrated(hu: np.ndarray, wall: np.ndarray, voxel_mm: float) -> np.ndarra
     return np.where(is_lining, wall * organs, wall)
 
 
-def _main_part(mask: np.ndarray, centre: np.ndarray) -> np.ndarray:
+def main_part(mask: np.ndarray, centre: np.ndarray) -> np.ndarray:
     """A lesion is one piece, the nearest to its centre, and does not go on beyond a wall."""
     parts, count = ndimage.label(mask > MASK_LEVEL)
     if count <= 1:
@@ -251,7 +251,7 @@ def _stops_at_walls(in_lung: float, plan: _Plan, rng: np.random.Generator) -> bo
 
 def _fitted_to_lung(depth: np.ndarray, hu: np.ndarray, plan: _Plan, rng: np.random.Generator) -> _Body | None:
     share = _share(depth, plan.edge)
-    wall = _outside_lung(hu, plan.voxel_mm)
+    wall = outside_lung(hu, plan.voxel_mm)
     in_lung = (share * (1 - wall)).sum() / max(share.sum(), 1)
     if in_lung < plan.recipe.least_in_lung:
         return None
@@ -261,14 +261,14 @@ def _fitted_to_lung(depth: np.ndarray, hu: np.ndarray, plan: _Plan, rng: np.rand
         if plan.may_infiltrate and rng.random() < plan.recipe.infiltrating_share:
             wall = _infiltrated(hu, wall, plan.voxel_mm)  # No plane of fat is left to show where the mass ends.
         mask = mask * (1 - wall)
-        share = np.where(hu < _SOFT_TISSUE_HU, share, 0) * (1 - wall**_WALL_FADE_POWER)
-    is_own = _main_part(mask, plan.centre)
+        share = np.where(hu < SOFT_TISSUE_HU, share, 0) * (1 - wall**_WALL_FADE_POWER)
+    is_own = main_part(mask, plan.centre)
     mask = np.where(is_own, mask, 0)
     share = np.where(is_own, share, 0)
     if np.count_nonzero(mask > MASK_LEVEL) < fewest_voxels:
         return None
     is_nodule = plan.diameter_mm < plan.recipe.large_from_mm
-    if is_nodule and np.average(hu < _AIRY_BELOW_HU, weights=mask) < plan.recipe.least_new_in_nodule:
+    if is_nodule and np.average(hu < AIRY_BELOW_HU, weights=mask) < plan.recipe.least_new_in_nodule:
         return None
     return _Body(depth, share, mask)
 
@@ -330,7 +330,7 @@ def _with_ground_glass(
         softer = _share(body.depth, plan.edge * recipe.glass_edge_factor.draw(rng))
         share = np.minimum(softer, ndimage.maximum_filter(share, _NEIGHBOURHOOD_VOXELS))
     # Only air is filled, so vessels show through.
-    air = np.clip((_SOFT_TISSUE_HU - hu) / (_SOFT_TISSUE_HU - lung_hu), 0, recipe.glass_largest_gain)
+    air = np.clip((SOFT_TISSUE_HU - hu) / (SOFT_TISSUE_HU - lung_hu), 0, recipe.glass_largest_gain)
     return hu + share * (glass_hu - lung_hu) * air
 
 

@@ -1,8 +1,10 @@
 """The training loop. All its state is in the checkpoint, so a resumed run is the unbroken one."""
 
 import math
+import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,20 +20,21 @@ from nodulenet.core.nodule_outputs import Output
 from nodulenet.core.ranks import Ranks
 from nodulenet.core.terminal import progress_bar, say
 from nodulenet.evaluation.froc import RATES, Froc
-from nodulenet.io.marks import Prediction, read_predictions
-from nodulenet.model.model_file import ModelCard, StoredModel, load_model
+from nodulenet.io.marks import read_predictions
+from nodulenet.model.model_file import ModelCard, StoredModel, load_model, save_model
 from nodulenet.model.nodulenet import NoduleNet
 from nodulenet.model.roi_sampling import RoISampler
-from nodulenet.training.calibration import calibrated, calibration_for, with_window
+from nodulenet.training.calibration import Validated, validated, with_useful_rules, with_window
 from nodulenet.training.data import TrainingData
 from nodulenet.training.dataset import ScheduledPatches, collate
 from nodulenet.training.faults import first_fault, tap_modules
-from nodulenet.training.hard_negatives import EMPTY_POOL
+from nodulenet.training.hard_negatives import EMPTY_POOL, NO_MISSES
 from nodulenet.training.metrics import in_words
+from nodulenet.training.mining import Mined, mine
 from nodulenet.training.optimisation import Batch, Optimisation
 from nodulenet.training.run_folder import RunFolder
 from nodulenet.training.sampling import PatchSampler
-from nodulenet.training.search import froc_of, mine, predict_cases
+from nodulenet.training.search import froc_of, predict_cases
 from nodulenet.training.starting_point import new_network, starting_model
 from nodulenet.training.validation import caveats, old_against_new
 
@@ -43,7 +46,7 @@ _NOT_RECORDED: Any = {
     "data": {"root", "annotations", "excluded", "rejected", "cases", "datalist", "cache"},
     "device": True,
     "model": {"recompute_segment", "layer_norm"},
-    "train": {"init_from", "workers", "tap", "log_every", "checkpoint_every", "max_bad_steps"},
+    "train": {"init_from", "segmenters", "workers", "tap", "log_every", "checkpoint_every", "max_bad_steps"},
 }
 
 
@@ -57,6 +60,7 @@ class TrainingState:
     skipped: int = 0
     skipped_in_a_row: int = 0
     pool: Tensor = field(default_factory=EMPTY_POOL.clone)
+    misses: Tensor = field(default_factory=NO_MISSES.clone)
 
 
 class _Origin(NamedTuple):
@@ -82,6 +86,16 @@ def _new_origin(outputs: tuple[Output, ...], start: StoredModel | None) -> _Orig
     if start is None:
         return _Origin(outputs, start_calibration=None, credit="", cases_seen=())
     return _Origin(outputs, start.card.calibration, start.card.credit, start.card.cases_seen)
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _freeze(network: NoduleNet, parts: Sequence[str]) -> None:
@@ -126,6 +140,7 @@ class Trainer:
         sampler = PatchSampler(data.train, config)
         self.total_steps = _total_steps(train, len(sampler.nodules), ranks)
         network.card = self._card(network)
+        network.use_segmenters(train.segmenters)
         network.roi_sampler = RoISampler(
             config.model, negative_rois=train.negative_rois, mask_rois=train.mask_rois, shift=config.augment.shift
         )
@@ -135,6 +150,7 @@ class Trainer:
         self.optimisation = Optimisation(network.to(ranks.device), train, self.total_steps, ranks)
         tap_modules(network, train.tap, train.tap_rank)
         self.state = TrainingState(data.digest(self.outputs))
+        self.all_threads = torch.get_num_threads()
         self._since_log: list[dict[str, float]] = []
         if checkpoint:
             self._restore(checkpoint)
@@ -178,7 +194,9 @@ class Trainer:
                 self._score_starting_model()
             if train.init_from and train.mine_every:  # A trained model has false marks to learn from at once.
                 self._mine()
-        with progress_bar(self.ranks.is_first) as bar:
+        # Threads that share a core with a worker would keep the others waiting.
+        free_cores = max((os.cpu_count() or 1) - train.workers, 1)
+        with progress_bar(self.ranks.is_first) as bar, _threads(min(self.all_threads, free_cores)):
             task = bar.add_task("Training", total=self.total_steps, completed=state.step)
             while state.step < self.total_steps:
                 for batches, waited in self._batches_until_mining():
@@ -199,7 +217,7 @@ class Trainer:
         start = starting_model(self.config)
         cases = self.data.validation
         assert start is not None
-        marks, metrics = predict_cases(start.pipeline().to(self.ranks.device), cases, start.card.outputs, self.ranks)
+        marks, _, metrics = predict_cases(start, cases, self.ranks)
 
         def record() -> None:
             say(f"The starting model: validation CPM {froc_of(cases, marks).cpm:.3f}; {in_words(metrics)}")
@@ -236,7 +254,7 @@ class Trainer:
         last = min(self.total_steps, (first // span + 1) * span)
         per_step = train.accumulate * train.batch_size
         patches = ScheduledPatches(
-            self.config, self.data, last * per_step, self.outputs, self.ranks.rank, self.state.pool
+            self.config, self.data, last * per_step, self.outputs, self.ranks.rank, self.state.pool, self.state.misses
         )
         loader = iter(
             DataLoader(
@@ -311,14 +329,20 @@ class Trainer:
         state = self.state
         floor = config.inference.proposal_threshold * _MINING_FLOOR_FACTOR
         wide = self._synchronised_ema().pipeline(False, proposal_threshold=floor, max_candidates=_MINING_CANDIDATES)
-        state.pool = mine(wide, self.data.train, state.pool, config, state.step, self.ranks)
+        old = Mined(state.pool, state.misses)
+        with _threads(self.all_threads):
+            state.pool, state.misses = mine(wide, self.data.train, old, config, state.step, self.ranks)
 
     def _validate(self) -> None:
         config = self.config
         state = self.state
         cases = self.data.validation
-        ema = self._synchronised_ema()
-        marks, metrics = predict_cases(ema.pipeline(is_calibrated=False), cases, self.outputs, self.ranks)
+        rate = config.train.false_positives
+        with _threads(self.all_threads):
+            result = validated(self._synchronised_ema().stored(), cases, self.data.train, rate, self.ranks)
+            if config.train.keep == "last" or froc_of(cases, result.predicted.marks).cpm >= state.best_cpm:
+                result = with_useful_rules(result, cases, rate, self.ranks)
+        marks, _, metrics = result.predicted
         froc = froc_of(cases, marks)
         is_best = froc.cpm >= state.best_cpm
         state.best_cpm = max(state.best_cpm, froc.cpm)
@@ -334,21 +358,18 @@ class Trainer:
             self.folder.log(state.step, {"validation/cpm": froc.cpm, **curve, **others})
             if is_best or config.train.keep == "last":
                 self.folder.write_metrics("validation", metrics, self.data.seen_ids)
-                self._save_model(ema, froc, marks)
+                self._save_model(result)
 
         self.ranks.on_first(record)
         if is_best:
             self._checkpoint("best")
 
-    def _save_model(self, network: NoduleNet, froc: Froc, marks: list[list[Prediction]]) -> None:
+    def _save_model(self, result: Validated) -> None:
         """Writes the calibrated model, and its marks on the validation cases."""
-        fitted = calibration_for(froc, network, self.config.train.false_positives)
-        uncalibrated = network.card
-        network.card = uncalibrated.model_copy(update={"calibration": fitted})
+        model = result.model
         with self.folder.manifest.writing(self.folder.model.name, durable=True) as file:
-            network.save(file)
-        network.card = uncalibrated  # The next validation must not take this calibration for the starting model's.
-        by_case = {case.id: calibrated(found, fitted) for case, found in zip(self.data.validation, marks)}
+            save_model(file, model.network, model.lungs, model.card, model.lobes)
+        by_case = {case.id: marks for case, marks in zip(self.data.validation, result.predicted.marks)}
         self.folder.write_marks(self.folder.validation.name, by_case)
 
     def _checkpoint(self, name: str) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
-from nodulenet.core.nodule import sphere_diameter
-from nodulenet.core.nodule_outputs import Output, Value
+from nodulenet.core.nodule import Nodule
+from nodulenet.core.nodule_outputs import BUILT_IN, TYPE, Output, Value
+from nodulenet.core.scan import Grid
 from nodulenet.evaluation.roc import roc_of
 from nodulenet.io.marks import Annotation
 from nodulenet.training.cached_case import CachedCase
@@ -17,35 +17,37 @@ _PERCENT = 100
 
 
 class Measured(NamedTuple):
-    """What a model says of a listed nodule that it has found."""
+    """A listed nodule, and the best finding on it."""
 
     nodule: Annotation
-    diameter_mm: float
+    found: Nodule
     dice: float | None
-    values: dict[str, Value]
 
 
-def _dice(case: CachedCase, label: int, box: np.ndarray, shares: np.ndarray, volume_voxels: float) -> float:
-    """With as many voxels as the volume has, as a result's mask does."""
-    low = np.floor(box[:3]).clip(0, case.grid.shape).astype(int)
-    high = np.ceil(box[3:]).clip(0, case.grid.shape).astype(int)
-    truth = case.labels(tuple(map(slice, low, high))).ravel() == label
-    cells = (np.indices(high - low).reshape(3, -1).T + low + 0.5 - box[:3]) / (box[3:] - box[:3]) * shares.shape - 0.5
-    fullest = np.argsort(-ndimage.map_coordinates(shares, cells.T, order=1, mode="grid-constant"))[
-        : round(volume_voxels)
+def _dice(case: CachedCase, label: int, found: Nodule, grid: Grid) -> float:
+    """Of a finding on the scan's own `grid`, against the cached mask."""
+    voxels = case.grid.to_voxels(grid.to_world(np.argwhere(found.mask) + found.mask_start + 0.5))
+    labels = case.labels()
+    is_true = labels[tuple(voxels.astype(int).clip(0, np.subtract(labels.shape, 1)).T)] == label
+    true_voxels = np.count_nonzero(labels == label) * case.grid.voxel_volume / grid.voxel_volume
+    return min(float(2 * is_true.sum() / (len(is_true) + true_voxels)), 1.0)
+
+
+def measured(case: CachedCase, nodule: Annotation, found: Nodule, grid: Grid) -> Measured:
+    """`grid` is that of the finding's mask."""
+    return Measured(nodule, found, None if nodule.label is None else _dice(case, nodule.label, found, grid))
+
+
+def labelled_pairs(found: Sequence[Measured], output: Output) -> list[tuple[Value, Value]]:
+    """What was said and what is true of each nodule that has a label of the output's kind."""
+    is_field = output == TYPE or output.name in BUILT_IN
+    said = [getattr(each.found, output.name) if is_field else each.found.outputs[output.name] for each in found]
+    pairs = zip(said, (label_of(each.nodule, output.name) for each in found))
+    return [
+        (value, true)
+        for value, true in pairs
+        if value is not None and true is not None and isinstance(true, str) == isinstance(value, str)
     ]
-    return float(2 * truth[fullest].sum() / max(len(fullest) + np.count_nonzero(case.labels() == label), 1))
-
-
-def measured(
-    case: CachedCase, nodule: Annotation, row: Mapping[str, np.ndarray], outputs: Sequence[Output]
-) -> Measured:
-    """From the pipeline's row for the nodule's best mark."""
-    box = row["boxes"].astype(float)
-    volume_voxels = float(row["masks"].mean() * np.prod(box[3:] - box[:3]))
-    dice = None if nodule.label is None else _dice(case, nodule.label, box, row["masks"], volume_voxels)
-    values = {output.name: output.value(row[output.name]) for output in outputs}
-    return Measured(nodule, sphere_diameter(volume_voxels * case.grid.voxel_volume), dice, values)
 
 
 def _metric(output: Output, pairs: Sequence[tuple[Value, Value]]) -> dict[str, float]:
@@ -69,16 +71,11 @@ def metrics_of(found: Sequence[Measured], outputs: Sequence[Output]) -> dict[str
     if dice := [each.dice for each in found if each.dice is not None]:
         metrics["dice"] = float(np.mean(dice))
     if found:
-        errors = np.array([each.diameter_mm - each.nodule.diameter_mm for each in found])
+        errors = np.array([each.found.diameter_mm - each.nodule.diameter_mm for each in found])
         metrics["size_bias_mm"] = float(errors.mean())
         metrics["size_bias_percent"] = float(_PERCENT * np.median(errors / [each.nodule.diameter_mm for each in found]))
     for output in outputs:
-        labelled = ((each.values[output.name], label_of(each.nodule, output.name)) for each in found)
-        if pairs := [
-            (said, true)
-            for said, true in labelled
-            if true is not None and isinstance(true, str) == isinstance(said, str)
-        ]:
+        if pairs := labelled_pairs(found, output):
             metrics |= _metric(output, pairs)
     return metrics
 

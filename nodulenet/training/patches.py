@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,9 @@ _MARGIN_AFTER_BOX_VOXELS = 3  # one more, since both ends are rounded down
 _SOURCE_MARGIN = 1.14  # as a factor: room for most of a turned patch's corners
 _SOURCE_GROWS_FROM_ZOOM = 1.3
 _SOURCE_READS_PER_VOXEL = 2  # along each axis of a patch that is seen from afar
+_CROP_REACH_MM = (15, 30)  # from the target to each face
+_CROPPED_BELOW_ZOOM = 3
+_LEAST_ROOM_VOXELS = 4  # how far a lesion's centre may range, however large it is
 
 
 @dataclass
@@ -57,10 +61,14 @@ class Placement:
     target: np.ndarray
     nominal_zoom: float  # without the random scaling, which stands for a nodule of another size
 
-    @property
+    @cached_property
     def zoom(self) -> float:
-        """How many of the case's voxels one of the patch's is long."""
-        return float(np.linalg.norm(self.matrix[0]))
+        """How many of the case's voxels one of the patch's is long, on average."""
+        return float(np.cbrt(abs(np.linalg.det(self.matrix))))
+
+    @cached_property
+    def _inverse(self) -> np.ndarray:
+        return np.linalg.inv(self.matrix)
 
     @property
     def stride(self) -> int:
@@ -69,7 +77,13 @@ class Placement:
 
     def to_patch(self, voxels: np.ndarray) -> np.ndarray:
         """Where the case's `voxels[..., 3]` lie in the patch."""
-        return (voxels - self.centre) @ np.linalg.inv(self.matrix).T + self.size / 2
+        return (voxels - self.centre) @ self._inverse.T + self.size / 2
+
+    def box_to_patch(self, box: np.ndarray) -> np.ndarray:
+        """`[6]`: the patch's box around the ellipsoid that fills the case's `box[6]`."""
+        centre = self.to_patch((box[:3] + box[3:]) / 2)
+        reach = np.linalg.norm(self._inverse * (box[3:] - box[:3]) / 2, axis=1)
+        return np.concatenate([centre - reach, centre + reach])
 
     def to_case(self, voxels: np.ndarray) -> np.ndarray:
         """Where the patch's `voxels[..., 3]` lie in the case."""
@@ -124,9 +138,6 @@ class _Spheres(NamedTuple):
     def are_near(self, size: int) -> np.ndarray:
         return np.abs(self.centres - size / 2).max(1) < size / 2 + self.radii + _NEAR_VOXELS
 
-    def boxes(self) -> np.ndarray:
-        return np.hstack([self.centres - self.radii[:, None], self.centres + self.radii[:, None]])
-
     def joined(self, other: "_Spheres") -> "_Spheres":
         return _Spheres(np.concatenate([self.centres, other.centres]), np.concatenate([self.radii, other.radii]))
 
@@ -150,31 +161,60 @@ def _mirrored(matrix: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return matrix[:, axes] * signs
 
 
-def _source(case: CachedCase, target: np.ndarray, zoom: float, size: int, config: AugmentConfig) -> Region:
+def _source(
+    case: CachedCase,
+    target: np.ndarray,
+    zoom: float,
+    size: int,
+    config: AugmentConfig,
+    finding_voxels: float,
+    rng: np.random.Generator,
+) -> Region:
     # Whole scans are cut as tightly as small crops are, or the repeated edge would tell a crop's nodule from lung.
-    reach = size * (0.5 + config.shift) * _SOURCE_MARGIN * max(1, zoom / _SOURCE_GROWS_FROM_ZOOM)
+    reach = np.full([2, 3], size * (0.5 + config.shift) * _SOURCE_MARGIN * max(1, zoom / _SOURCE_GROWS_FROM_ZOOM))
+    if rng.random() < config.crop and zoom < _CROPPED_BELOW_ZOOM:
+        cropped = rng.uniform(*_CROP_REACH_MM, reach.shape) / case.grid.spacing
+        reach = np.minimum(reach, np.maximum(cropped, finding_voxels / 2 + _NEAR_VOXELS))
     shape = np.array(case.grid.shape)
-    low = np.clip(np.round(target - reach), 0, shape - 1).astype(int)
-    high = np.clip(np.round(target + reach), low + 1, shape).astype(int)
+    low = np.clip(np.round(target - reach[0]), 0, shape - 1).astype(int)
+    high = np.clip(np.round(target + reach[1]), low + 1, shape).astype(int)
     stride = max(1, round(zoom / _SOURCE_READS_PER_VOXEL))
     return tuple(slice(start, stop, stride) for start, stop in zip(low, high))
 
 
 def place(
-    case: CachedCase, target: np.ndarray, zoom: float, size: int, config: AugmentConfig, rng: np.random.Generator
+    case: CachedCase,
+    target: np.ndarray,
+    zoom: float,
+    size: int,
+    config: AugmentConfig,
+    rng: np.random.Generator,
+    finding_voxels: float = 0,
 ) -> Placement:
-    """A random placement of a patch of `size` voxels a side, around the case's voxel `target[3]`."""
+    """A random placement of a patch of `size` voxels a side, around the case's voxel `target[3]`.
+
+    A crop leaves a finding there whole, if it is `finding_voxels` long.
+    """
     matrix = np.eye(3)
     nominal_zoom = zoom
     if rng.random() < config.rotate:
-        matrix = _random_turn(config, rng)
+        stretch = rng.normal(0, config.stretch, 3)
+        matrix = np.exp(stretch - stretch.mean())[:, None] * _random_turn(config, rng)
         zoom *= np.exp(rng.uniform(*np.log(config.scale)))
     if config.flip:
         matrix = _mirrored(matrix, rng)
     centre = target + zoom * matrix @ rng.uniform(-config.shift, config.shift, 3) * size
     if zoom == 1:  # Stay on the lattice, as prediction does: interpolation would blur every patch.
         centre = centre.round()
-    return Placement(centre, matrix * zoom, size, _source(case, target, zoom, size, config), target, nominal_zoom)
+    source = _source(case, target, zoom, size, config, finding_voxels, rng)
+    return Placement(centre, matrix * zoom, size, source, target, nominal_zoom)
+
+
+def centre_within(patch: Patch, side: float, rng: np.random.Generator) -> np.ndarray:
+    """`[3]`: where to put a lesion that is `side` voxels long. A large one stays nearer the middle, to be whole."""
+    middle = len(patch.hu) / 2
+    room = max(len(patch.hu) - side, _LEAST_ROOM_VOXELS) / 2
+    return patch.target.clip(middle - room, middle + room) + rng.uniform(-0.5, 0.5, 3)
 
 
 def _spheres(case: CachedCase, marks: Sequence[Annotation], placement: Placement) -> _Spheres:
@@ -213,8 +253,8 @@ def cut_patch(case: CachedCase, placement: Placement, nodule: int | None) -> Pat
     is_other = np.arange(len(case.nodules)) != nodule
     is_faint = (placement.nominal_zoom > 1) & (2 * spheres.radii < _SMALLEST_SEEN_VOXELS) & is_other
     asked_for = np.flatnonzero(spheres.are_near(placement.size) & ~is_faint)
-    own_first = sorted(asked_for, key=lambda index: index != nodule)
-    boxes = spheres.boxes()[own_first]
+    own_first = sorted(asked_for.tolist(), key=lambda index: index != nodule)
+    boxes = np.reshape([placement.box_to_patch(case.nodule_box(index)) for index in own_first], (-1, 6))
 
     own = None if nodule is None else case.nodules[nodule]
     mask = None

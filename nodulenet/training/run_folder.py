@@ -41,6 +41,7 @@ _FREE_KEYS = (
     "train.checkpoint_every",
     "train.max_bad_steps",
     "train.init_from",
+    "train.segmenters",
 )
 _FIXED_SECTIONS = ("model", "inference", "augment", "train", "loss")
 # Deleted in this order, so that a kill in between leaves a folder that can still be resumed.
@@ -94,7 +95,7 @@ def _with_unset_keys(config: Config, sections: dict[str, dict[str, Any]]) -> Con
 
 
 def _input_files(config: Config, with_starting_model: bool) -> list[Path]:
-    values = [*dict(config.data).values(), *([config.train.init_from] if with_starting_model else [])]
+    values = [*dict(config.data).values(), config.train.segmenters, with_starting_model and config.train.init_from]
     return [value for value in values if isinstance(value, Path)]
 
 

@@ -12,25 +12,26 @@ from torch import Tensor
 from nodulenet.core.config import Config
 from nodulenet.core.nodule_outputs import TYPE, Output
 from nodulenet.io.marks import Annotation
+from nodulenet.model.backbone import EARLY_STRIDE
 from nodulenet.model.boxes import sizes_of
 from nodulenet.model.pipeline.windows import largest_unzoomed
 from nodulenet.training import lesions, sites
-from nodulenet.training.appearance import paste_nodule, vary_aeration, vary_appearance
+from nodulenet.training.appearance import vary_aeration, vary_appearance
 from nodulenet.training.cached_case import CachedCase
 from nodulenet.training.framing import cut_by_edge, shifted
-from nodulenet.training.hard_negatives import EMPTY_POOL, PoolColumns
+from nodulenet.training.hard_negatives import EMPTY_POOL, NO_MISSES, PoolColumns
 from nodulenet.training.labels import label_of
-from nodulenet.training.patches import Patch, box_of, cut_patch, place
+from nodulenet.training.pasting import paste_nodule
+from nodulenet.training.patches import Patch, box_of, centre_within, cut_patch, place
 from nodulenet.training.ranges import Range
 
 _RARITY_POWER = 0.3  # At 1, every type would be shown equally often.
-_SHOWN_MORE_FROM_MM = 12
+_SHOWN_MORE_FROM_MM = 9
 _SHOWN_FAR_MORE_MM = Range(25, 50)  # Real masses are rare, and unlike generated ones.
 _BOX_DIAMETERS = 1.2  # a finding's longest side
-_OVERSIZE_FACTOR = 1.3  # A long finding that outgrows a window by this is cut again, from further off.
 
 _PROPOSAL_ZOOM_SHARE = 0.5  # of the findings that a proposal pass would see
-_SEEN_BY_A_PASS = Range(0.35, 1.6)  # a finding's size at that zoom, over the largest that the second stage takes
+_SEEN_BY_A_PASS = Range(0.3, 1.33)  # a finding's size at that zoom, over the side of a RoI
 _LEAST_COARSE_ZOOM = 1.2
 _COARSEST_ZOOM_MARGIN = 1.2  # as a factor
 
@@ -39,15 +40,14 @@ _SHARE_PER_REJECTED_MARK = 0.015
 _COARSE_SHARE = 0.55  # of those from anywhere
 
 _ENLARGED_FROM_VOXELS = 10
-_ENLARGED_PASTE_FACTOR = 1.5  # Only the larger third of nodules are big enough, so they go more often.
-_UNENLARGED_PASTE_FACTOR = 0.5
-_CLEAR_LUNG_BELOW_HU = -600
+_LARGE_PASTE_FACTOR = 2  # Large nodules are few, so they are pasted more often.
+_SMALL_PASTE_FACTOR = 0.5
+_ENLARGED_SHARE = 0.6  # of those
 
 _ENOUGH_NODULES = 30
 _MASS_SHARE = 0.6  # of generated lesions
 _LESION_ATTEMPTS = 3
 _LESION_BOX_DIAMETERS = 1.25
-_LEAST_ROOM_VOXELS = 4  # how far a lesion's centre may range, however large it is
 
 _SHIFTED_ONLY_SHARE = 0.5  # of twins; the others are also another scanner's
 
@@ -84,18 +84,22 @@ class PatchSampler:
     def __init__(self, cases: list[CachedCase], config: Config) -> None:
         self.cases = cases
         self.config = config
-        self.use_hard_negatives(EMPTY_POOL)
         self.nodules = [_CaseNodule(case, index) for case in cases for index in range(len(case.nodules))]
         self.weights = _weights([nodule.mark for nodule in self.nodules])
-        self.by_nodule = np.cumsum(self.weights)
+        self.use_mined(EMPTY_POOL, NO_MISSES)
         self.by_volume = np.cumsum([case.searched_litres for case in cases])
         self.chests = [case for case in cases if case.has_lungs]
         self.rejected = [(case, mark) for case in cases for mark in case.rejected]
         self.largest = largest_unzoomed(config.model)
         self.coarsest_zoom = max(config.inference.zooms)
 
-    def use_hard_negatives(self, pool: Tensor) -> None:
-        """From now on, some of the background patches show these mined false positives."""
+    def use_mined(self, pool: Tensor, misses: Tensor) -> None:
+        """From now on, some background patches show the `pool`'s false positives, and missed nodules come more often.
+
+        `misses` is empty, or goes from 0 to 1 for each nodule of each case in turn.
+        """
+        extra = (self.config.train.missed_weight - 1) * misses.numpy() if len(misses) else 0
+        self.by_nodule = np.cumsum(np.multiply(self.weights, 1 + extra))
         mined = PoolColumns.of(pool)
         self.mined_cases = mined.cases.long().numpy()
         self.mined_centres = mined.centres.numpy()
@@ -160,9 +164,15 @@ class PatchSampler:
         return self._nodule(rng) if self.nodules else self._background(rng)
 
     def _cut(
-        self, case: CachedCase, target: np.ndarray, zoom: float, rng: np.random.Generator, nodule: int | None = None
+        self,
+        case: CachedCase,
+        target: np.ndarray,
+        zoom: float,
+        rng: np.random.Generator,
+        size: float = 0,
+        nodule: int | None = None,
     ) -> Patch:
-        placement = place(case, target, zoom, self.config.train.patch_size, self.config.augment, rng)
+        placement = place(case, target, zoom, self.config.train.patch_size, self.config.augment, rng, size)
         patch = cut_patch(case, placement, nodule)
         # A sub-solid nodule is known by its density, which this would change.
         is_subsolid = nodule is not None and case.nodules[nodule].type not in ("solid", None)
@@ -174,8 +184,8 @@ class PatchSampler:
         return _BOX_DIAMETERS * mark.diameter_mm / self.config.model.spacing_mm
 
     def _is_seen_at(self, size: float, zoom: float) -> bool:
-        is_large_enough = zoom == 1 or size / zoom > _SEEN_BY_A_PASS.low * self.largest
-        return is_large_enough and size / zoom < _SEEN_BY_A_PASS.high * self.largest
+        share = size / zoom / (self.config.model.roi_size * EARLY_STRIDE)
+        return (zoom == 1 or share > _SEEN_BY_A_PASS.low) and share < _SEEN_BY_A_PASS.high
 
     def _zoom_for(self, size: float, rng: np.random.Generator) -> float:
         """A finding of `size` voxels is seen as the second stage shrinks it, or as a proposal pass sees it."""
@@ -200,12 +210,12 @@ class PatchSampler:
     def _rejected(self, rng: np.random.Generator) -> Patch:
         case, mark = self.rejected[rng.integers(len(self.rejected))]
         zoom = self._zoom_for(self._size_of(mark), rng)
-        return self._cut(case, case.grid.to_voxels(mark.center_mm), zoom, rng)
+        return self._cut(case, case.grid.to_voxels(mark.center_mm), zoom, rng, self._size_of(mark))
 
     def _mined(self, rng: np.random.Generator) -> Patch:
         row = _draw(self.by_hardness, rng)
         zoom = self._zoom_for(self.mined_sizes[row], rng)
-        return self._cut(self.cases[self.mined_cases[row]], self.mined_centres[row], zoom, rng)
+        return self._cut(self.cases[self.mined_cases[row]], self.mined_centres[row], zoom, rng, self.mined_sizes[row])
 
     def _coarse(self, rng: np.random.Generator) -> Patch:
         case = self._chest(rng)
@@ -215,30 +225,27 @@ class PatchSampler:
 
     def _nodule(self, rng: np.random.Generator) -> Patch:
         nodule = self.nodules[_draw(self.by_nodule, rng)]
-        size = self._size_of(nodule.mark)
-        centre = nodule.case.grid.to_voxels(nodule.mark.center_mm)
+        box = nodule.case.nodule_box(nodule.number)
+        size = self._size_of(nodule.mark) if nodule.mark.label is None else float((box[3:] - box[:3]).max())
         zoom = self._zoom_for(size, rng) if size > self.largest else 1.0
-        patch = self._cut(nodule.case, centre, zoom, rng, nodule.number)
-        longest = zoom * float(sizes_of(patch.boxes[0]).max())
-        if longest > _OVERSIZE_FACTOR * max(size, self.largest):
-            patch = self._cut(nodule.case, centre, self._zoom_for(longest, rng), rng, nodule.number)
-        return self._perhaps_pasted(patch, size, rng)
+        patch = self._cut(nodule.case, (box[:3] + box[3:]) / 2, zoom, rng, size, nodule.number)
+        return self._pasted(patch, rng) or patch
 
-    def _perhaps_pasted(self, patch: Patch, size: float, rng: np.random.Generator) -> Patch:
-        """Moves some nodules into another lung. In lung seen from afar, a nodule is a mass."""
+    def _pasted(self, patch: Patch, rng: np.random.Generator) -> Patch | None:
+        """Moves some nodules into another lung. In lung that is zoomed further out, a nodule is a mass."""
         if patch.mask is None or not self.chests:
-            return patch
-        share = self.config.augment.paste
-        can_be_mass = size > _ENLARGED_FROM_VOXELS and self.coarsest_zoom > 1
-        is_mass = can_be_mass and rng.random() < _ENLARGED_PASTE_FACTOR * share
-        if not is_mass and rng.random() >= _UNENLARGED_PASTE_FACTOR * share:
-            return patch
-        chest = self._chest(rng)
-        target = sites.anywhere(chest, rng)
-        zoom = Range(_LEAST_COARSE_ZOOM, self.coarsest_zoom).draw_log(rng) if is_mass else patch.zoom
-        lung = self._cut(chest, target, zoom, rng)
-        is_clear = (lung.hu * patch.mask).sum() < _CLEAR_LUNG_BELOW_HU * patch.mask.sum()
-        return paste_nodule(patch, lung) if is_clear else patch
+            return None
+        is_large = sizes_of(patch.boxes[0]).max() > _ENLARGED_FROM_VOXELS
+        if rng.random() >= self.config.augment.paste * (_LARGE_PASTE_FACTOR if is_large else _SMALL_PASTE_FACTOR):
+            return None
+        is_mass = is_large and self.coarsest_zoom > patch.zoom and rng.random() < _ENLARGED_SHARE
+        zoom = Range(patch.zoom, self.coarsest_zoom).draw_log(rng) if is_mass else patch.zoom
+        for _ in range(_LESION_ATTEMPTS):
+            chest = self._chest(rng)
+            target = sites.draw_site(sites.MASS_SITES if is_mass else sites.NODULE_SITES, chest, rng)
+            if pasted := paste_nodule(patch, self._cut(chest, target, zoom, rng), self.config.model.spacing_mm, rng):
+                return pasted
+        return None
 
     def _generated(self, rng: np.random.Generator) -> Patch | None:
         spacing_mm = self.config.model.spacing_mm
@@ -251,10 +258,7 @@ class PatchSampler:
             zoom = self._zoom_for(size, rng)
             target = sites.draw_site(sites.MASS_SITES if is_mass else sites.NODULE_SITES, case, rng)
             patch = self._cut(case, target, zoom, rng)
-            # A large one stays nearer the middle, or the patch would cut it.
-            middle = len(patch.hu) / 2
-            room = max(len(patch.hu) - size / zoom, _LEAST_ROOM_VOXELS) / 2
-            centre = patch.target.clip(middle - room, middle + room) + rng.uniform(-0.5, 0.5, 3)
+            centre = centre_within(patch, size / zoom, rng)
             lesion = lesions.add_lesion(patch.hu.numpy(), centre, diameter / zoom, zoom * spacing_mm, rng)
             if lesion is not None and not len(patch.boxes):
                 return replace(

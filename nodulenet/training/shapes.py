@@ -12,6 +12,7 @@ from nodulenet.training.ranges import Range
 # Depths are only worked out this near the centre.
 _REACH_DIAMETERS = 1.3
 _REACH_MARGIN_VOXELS = 3
+_LOWEST_EXPONENT = -30  # Subnormal numbers are slow.
 _TINY = 1e-6  # keeps the centre's own distance from being zero
 
 
@@ -73,7 +74,9 @@ def _radii(diameter: float, recipe: ShapeRecipe, rng: np.random.Generator) -> np
 
 def _bumps(directions: np.ndarray, count: int, width: float, rng: np.random.Generator) -> np.ndarray:
     """`[count, voxels]`: 1 in each of some random directions, fading over `width` radians."""
-    return np.exp((_directions(count, rng) @ directions - 1) / np.float32(width**2))
+    exponents = _directions(count, rng) / np.float32(width**2) @ directions
+    exponents -= np.float32(1 / width**2)
+    return np.exp(np.maximum(exponents, _LOWEST_EXPONENT, out=exponents), out=exponents)
 
 
 def _lobes(directions: np.ndarray, recipe: ShapeRecipe, rng: np.random.Generator) -> np.ndarray:

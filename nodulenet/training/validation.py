@@ -7,7 +7,6 @@ from nodulenet.evaluation.froc import Froc
 from nodulenet.evaluation.summary import difference_in_words, paired_difference
 from nodulenet.training.cached_case import CachedCase
 from nodulenet.training.calibration import FEWEST_CHESTS, FEWEST_NODULES, can_calibrate
-from nodulenet.training.search import froc_of
 
 
 def _at_threshold(froc: Froc, calibration: Calibration) -> str:
@@ -29,8 +28,7 @@ def old_against_new(old: Froc, old_calibration: Calibration, new: Froc, calibrat
 
 def caveats(cases: Sequence[CachedCase], calibration: Calibration) -> list[str]:
     """A line of warning if the validation cases are too few to go by; else none."""
-    without_marks = froc_of(cases, [[] for _ in cases])
-    if can_calibrate(without_marks):
+    if can_calibrate(cases):
         return []
     scant = f"under {FEWEST_CHESTS} fully labelled whole scans or under {FEWEST_NODULES} nodules"
     kept = "the starting model's calibration was kept"

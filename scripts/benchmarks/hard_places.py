@@ -17,7 +17,6 @@ from sizes import inside
 
 from nodulenet import Detector, Findings, Scan
 from nodulenet.allocator import keep_freed_memory
-from nodulenet.core.grading import DEFAULT_GRADING_THRESHOLD
 from nodulenet.core.nodule import sphere_diameter
 from nodulenet.io.volumes import open_volume
 
@@ -168,7 +167,7 @@ def show(chests: list[tuple[Detector, Chest]], most_scans: int | None) -> None:
                 by_site[lesion.site].append(outcome(findings, lesion))
     for site, rows in by_site.items():
         scores, dice, is_cut = np.array(rows).T
-        graded = (scores >= DEFAULT_GRADING_THRESHOLD).sum()
+        graded = (scores >= chests[0][0].grading_threshold).sum()
         print(
             f"{site}: of {len(rows)}, {(scores > 0).sum()} found, {graded} graded, {is_cut.sum():.0f} flagged as cut; "
             f"median score {np.median(scores):.2f}; mean Dice, with 0 for a miss, {dice.mean():.2f}"

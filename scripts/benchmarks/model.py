@@ -13,7 +13,6 @@ import numpy as np
 from nodulenet import Detector, Findings, Nodule, Scan
 from nodulenet.allocator import keep_freed_memory
 from nodulenet.core.config import DataConfig
-from nodulenet.core.grading import DEFAULT_GRADING_THRESHOLD
 from nodulenet.core.nodule_outputs import BUILT_IN
 from nodulenet.core.scan import Grid
 from nodulenet.evaluation.froc import Froc, hits, match_scan
@@ -89,7 +88,8 @@ def show_grading(trials: list[Trial], results: list[Findings]) -> None:
     outcomes = [match_scan(marks(found), case.nodules, case.ignored) for (_, case), found in zip(trials, results)]
     false = [outcome.false_scores for (_, case), outcome in zip(trials, outcomes) if is_whole(case)]
     scores = np.concatenate([outcome.nodule_scores for outcome in outcomes])
-    graded = f"{(scores >= DEFAULT_GRADING_THRESHOLD).sum()} of {len(scores)} nodules are graded"
+    cut = trials[0][0].grading_threshold
+    graded = f"{(scores >= cut).sum()} of {len(scores)} nodules are graded at {cut}"
     thresholds = trials[0][0].model.card.calibration.thresholds
     print("stored thresholds, by false positives a scan:", {rate: round(cut, 3) for rate, cut in thresholds.items()})
     print(f"grading: the whole chests' best false mark scores {np.concatenate(false).max(initial=0):.3f}; {graded}")
@@ -174,4 +174,4 @@ if __name__ == "__main__":
         show_robustness(trials)
     for detector, _ in trials:
         detector.pipeline.scorer.proposal_weight = 1.0
-    show_curve("screening alone", trials, [detector(case.scan, 0) for detector, case in trials])
+    show_curve("the proposal stage alone", trials, [detector(case.scan, 0) for detector, case in trials])

@@ -1,9 +1,9 @@
 """Joins the LIDC folder and the partly labelled clinical scans into the one data set that the recipe trains on.
 
-    python scripts/recipe/gather.py LIDC CLINIC OUT [--hold-out ID,...] [--teacher PREDICTIONS]
+    python scripts/recipe/gather.py LIDC CLINIC OUT [--hold-out ID,...]
 
 model_labelled.csv, beside this, adds verdicts on some of a first model's marks. A model gave them from pictures; no
-radiologist has. A teacher's marks are ignored, and the rest of the clinical lungs then counts as free of nodules.
+radiologist has. What it was unsure of is ignored, and the rest of the clinical lungs counts as free of nodules.
 """
 
 import argparse
@@ -29,37 +29,30 @@ def model_labelled(verdict):
     return [row for row in read(Path(__file__).with_name("model_labelled.csv")) if row["verdict"] == verdict]
 
 
-def is_near(mark, others):
-    def distance(other):
-        return sum((float(mark[axis]) - float(other[axis])) ** 2 for axis in POSITION[1:4]) ** 0.5
-
-    return any(o["seriesuid"] == mark["seriesuid"] and distance(o) < float(o["diameter_mm"]) / 2 + 2 for o in others)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("lidc", "clinic", "out"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--hold-out", default="", help="clinical scans to leave out")
-    parser.add_argument("--teacher", type=Path, help="a model's predictions.csv for the clinical scans")
     args = parser.parse_args()
 
     for kind in ("images", "masks"):
-        (args.out / kind).mkdir(parents=True)
+        (args.out / kind).mkdir(parents=True, exist_ok=True)
         for path in (*(args.lidc / kind).iterdir(), *(args.clinic / kind).iterdir()):
-            (args.out / kind / path.name).symlink_to(path.resolve())
+            if not (args.out / kind / path.name).is_symlink():
+                (args.out / kind / path.name).symlink_to(path.resolve())
 
     cases = read(args.lidc / "cases.csv")
     for case in read(args.clinic / "cases.csv"):
         split = "test" if case["seriesuid"] in args.hold_out.split(",") else "train"
-        cases.append(case | {"split": split, "partly_labelled": "no" if args.teacher else "yes"})
-    write(args.out / "cases.csv", cases, ["seriesuid", "patient", "split", "partly_labelled"])
+        cases.append(case | {"split": split})
+    write(args.out / "cases.csv", cases, ["seriesuid", "patient", "split"])
 
     accepted = model_labelled("nodule")
     rejected = model_labelled("not a nodule")
     nodules = read(args.lidc / "annotations.csv")
     nodules += [row | {"texture": 5, "calcification": 6} for row in read(args.clinic / "annotations.csv") + accepted]
-    doubtful = [mark for mark in read(args.teacher) if not is_near(mark, rejected + nodules)] if args.teacher else []
+    doubtful = model_labelled("unsure")
     write(args.out / "annotations.csv", nodules, list(nodules[0]))
     write(args.out / "annotations_excluded.csv", read(args.lidc / "annotations_excluded.csv") + doubtful, POSITION)
     write(args.out / "annotations_rejected.csv", rejected, POSITION)

@@ -82,6 +82,8 @@ def outline(hu, tumours):
 def main(folder, out):
     unmasked = [row for row in read(folder / "annotations.csv") if not row.get("label")] + model_labelled("nodule")
     for path in sorted((folder / "images").iterdir()):
+        if path.name.startswith("cube-"):
+            continue
         scan = read_scan(path).axial()
         grid = scan.grid.isotropic(VOXEL_MM)
         hu = on_grid(scan.hu, scan.grid, grid)

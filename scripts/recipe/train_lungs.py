@@ -1,6 +1,6 @@
-"""Trains the lung segmenter, and puts it into a model file.
+"""Trains the lung segmenter, and writes a model file for `train.segmenters`. The detector in that file is untrained.
 
-    python scripts/recipe/train_lungs.py IMAGES:LUNGS... --model IN -o OUT [--hold-out ID,...] [--steps N] [--go-on]
+    python scripts/recipe/train_lungs.py IMAGES:LUNGS... -o OUT [--hold-out ID,...] [--steps N]
 
 LUNGS has a mask for each scan of IMAGES, on any grid, with LUNA16's values: 3 is the left lung and 4 the right.
 """
@@ -20,12 +20,15 @@ from sick_chests import make_sick
 from nodulenet.allocator import keep_freed_memory
 from nodulenet.core.phantom import make_phantom
 from nodulenet.model.lung_net import CELL_MM, LEFT, RIGHT, LungNet
-from nodulenet.model.model_file import load_model, save_model
+from nodulenet.model.model_file import save_model
+from nodulenet.model.network import DetectionNetwork
+from nodulenet.model.nodulenet import NoduleNet
 from nodulenet.model.pipeline.devices import fastest_half_precision
 from nodulenet.model.pipeline.resample import resample_nearest
 
 CROP = (48, 56, 72)
 BATCH = 2
+PEAK_RATE = 4e-3
 
 
 def halved(values):
@@ -133,15 +136,13 @@ def loss_of(network, hu, labels, unscanned):
 
 
 def train(network, volumes, phantoms, steps, checkpoint):
-    """A new network learns its norms' statistics; a trained one keeps them, as two crops are a poor sample."""
-
     def loss_at(step, rng):
+        network.train(step < 0.7 * steps)  # Two crops are a poor sample, so the last steps use running statistics.
         groups = [phantoms if rng.random() < 0.06 else volumes for _ in range(BATCH)]
         batch = [sample(group, rng) for group in groups]
         return loss_of(network, *map(torch.stack, zip(*batch)))
 
-    peak_rate = 4e-3 if network.training else 2e-3
-    optimise(network, loss_at, steps, peak_rate, weight_decay=0.03, checkpoint=checkpoint)
+    optimise(network, loss_at, steps, PEAK_RATE, weight_decay=0.03, checkpoint=checkpoint)
     network.eval()
 
 
@@ -157,28 +158,26 @@ def dice(network, volume):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", nargs="+", metavar="IMAGES:LUNGS")
-    parser.add_argument("--model", type=Path, help="the model file to put it into (default: the bundled one)")
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--hold-out", default="", help="ids to score, and not to learn from")
     parser.add_argument("--credit", default="", help="whose scans these are")
     parser.add_argument("--steps", type=int, default=4000)
-    parser.add_argument("--go-on", action="store_true", help="start from the model's own segmenter")
     args = parser.parse_args()
     keep_freed_memory()
     examples = [(scan.id, example(scan, *mask)) for scan, *mask in labelled_scans(args.pairs)]
     held_out = args.hold_out.split(",")
     volumes = [volume for name, volume in examples if name not in held_out]
-    model = load_model(args.model)
     torch.manual_seed(0)
-    network = model.lungs if args.go_on else LungNet()
+    network = LungNet()
     phantoms = [phantom_example(seed) for seed in range(100, 112)]
     checkpoint = args.output.with_suffix(".pt")
     train(network, volumes, phantoms, args.steps, checkpoint)
     for name, volume in examples:
         if name in held_out:
             print(f"{name}: Dice of the left and the right lung {dice(network, volume)}")
-    card = model.card.model_copy(update={"lungs_credit": args.credit or model.card.lungs_credit})
-    save_model(args.output, model.network, network, card, model.lobes)
+    untrained = NoduleNet()
+    card = untrained.card.model_copy(update={"lungs_credit": args.credit})
+    save_model(args.output, DetectionNetwork(card.model), network, card)
     checkpoint.unlink(missing_ok=True)
 
 

@@ -7,7 +7,7 @@ from support.simulated_device import DEVICE, Simulation
 from nodulenet import Detector
 from nodulenet.core.phantom import make_phantom
 from nodulenet.model.model_file import load_model
-from nodulenet.model.pipeline import screening
+from nodulenet.model.pipeline import proposals
 from nodulenet.ops import library
 from nodulenet.training.runs import train
 
@@ -48,7 +48,7 @@ def test_training_mines_validates_and_saves(smoke, tmp_path):
     [(lambda peaks: peaks + torch.zeros(peaks.shape), "same device"), (lambda peaks: peaks.numpy(), "to numpy")],
 )
 def test_a_planted_fault_is_caught(crop, monkeypatch, fault, message):
-    monkeypatch.setattr(screening, "peak_logits", lambda logits, lowest: fault(logits))
+    monkeypatch.setattr(proposals, "peak_logits", lambda logits, lowest: fault(logits))
     with pytest.raises((RuntimeError, TypeError), match=message):
         Detector(load_model(), "cuda", "float32")(crop.scan)
 

@@ -143,8 +143,8 @@ def test_a_table_that_contradicts_the_masks(tmp_path, prepare):
 
 def test_an_unknown_type_is_an_error(tmp_path, prepare):
     folder(tmp_path)
-    (tmp_path / "annotations.csv").write_text("seriesuid,coordX,coordY,coordZ,diameter_mm,type\n001,0,0,0,5,GGO")
-    with pytest.raises(DataError, match=r"line 2.*'type' is 'ggo'"):
+    (tmp_path / "annotations.csv").write_text("seriesuid,coordX,coordY,coordZ,diameter_mm,type\n001,0,0,0,5,subsolid")
+    with pytest.raises(DataError, match=r"line 2.*'type' is 'subsolid'"):
         prepare()
 
 

@@ -91,7 +91,7 @@ def test_a_config(cli):
     status, printed, _ = cli("verify", "--config", CONFIGS / "smoke.yaml", "--backends", backends, "--json")
     sections = json.loads(printed)["sections"]
     assert status == 0 and [section["not_run"] for section in sections] == [None] * 5
-    assert {"call 2 output['settled masks']", "grad network.mask_head.output.weight"} <= {
+    assert {"call 2 output['recentered masks']", "grad network.mask_head.output.weight"} <= {
         row["name"] for row in sections[0]["rows"]
     }
 

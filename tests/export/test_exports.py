@@ -13,7 +13,7 @@ from nodulenet import Detector, Scan
 from nodulenet.core.errors import NoduleNetError
 from nodulenet.export import export_model, formats
 from nodulenet.export.check import check_export
-from nodulenet.export.whole_scan import NamedCandidates
+from nodulenet.export.whole_scan import Candidates, NamedCandidates
 from nodulenet.inference.measuring import volume_tensors
 from nodulenet.model.model_file import load_model
 from nodulenet.ops import library, use_fallback_ops
@@ -77,7 +77,7 @@ def test_scripted_with_hundreds_of_candidates_and_with_none():
         [0, 3],
     ]
     ball = (torch.stack(torch.meshgrid(*[torch.arange(16) - 7.5] * 3, indexing="ij")).norm(dim=0) < 3) * 900.0 - 850
-    candidates = scripted.screen(ball.repeat(5, 6, 7), torch.ones(3), torch.zeros(2, 24, 24, 32))
+    candidates = scripted.propose(ball.repeat(5, 6, 7), torch.ones(3), torch.zeros(2, 24, 24, 32))
     assert len(candidates) >= 150
 
 
@@ -153,3 +153,16 @@ def test_a_full_disk_is_a_message_and_leaves_nothing(tmp_path, monkeypatch):
     with pytest.raises(NoduleNetError, match="No space left"):
         export_model(tmp_path / "model.pt", RELEASE_1 / "model.safetensors")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_an_empty_volume_and_a_cast_model_get_one_clear_message():
+    scripted = torch.jit.script(use_fallback_ops(Candidates(load_model())))
+    for cast, volume, message in (
+        (torch.float32, torch.zeros(0, 8, 8), "the volume is empty"),
+        (torch.float16, torch.zeros(8, 8, 8), "runs in float32 only"),
+    ):
+        scripted.to(cast)
+        for call, geometry in ((scripted, torch.ones(3)), (scripted.findings, torch.eye(4))):
+            with pytest.raises(torch.jit.Error, match=f"ValueError: .*{message}"):
+                call(volume.to(cast), geometry.to(cast))

@@ -30,7 +30,7 @@ def test_shipped_configs_survive_saving(tmp_path, path):
         ("train: {steps: -1}", "'train.steps' is -1"),
         ("model: {layer_norm: fuse}", "'fused', 'torch' or 'apex'"),
         ("model: {widths: [8, 8]}", "equally long"),
-        ("seed: 1\nseed: 2", "appears twice"),
+        ("seed: 1\nseed: 2", 'line 2: .*duplicate key "seed"'),
         ("base: c.yaml", "inherits from itself"),
         ("version: 4", "newer format"),
         ("[1, 2", "not valid YAML"),
@@ -40,3 +40,31 @@ def test_errors(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(UsageError, match=message):
         load_config(tmp_path / "c.yaml")
+
+
+def test_numbers_are_those_of_yaml_1_2(tmp_path):
+    (tmp_path / "a.yaml").write_text("seed: 030\ncredit: 2024-02-30\ntrain: {steps: 1e3}\ndata: {labels: '1e3'}")
+    config = load_config(tmp_path / "a.yaml")
+    assert (config.seed, config.credit, config.train.steps) == (30, "2024-02-30", 1000)
+    save_config(tmp_path / "saved.yaml", config)
+    assert load_config(tmp_path / "saved.yaml") == config
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: " + "[" * 5000 + "]" * 5000, "nested more than 50"),
+        (BOMB, "more than 100,000 values"),
+        ("seed: &a [*a]", "more than 100,000 values"),
+        ("seed: " + "9" * 5000, "not valid YAML"),
+        ("#" * 2**21, "larger than 1 MiB"),
+    ],
+    ids=["brackets", "aliases", "a circle", "digits", "size"],
+)
+def test_limits(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        load_config(tmp_path / "a.yaml")

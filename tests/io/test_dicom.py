@@ -4,10 +4,12 @@ import shutil
 import subprocess
 import zipfile
 
+import imagecodecs
 import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
+from pydicom.encaps import itemize_fragment
 from pydicom.fileset import FileSet
 from scipy.spatial.transform import Rotation
 from support.dicom import ct_slices, enhanced, save
@@ -295,3 +297,38 @@ def test_what_cannot_be_read_in_a_folder_does_not_vanish(tmp_path):
     with zipfile.ZipFile(tmp_path / "packed.zip", "w") as archive:
         archive.writestr("ct.nii.gz", b"")
     assert sorted(case.id for case in find_cases(tmp_path)) == ["good", "link", "old.tar.gz", "packed"]
+
+
+def _compressed(one, syntax, content, offsets):
+    content += bytes(len(content) % 2)
+    cut = len(content) // 4 * 2
+    items = (np.array(offsets(cut), "<u4").tobytes(), content[:cut], content[cut:])
+    one.add_new("PixelData", "OB", b"".join(map(itemize_fragment, items)))
+    one["PixelData"].is_undefined_length, one.file_meta.TransferSyntaxUID = True, syntax
+
+
+ENCODERS = {
+    pydicom.uid.JPEGLosslessSV1: lambda values: imagecodecs.jpeg8_encode(values, lossless=True, bitspersample=16),
+    pydicom.uid.JPEGLSLossless: imagecodecs.jpegls_encode,
+    pydicom.uid.JPEG2000Lossless: lambda values: imagecodecs.jpeg2k_encode(values, reversible=True, codecformat="j2k"),
+}
+
+
+@pytest.mark.parametrize("syntax", ENCODERS, ids=lambda syntax: syntax.keyword)
+@pytest.mark.parametrize(
+    "offsets", [lambda cut: [0, cut + 8], lambda cut: [], lambda cut: [12]], ids=["each", "none", "wrong"]
+)
+def test_a_frame_in_two_fragments_whatever_the_offset_table_says(tmp_path, syntax, offsets):
+    slices = series()
+    expected = read_scan(save(slices, tmp_path)).hu
+    for one in slices:
+        _compressed(one, syntax, bytes(ENCODERS[syntax](one.pixel_array.view(np.uint16))), offsets)
+    assert np.array_equal(read_scan(save(slices, tmp_path)).hu, expected)
+
+
+def test_half_a_jpeg_is_refused_and_not_made_up(tmp_path):
+    slices = series()
+    content = bytes(ENCODERS[pydicom.uid.JPEGLosslessSV1](slices[3].pixel_array.view(np.uint16)))
+    _compressed(slices[3], pydicom.uid.JPEGLosslessSV1, content[: len(content) // 2], lambda cut: [])
+    with pytest.raises(ScanError, match="stop before its end"):
+        read_scan(save(slices, tmp_path))

@@ -1,7 +1,15 @@
+import re
+
+import openpyxl
 import pytest
 
+from nodulenet.core.config import DataConfig
 from nodulenet.core.errors import DataError
+from nodulenet.core.risk_factors import RiskFactors
+from nodulenet.io.datasets.folder import with_tables
+from nodulenet.io.datasets.records import phantom_dataset
 from nodulenet.io.marks import Annotation, read_annotations
+from nodulenet.io.patients import read_patients
 from nodulenet.io.tables import as_text_cell, read_ids
 
 CLEAN = "seriesuid,coordX,coordY,coordZ,diameter_mm\n007,-1.5,2.25,3,4.5\nü.1,1e1,0,-7.125,10\n"
@@ -78,3 +86,93 @@ def test_formula_like_ids_survive_a_round_trip(tmp_path):
     ids = ["=1+1", "'=x", "-3", "@a", "'plain"]
     (tmp_path / "ids.csv").write_text("\n".join(map(as_text_cell, ids)))
     assert all(as_text_cell(name).startswith("'") for name in ids) and read_ids(tmp_path / "ids.csv") == ids
+
+
+PATIENT = {"007": RiskFactors(64, "female", True, False)}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Patient ID,Age (years),Gender,Family history of lung cancer,Emphysema (Y/N)\n007,064Y,F,Y,n",
+        "PatientID;PatientAge;PatientSex;family_hx;emphysema\n007;64 years;female;1,0;0,0",
+        'id,"Age\n(years)",sex,family_history,emphysema,notes\n007,64.0,f,1.0,FALSE,"seen twice,\nonce, in May, here"',
+    ],
+)
+def test_patients_as_clinics_list_them(tmp_path, text):
+    (tmp_path / "t.csv").write_text(text)
+    assert read_patients(tmp_path / "t.csv") == PATIENT
+
+
+def test_unknown_is_unknown(tmp_path):
+    (tmp_path / "t.csv").write_text("id,age,sex,family_history\na,unknown,O,Unknown")
+    assert read_patients(tmp_path / "t.csv") == {"a": RiskFactors()}
+
+
+@pytest.mark.parametrize("title", ["Age (months)", "Family history of breast cancer", "emphysma", "Sex at birth"])
+def test_a_header_that_only_resembles_ours_is_refused_by_name(tmp_path, title):
+    (tmp_path / "t.csv").write_text(f"id,{title},stage,pack years\na,1,2,3")
+    with pytest.raises(DataError, match=re.escape(f"'{title}' may or may not")):
+        read_patients(tmp_path / "t.csv")
+
+
+def test_the_case_list_knows_the_same_names(tmp_path):
+    def listed(header):
+        (tmp_path / "cases.csv").write_text(f"{header}\nphantom-0,p,Y,3")
+        return with_tables(phantom_dataset(1), tmp_path, DataConfig()).records[0]
+
+    record = listed("Series Instance UID,patient_id,partly_labeled,CV fold")
+    assert (record.patient, record.partly_labelled, record.fold, record.values) == ("p", True, 3, {})
+    assert listed("seriesuid,site,smoker,patient_age").values == {"site": "p", "smoker": 1, "patientage": 3}
+    with pytest.raises(DataError, match="'Patient name' may or may not mean 'patient'"):
+        listed("seriesuid,Patient name,a,b")
+    with pytest.raises(DataError, match="'subject' and 'patient_id'"):
+        listed("seriesuid,subject,patient_id,b")
+
+
+def test_types_as_they_are_spelt(tmp_path):
+    header = CLEAN.splitlines()[0]
+    (tmp_path / "t.csv").write_text(f"{header},Nodule type\na,0,0,0,5,Part solid\na,0,0,0,5,Ground-glass")
+    assert [each.type for each in read_annotations(tmp_path / "t.csv", with_values=True)["a"]] == [
+        "part-solid",
+        "non-solid",
+    ]
+
+
+def test_ditto_marks_do_not_swallow_a_row(tmp_path):
+    (tmp_path / "t.csv").write_text('id,age,note\na,60,"\nb,61,"\n')
+    with pytest.raises(DataError, match="line 2: a quote opens"):
+        read_patients(tmp_path / "t.csv")
+
+
+def test_an_excel_workbook(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me first"])
+    sheet = book.create_sheet("Patients")
+    for row in (
+        [],
+        [None, "Our cohort"],
+        [None, "ID", "Age", "Sex", "Family history", "Emphysema"],
+        [None, 7, 64.0, "F", True, 0],
+        [None, "b", None, "M"],
+    ):
+        sheet.append(row)
+    sheet["B4"].number_format = "000"
+    sheet.merge_cells("C4:C5")
+    book.save(tmp_path / "t.xlsx")
+    assert read_patients(tmp_path / "t.xlsx") == PATIENT | {"b": RiskFactors(64, "male")}
+    book.copy_worksheet(sheet)
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(DataError, match="could each be the table"):
+        read_patients(tmp_path / "t.xlsx")
+    sheet["C4"] = "=60+4"
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(DataError, match="formula in C4"):
+        read_patients(tmp_path / "t.xlsx")
+
+
+def test_a_huge_table_is_refused_unread(tmp_path):
+    with open(tmp_path / "t.csv", "wb") as file:
+        file.truncate(6 * 2**30)
+    with pytest.raises(DataError, match="larger than 256 MiB"):
+        read_ids(tmp_path / "t.csv")

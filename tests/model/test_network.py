@@ -16,11 +16,11 @@ ROIS = torch.tensor([[0.0, 8, 9, 10, 15, 18, 21], [1, 2, 3, 4, 22, 28, 30]])
 
 def test_the_bundled_model_is_within_its_budgets():
     model, voxels = load_model(), torch.zeros(1, 32, 40, 48)
-    with FlopCounterMode(display=False) as screening:
+    with FlopCounterMode(display=False) as dense:
         use_fallback_ops(model.network).feature_maps(voxels, torch.zeros(1, 2))
     with FlopCounterMode(display=False) as lungs:
         use_fallback_ops(model.lungs)(voxels)
-    flops = screening.get_total_flops() * sum(zoom**-3 for zoom in model.card.inference.zooms)
+    flops = dense.get_total_flops() * sum(zoom**-3 for zoom in model.card.inference.zooms)
     flops += lungs.get_total_flops() / CELL_MM**3
     assert 1_000 < flops / voxels.numel() <= 12_000 and BUNDLED.stat().st_size <= 8e6
 

@@ -186,7 +186,7 @@ def test_what_lies_near_the_lung_and_wholly_outside_it_is_no_finding(monkeypatch
 
 
 def reviewed(first_logit, side_mm, diameter_mm, opacity, **settings):
-    """The logit of one candidate that screening gave 0, and whose outline the second stage gives 1."""
+    """The logit of one candidate that the proposal stage gave 0, and whose outline the second stage gives 1."""
     review = MassRescorer(ModelConfig(), InferenceConfig(proposal_weight=0, **settings), Calibration())
     candidates = as_candidates(torch.zeros(1), box_around(torch.zeros(1, 3), torch.tensor(side_mm)))
     statistics = MaskStatistics(*torch.tensor([[1.0], [diameter_mm], [opacity], [1.0]]))

@@ -7,6 +7,7 @@ from support.paths import RELEASE_1
 from support.scans import write_scan
 
 from nodulenet import Findings
+from nodulenet.core.output_manifests import case_manifest
 from nodulenet.reporting.cohort import collect
 
 
@@ -40,7 +41,7 @@ def test_the_index_sorts_and_filters(tmp_path):
         sized = findings.with_changed(findings[0].id, diameter_mm=20 + number * 7 % 250)
         sized[: number % 3].save(tmp_path / f"scan {number}")
     replace(findings, warnings=("</script>" + HOSTILE,)).save(tmp_path / (HOSTILE + "#?"))
-    (tmp_path / (HOSTILE + "#?") / "report.html").write_text("<title>its report</title>")
+    case_manifest(tmp_path / (HOSTILE + "#?")).write_text("report.html", "<title>its report</title>")
     collect(tmp_path)
     with opened((tmp_path / "index.html").as_uri()) as page:
         names = page.locator("tbody td:first-child")

@@ -96,7 +96,7 @@ def test_every_ring_opens_its_own_nodule_and_no_number_is_in_a_ring(tmp_path, ch
             middle, radius = middle_and_radius(number)
             assert radius >= 9 and all(np.linalg.norm(middle - centre) > reach for centre, reach in circles)
         page.locator(".nodule").last.scroll_into_view_if_needed()
-        assert 0 <= page.get_by_label("MaskPredictions").bounding_box()["y"] < 50
+        assert 0 <= page.get_by_label("Outlines").bounding_box()["y"] < 50
 
 
 def middle_and_radius(element):

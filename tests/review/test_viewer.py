@@ -62,7 +62,7 @@ def test_a_click_in_each_plane_has_its_true_position(tmp_path, cli, steps):
     (tmp_path / "point.csv").write_text("seriesuid,coordX,coordY,coordZ\nball,{},{},{}".format(*BALL_MM))
     assert cli("measure", path, "--points", tmp_path / "point.csv", "-o", tmp_path / "out")[0] == 0
     with started(tmp_path / "log", "review", tmp_path / "out") as app, opened(f"{app.url}/view?scan=ball") as page:
-        page.get_by_label("MaskPredictions").uncheck()
+        page.get_by_label("Outlines").uncheck()
         # Towards the right and the bottom of the picture, in LPS.
         for plane, ways in (("Axial", (0, 1, 1, 1)), ("Coronal", (0, 1, 2, -1)), ("Sagittal", (1, 1, 2, -1))):
             page.locator("#findings button").first.click()

@@ -40,10 +40,10 @@ def test_the_recipe_leaves_out_the_stages_that_have_ended(tmp_path):
         arguments = ["make", "--dry-run", "model", f"RUN={tmp_path}", "READY="]
         return subprocess.check_output(arguments, cwd=ROOT, text=True)
 
-    assert "configs/starter.yaml" in commands()
-    (tmp_path / "lidc").mkdir()
-    (tmp_path / "lidc/model.safetensors").touch()  # as a validation in the middle of the run leaves it
-    assert "configs/starter.yaml" in commands()
-    for name in ("lidc.done", "joined.done"):
-        (tmp_path / name).touch()
-    assert "starter.yaml" not in commands() and "gather.py" not in commands() and "bundled.yaml" in commands()
+    assert "train_lungs.py" in commands()
+    (tmp_path / "detector").mkdir()
+    for name in ("lung-labels.done", "lungs.safetensors", "joined.done", "detector/model.safetensors"):
+        (tmp_path / name).touch()  # The last is as a validation in the middle of the run leaves it.
+    assert "train_lungs.py" not in commands() and "gather.py" not in commands() and "bundled.yaml" in commands()
+    (tmp_path / "detector.done").touch()
+    assert "bundled.yaml" not in commands() and "train_lobes.py" in commands()

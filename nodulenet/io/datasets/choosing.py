@@ -7,6 +7,7 @@ from typing import NamedTuple
 from nodulenet.core.errors import DataError
 
 _LESION_WORDS = re.compile(r"nodul|tumou?r|mass|lesion|cancer|neoplas|carcinoma|metasta|gtv", re.IGNORECASE)
+_DEFAULT_NAME = re.compile(r"^Segment[_ ]\d+$")  # 3D Slicer's, which says no more than a value does
 _MOST_NAMED = 60
 HOW_TO_CHOOSE = "--labels, or data.labels in a config"
 
@@ -30,7 +31,9 @@ class Label(NamedTuple):
     def fits(self, pattern: str) -> bool:
         """A value must fit whole. A name need only hold it, in any letter case; but `2` does not choose `Lung 2`."""
         is_for_names = any(letter.isalpha() for letter in re.sub(r"\\.", "", pattern))
-        fits_name = is_for_names and re.search(pattern, self.name, re.IGNORECASE)
+        fits_name = is_for_names and any(
+            re.search(pattern, name, re.IGNORECASE) for name in (self.name, *self.name.split(" / "))
+        )
         return bool(re.fullmatch(pattern, str(self.value)) or fits_name)
 
 
@@ -45,6 +48,7 @@ def chosen(labels: Sequence[Label], pattern: str | None, source: object) -> list
     """Those that fit the pattern. With none, all: if there is but one kind, or if each is named as a lesion."""
     if pattern is not None:
         return [label for label in labels if label.fits(pattern)]
-    if len({label.name for label in labels}) > 1 and not all(_LESION_WORDS.search(label.name) for label in labels):
+    kinds = {_DEFAULT_NAME.sub("", label.name) for label in labels}
+    if len(kinds) > 1 and not all(_LESION_WORDS.search(label.name) for label in labels):
         raise AmbiguousError(f"{source}: it labels {in_words(labels)}.")
     return list(labels)

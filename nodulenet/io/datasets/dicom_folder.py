@@ -11,11 +11,14 @@ from nodulenet.core.output_kinds import is_result
 from nodulenet.core.terminal import progress_bar
 from nodulenet.io.cases import Case
 from nodulenet.io.datasets.choosing import HOW_TO_CHOOSE, AmbiguousError, Label, chosen, in_words
-from nodulenet.io.datasets.dicom_labels import LABEL_MODALITIES, DicomLabels, labels_in
+from nodulenet.io.datasets.dicom_labels import LABEL_MODALITIES, DicomLabels, labels_in, series_named_by
 from nodulenet.io.datasets.folder import with_tables
+from nodulenet.io.datasets.lidc_dicom import ReadersSegmentations, annotation_of
 from nodulenet.io.datasets.records import Dataset, Record
 from nodulenet.io.dicom.files import DicomFile, Location, read_headers, text_of, walk
 from nodulenet.io.dicom.series import is_ct_slice
+
+NO_LESIONS = "no-lesions.txt"  # beside a series that has been read, and has none
 
 
 @dataclass
@@ -31,23 +34,21 @@ class _LabelFile(NamedTuple):
     series: set[str]  # that it refers to
     frames: set[str]
     labels: list[Label]
+    annotation: tuple[str, str] | None  # if it is a LIDC reader's
     problem: str | None = None
 
 
 def _label_file(file: DicomFile) -> _LabelFile:
     header = file.header
     frames = [header, *header.get("ReferencedFrameOfReferenceSequence", ())]
-    studies = [study for frame in frames for study in frame.get("RTReferencedStudySequence", ())]
-    series = [
-        *header.get("ReferencedSeriesSequence", ()),
-        *(s for study in studies for s in study.RTReferencedSeriesSequence),
-    ]
-    series_uids = {text_of(each, "SeriesInstanceUID") for each in series} - {""}
+    series_uids = series_named_by(header)
     frame_uids = {text_of(each, "FrameOfReferenceUID") for each in frames} - {""}
     try:
-        return _LabelFile(file.location, series_uids, frame_uids, labels_in(header))
+        return _LabelFile(file.location, series_uids, frame_uids, labels_in(header), annotation_of(header))
     except (AttributeError, ValueError, TypeError) as error:
-        return _LabelFile(file.location, series_uids, frame_uids, [], f"{file.location.path}: it is damaged ({error}).")
+        return _LabelFile(
+            file.location, series_uids, frame_uids, [], None, f"{file.location.path}: it is damaged ({error})."
+        )
 
 
 class _Index:
@@ -56,6 +57,7 @@ class _Index:
     def __init__(self, root: Path) -> None:
         self.series: dict[str, _Series] = {}
         self.label_files: list[_LabelFile] = []
+        self.reports: dict[tuple[str, str], Location] = {}  # of LIDC's readers
         self.damaged: dict[Path, list[str]] = defaultdict(list)  # by folder
         paths = walk(root)
         results = set(filter(is_result, {path.parent for path in paths}))
@@ -77,6 +79,8 @@ class _Index:
                     self.label_files.append(_label_file(file))
                 except Exception as error:  # pydicom raises whatever the broken bytes lead to.
                     self.damaged[location.folder].append(f"'{location}' is damaged ({error}).")
+            elif file.text("Modality") == "SR" and (annotation := annotation_of(file.header)):
+                self.reports[annotation] = location
             elif is_ct_slice(file):
                 known = _Series(file.text("PatientID"), file.text("StudyInstanceUID"), file.text("FrameOfReferenceUID"))
                 self.series.setdefault(file.text("SeriesInstanceUID"), known).locations.append(location)
@@ -88,7 +92,7 @@ class _Index:
         return max(referred or in_frame, key=lambda uid: len(self.series[uid].locations), default=None)
 
 
-def _record(uid: str, series: _Series, outlines: DicomLabels) -> Record:
+def _record(uid: str, series: _Series, outlines: DicomLabels | ReadersSegmentations | None) -> Record:
     case = Case(uid, series.locations[0].folder, tuple(series.locations), study=f"{series.study} {uid}")
     return Record(uid, case, outlines, patient=series.patient or None)
 
@@ -96,7 +100,8 @@ def _record(uid: str, series: _Series, outlines: DicomLabels) -> Record:
 def read_dicom_folder(root: Path, config: DataConfig) -> Dataset:
     """The CT series that have a lesion among their labels. A case's id is its series UID."""
     index = _Index(root)
-    if not index.label_files:
+    clear = [uid for uid, series in index.series.items() if (series.locations[0].folder / NO_LESIONS).exists()]
+    if not index.label_files and not clear:
         raise DataError(
             f"{root}: found no labels: no annotations.csv, masks/, labelsTr/, DICOM SEG, RTSTRUCT or LIDC XML. "
             "Set data.annotations or data.datalist; docs/training.md shows the layouts."
@@ -114,6 +119,11 @@ def read_dicom_folder(root: Path, config: DataConfig) -> Dataset:
         if problem := next((file.problem for file in files if file.problem), None):
             notes.append(f"{problem} Its scan is left out.")
             continue
+        if readers := [file for file in files if file.annotation and len(file.labels) == 1]:
+            labels = DicomLabels(tuple((file.location, tuple(file.labels)) for file in readers), uid)
+            reports = tuple(index.reports.get(file.annotation) for file in readers if file.annotation)
+            records.append(_record(uid, index.series[uid], ReadersSegmentations(labels, reports, config.min_readers)))
+            continue
         try:
             # Each file's labels are judged beside the others', since each organ may have a file of its own.
             lesions = chosen([label for file in files for label in file.labels], config.labels, files[0].location.path)
@@ -122,7 +132,7 @@ def read_dicom_folder(root: Path, config: DataConfig) -> Dataset:
             continue
         parts = [(file.location, tuple(label for label in file.labels if label in lesions)) for file in files]
         if lesions:
-            records.append(_record(uid, index.series[uid], DicomLabels(tuple(part for part in parts if part[1]))))
+            records.append(_record(uid, index.series[uid], DicomLabels(tuple(part for part in parts if part[1]), uid)))
         else:
             notes.append(
                 f"{files[0].location.path}: none of {in_words(files[0].labels)} is chosen. Its scan is left out."
@@ -132,6 +142,7 @@ def read_dicom_folder(root: Path, config: DataConfig) -> Dataset:
     if by_series and not records and config.labels is not None:
         every = in_words([label for file in index.label_files for label in file.labels])
         raise DataError(f"{root}: '{config.labels}' chooses none of the labels, which are {every}.", HOW_TO_CHOOSE)
-    if unlabelled := len(index.series) - len(by_series):
+    records += [_record(uid, index.series[uid], None) for uid in clear if uid not in by_series]
+    if unlabelled := len(index.series.keys() - {*by_series, *clear}):
         notes.append(f"{unlabelled} CT series have no labels, and are left out.")
     return with_tables(Dataset(records, notes=notes), root, config)

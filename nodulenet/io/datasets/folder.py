@@ -8,8 +8,10 @@ from typing import NamedTuple
 from nodulenet.core.config import DataConfig
 from nodulenet.core.errors import DataError, listing
 from nodulenet.io.cases import Case, case_id, find_cases, is_scan_file
+from nodulenet.io.datasets.choosing import HOW_TO_CHOOSE, chosen, in_words
 from nodulenet.io.datasets.masks import MaskFile
 from nodulenet.io.datasets.records import Dataset, Record
+from nodulenet.io.datasets.slicer_labels import SlicerLabels, segment_labels
 from nodulenet.io.dicom.files import walk
 from nodulenet.io.marks import Annotation, other_values, read_annotations
 from nodulenet.io.tables import Row, nearly_known, read_table
@@ -35,8 +37,13 @@ def find_table(given: Path | None, root: Path, name: str) -> Path | None:
     """The table that the config gives, or else the first of this name in the usual places."""
     if given:
         return given
-    paths = (root / folder / name for folder in _TABLE_FOLDERS)
-    return next((path for path in paths if path.exists()), None)
+    for path in (root / folder / name for folder in _TABLE_FOLDERS):
+        found = [each for each in (path, path.with_suffix(".xlsx")) if each.exists()]
+        if len(found) > 1:
+            raise DataError(f"{path}: there is also {found[1].name}. Remove one, or name the right one in the config.")
+        if found:
+            return found[0]
+    return None
 
 
 def _images(root: Path) -> list[_Image]:
@@ -95,7 +102,8 @@ def _with_case_list(dataset: Dataset, root: Path, config: DataConfig) -> Dataset
     path = find_table(config.cases, root, "cases.csv")
     if path is None:
         return dataset
-    rows = read_table(path, ("seriesuid",), config.columns, {record.id for record in dataset.records})
+    ids = {record.id for record in dataset.records}
+    rows = read_table(path, ("seriesuid",), config.columns, ids, ("patient", "split", "fold", "partly_labelled"))
     records: dict[str, list[Record]] = {}
     for record in dataset.records:
         records.setdefault(record.id, []).append(record)
@@ -109,6 +117,22 @@ def _with_case_list(dataset: Dataset, root: Path, config: DataConfig) -> Dataset
     return Dataset(listed, problems, notes)
 
 
+def _masks(folder: Path, pattern: str | None) -> dict[str, MaskFile | SlicerLabels]:
+    """By case id. Segments are judged by their names in all files together, since one may hold only a lymph node."""
+    masks: dict[str, MaskFile | SlicerLabels] = {}
+    named = []
+    for path in filter(volume_suffix, walk(folder)):
+        name = re.sub(r"(?i)\.seg$", "", case_id(path))
+        if name in masks:
+            raise DataError(f"{path}: {masks[name].path.name} is a mask of the same scan. Remove one.")
+        labels = segment_labels(path)
+        masks[name] = SlicerLabels(path, pattern) if labels else MaskFile(path, pattern=pattern)
+        named += labels
+    if named and not chosen(named, pattern, folder):
+        raise DataError(f"{folder}: '{pattern}' chooses none of the segments, {in_words(named)}.", HOW_TO_CHOOSE)
+    return masks
+
+
 def read_folder(root: Path, config: DataConfig) -> Dataset:
     """The folder's images, each with its mask and its listed nodules."""
     nodule_table = find_table(config.annotations, root, "annotations.csv")
@@ -118,9 +142,7 @@ def read_folder(root: Path, config: DataConfig) -> Dataset:
     nodules = None
     if nodule_table:
         nodules = read_annotations(nodule_table, with_values=True, aliases=config.columns, known=ids)
-    masks = {
-        case_id(path): MaskFile(path, pattern=config.labels) for path in walk(root / "masks") if volume_suffix(path)
-    }
+    masks = _masks(root / "masks", config.labels)
     records = [
         Record(
             case.id,

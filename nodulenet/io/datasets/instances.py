@@ -10,7 +10,7 @@ from nodulenet.core.errors import DataError
 from nodulenet.core.nodule import sphere_diameter
 from nodulenet.core.scan import Grid
 from nodulenet.io.datasets.choosing import AmbiguousError
-from nodulenet.io.marks import Annotation
+from nodulenet.io.marks import UNLABELLED, Annotation
 
 _SIZE_FACTOR = 5  # more than any two ways of measuring differ by, and less than centimetres do
 _MATCH_MARGIN_MM = 2
@@ -33,6 +33,8 @@ class Drawing:
     whole: Annotation | None = None  # A mask of one value, with that label, if all its parts are one nodule.
     is_balls: bool = False
     class_values: tuple[int, ...] = ()  # of a mask whose values cannot be instances, and of which nothing else is known
+    has_unlabelled: bool = False  # whether some voxels are `UNLABELLED`
+    open_labels: tuple[int, ...] = ()  # of the instances that touch such voxels, and so may go on in them
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Marks:
         """The drawing's `labels[D, H, W]`, numbered as these nodules are."""
         if self.only_label is None:
             return labels
-        return np.where(labels > 0, np.uint16(self.only_label), np.uint16(0))
+        return np.where((labels > 0) & (labels != UNLABELLED), np.uint16(self.only_label), labels)
 
 
 def describe_instances(labels: np.ndarray, grid: Grid) -> dict[int, Annotation]:
@@ -131,6 +133,19 @@ def read_instances(labels: np.ndarray, of_instances: bool, grid: Grid) -> tuple[
     is_of_classes = len(instances) > len(values) > 1
     is_balls = of_instances and _are_balls(labels, grid)
     return labels, Drawing(instances, (), whole, is_balls, class_values=tuple(values) if is_of_classes else ())
+
+
+def with_unlabelled(labels: np.ndarray, drawing: Drawing, unlabelled: np.ndarray) -> tuple[np.ndarray, Drawing]:
+    """Marks the voxels of which nothing is known, given as a boolean `[D, H, W]`."""
+    if not unlabelled.any():
+        return labels, drawing
+    open_labels = []
+    for label, region in enumerate(ndimage.find_objects(labels), 1):
+        around = tuple(slice(max(part.start - 1, 0), part.stop + 1) for part in region or ())
+        if region and (ndimage.binary_dilation(labels[around] == label) & unlabelled[around]).any():
+            open_labels.append(label)
+    drawing = replace(drawing, has_unlabelled=True, open_labels=tuple(open_labels))
+    return np.where(unlabelled, np.uint16(UNLABELLED), labels), drawing
 
 
 def _check_size(nodule: Annotation, drawn: Annotation, case: str) -> None:

@@ -1,37 +1,17 @@
-"""The LIDC readers' marks, and their consensus on a scan's grid."""
+"""The LIDC readers' marks, from their XML."""
 
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
-from scipy.sparse.csgraph import connected_components
 
 from nodulenet.core.errors import DataError
-from nodulenet.core.nodule import sphere_diameter
 from nodulenet.core.scan import Grid
-from nodulenet.io.marks import UNKNOWN_DIAMETER_MM, Annotation, with_derived_values
+from nodulenet.io.datasets.consensus import Consensus, Outline, consensus_of
+from nodulenet.io.marks import UNKNOWN_DIAMETER_MM, Annotation
 
 _NAMESPACE = {"": "http://www.nih.gov"}
 _FEWEST_POLYGON_POINTS = 3
-
-
-@dataclass(frozen=True)
-class Outline:
-    """One reader's nodule."""
-
-    reader: int
-    voxels: np.ndarray  # flat indices
-    ratings: dict[str, float]
-
-
-class Consensus(NamedTuple):
-    """What a scan's readers agree on."""
-
-    labels: np.ndarray  # [D, H, W] of instances
-    nodules: tuple[Annotation, ...]  # those that enough readers outlined
-    ignored: tuple[Annotation, ...]  # every other mark
 
 
 def _parse(path: Path) -> ElementTree.Element:
@@ -109,12 +89,6 @@ def _ratings(nodule: ElementTree.Element) -> dict[str, float]:
     return ratings
 
 
-def _median_ratings(cluster: list[Outline]) -> dict[str, float]:
-    names = sorted({name for outline in cluster for name in outline.ratings})
-    rated = {name: [outline.ratings[name] for outline in cluster if outline.ratings.get(name)] for name in names}
-    return {name: float(np.median(ratings)) for name, ratings in rated.items() if ratings}
-
-
 def _marks(path: Path, grid: Grid) -> tuple[list[Outline], list[Annotation]]:
     outlines = []
     points = []
@@ -129,51 +103,10 @@ def _marks(path: Path, grid: Grid) -> tuple[list[Outline], list[Annotation]]:
     return outlines, points
 
 
-def _coordinates(voxels: np.ndarray, grid: Grid) -> np.ndarray:
-    return grid.to_world(np.stack(np.unravel_index(voxels, grid.shape), 1) + 0.5)
-
-
-def _clusters(outlines: list[Outline], grid: Grid) -> list[list[Outline]]:
-    """Ids do not link readers, so outlines are joined where one's centre lies within the other's radius."""
-    if not outlines:
-        return []
-    centres = np.array([_coordinates(outline.voxels, grid).mean(0) for outline in outlines])
-    radii = np.array([sphere_diameter(len(outline.voxels) * grid.voxel_volume) / 2 for outline in outlines])
-    distances = np.linalg.norm(centres[:, None] - centres, axis=2)
-    count, cluster = connected_components(distances < np.maximum.outer(radii, radii))
-    return [[outline for outline, own in zip(outlines, cluster) if own == index] for index in range(count)]
-
-
-def _consensus(cluster: list[Outline], grid: Grid) -> np.ndarray:
-    """The voxels that most readers included, as many as make their mean volume; ties go to the central ones."""
-    readers = {outline.reader for outline in cluster}
-    drawn = []
-    for reader in readers:
-        own = [outline.voxels for outline in cluster if outline.reader == reader]
-        drawn.append(np.unique(np.concatenate(own)))
-    voxels, votes = np.unique(np.concatenate(drawn), return_counts=True)
-    points = _coordinates(voxels, grid)
-    distances = np.linalg.norm(points - np.average(points, 0, votes), axis=1)
-    best_first = np.lexsort((distances, -votes))
-    mean_volume = round(votes.sum() / len(readers))
-    return voxels[best_first[:mean_volume]]
-
-
 def read_consensus(path: Path, grid: Grid, min_readers: int) -> Consensus:
     """The readings in one XML file, on the scan's grid. A nodule needs the outlines of `min_readers`."""
     try:
         outlines, ignored = _marks(path, grid)
     except (ValueError, IndexError) as error:
         raise DataError(f"{path}: its marks do not fit the scan ({error}). Check that it is of this series.") from error
-    labels = np.zeros(grid.shape, np.uint16)
-    nodules: list[Annotation] = []
-    for cluster in _clusters(outlines, grid):
-        voxels = _consensus(cluster, grid)
-        centre = tuple(_coordinates(voxels, grid).mean(0).tolist())
-        finding = Annotation(centre, sphere_diameter(len(voxels) * grid.voxel_volume))
-        if len({outline.reader for outline in cluster}) < min_readers:
-            ignored.append(finding)
-            continue
-        nodules.append(replace(finding, label=len(nodules) + 1, values=with_derived_values(_median_ratings(cluster))))
-        labels.flat[voxels] = len(nodules)
-    return Consensus(labels, tuple(nodules), tuple(ignored))
+    return consensus_of(outlines, ignored, grid, min_readers)

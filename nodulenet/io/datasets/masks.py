@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from nodulenet.core.errors import DataError
-from nodulenet.core.nodule import NODULE_TYPES
 from nodulenet.core.scan import Grid
 from nodulenet.io.datasets.choosing import AmbiguousError, Label
-from nodulenet.io.datasets.instances import Drawing, check_no_organ, read_instances
+from nodulenet.io.datasets.instances import Drawing, check_no_organ, read_instances, with_unlabelled
+from nodulenet.io.marks import UNLABELLED, type_named
 from nodulenet.io.scans import naming
 from nodulenet.io.volumes import open_volume
 
-_HIGHEST_LABEL = np.iinfo(np.uint16).max
+_HIGHEST_LABEL = UNLABELLED - 1
 _SCALING_ERROR = 0.05  # of labels that were stored as scaled integers
 
 
@@ -27,6 +27,8 @@ class MaskFile:
     drops_balls: bool = False  # whether instances that are all perfect balls only stand for centres and sizes
     pattern: str | None = None  # of the labels that are lesions
     classes: tuple[tuple[int, Label], ...] = ()  # for each value that a side file explains, its class
+    ignored: int | None = None  # the value of voxels that nobody has labelled
+    regions: tuple[tuple[int, ...], ...] = ()  # values that are parts of one structure
 
     def read(self, grid: Grid, case: str, read_hu: Callable[[], np.ndarray]) -> tuple[np.ndarray, Drawing]:
         """Instance labels `[D, H, W]` on the scan's grid, and what they show."""
@@ -34,6 +36,8 @@ class MaskFile:
             volume = open_volume(self.path)
             mask = _as_labels(volume.read(), case)
         mask = _on_grid(mask, volume.grid, grid, f"{case}: the mask {self.path.name}")
+        unlabelled = mask == (self.ignored or UNLABELLED)
+        mask = np.where(unlabelled, 0, mask)
         classes = dict(self.classes)
         labels = {value: classes.get(value, Label(value)) for value in np.unique(mask[mask != 0]).tolist()}
         if self.pattern is not None:
@@ -41,10 +45,13 @@ class MaskFile:
             mask = np.where(np.isin(mask, list(labels)), mask, 0)
         for value, label in labels.items():
             check_no_organ(mask == value, grid, read_hu, f"{case}: the label {label} of {self.path.name}")
+        for region in self.regions:
+            if self.pattern is None or all(classes[value].fits(self.pattern) for value in region):
+                mask = np.where(np.isin(mask, region), np.uint16(min(region)), mask)
         instances, drawing = read_instances(mask, self.of_instances, grid)
         if self.pattern is not None or (classes and not self.of_instances):  # Then it is known what the values mean.
             drawing = replace(drawing, class_values=())
-        return instances, drawing
+        return with_unlabelled(instances, drawing, unlabelled)
 
     def values_of(self, instance: int | None) -> dict[str, float | str]:
         """What can be learnt of an instance: its `class`, which may be a type."""
@@ -52,12 +59,14 @@ class MaskFile:
         if label is None:
             return {}
         name = label.name or f"class {label.value}"
-        return {"class": name, "type": name.lower()} if name.lower() in NODULE_TYPES else {"class": name}
+        return {"class": name, "type": kind} if (kind := type_named(name)) else {"class": name}
 
 
 def _as_labels(mask: np.ndarray, case: str) -> np.ndarray:
     whole = np.rint(mask) if mask.dtype.kind == "f" else mask
     is_whole = mask.dtype.kind != "f" or np.abs(mask - whole).max() <= _SCALING_ERROR
+    if whole.max() == UNLABELLED:  # A binary mask may have its type's largest value.
+        whole = np.minimum(whole, _HIGHEST_LABEL)
     if not is_whole or whole.min() < 0 or whole.max() > _HIGHEST_LABEL:
         raise DataError(
             f"{case}: the mask holds values that are not labels from 0 to {_HIGHEST_LABEL}. Save it as integers."

@@ -5,6 +5,7 @@ import pickle
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ def read_monai(root: Path, config: DataConfig) -> Dataset:
                 nodules = tuple(_box_annotation(box, config.box_frame) for box in item["box"])
                 split_if_any = split if lists.get("validation") else None
                 records.append(Record(case_id(path), find_cases(path)[0], nodules=nodules, split=split_if_any))
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DataError(
             f"{config.datalist}: this is not a MONAI datalist ({type(error).__name__}: {error}). It needs a list "
             "`training` of items with `image` and `box` (centre and three sizes)."
@@ -88,7 +89,7 @@ def _task_folds(root: Path) -> dict[str, int]:
         if isinstance(splits, dict):
             return {name: int(fold) for name, fold in splits.items()}
         return {str(name): fold for fold, split in enumerate(splits) for name in split["val"]}
-    except (OSError, EOFError, ValueError, KeyError, TypeError, pickle.UnpicklingError) as error:
+    except (OSError, EOFError, ValueError, KeyError, TypeError, RecursionError, pickle.UnpicklingError) as error:
         raise DataError(
             f"{path}: its splits cannot be read ({error}). Remove it, or list folds in cases.csv."
         ) from error
@@ -98,20 +99,26 @@ def _json_in(path: Path) -> dict[str, Any]:
     """Nothing if there is no such file."""
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise DataError(f"{path}: it cannot be read as JSON ({error}). Mend it.") from error
 
 
-def _class_names(description: dict[str, Any]) -> dict[int, str]:
-    """Decathlon and nnDetection give names by value, and nnU-Net 2 values by name."""
-    names = {}
-    for key, value in description.get("labels", {}).items():
-        if isinstance(value, str) and not value.isdecimal():
-            names[int(key)] = value
-        else:
-            for number in value if isinstance(value, list) else [value]:
-                names[int(number)] = key
-    return names
+def _label_values(root: Path) -> list[tuple[str, tuple[int, ...]]]:
+    """Each label's name and values. Decathlon and nnDetection give names by value; nnU-Net 2 gives values by name."""
+    labels = []
+    try:
+        for key, value in _json_in(root / "dataset.json").get("labels", {}).items():
+            name, values = (value, key) if isinstance(value, str) and not value.isdecimal() else (key, value)
+            labels.append((name, tuple(map(int, values if isinstance(values, list) else [values]))))
+    except (AttributeError, ValueError, TypeError) as error:
+        raise DataError(f"{root / 'dataset.json'}: its `labels` must pair names with whole numbers.") from error
+    return labels
+
+
+def _class_names(labels: list[tuple[str, tuple[int, ...]]]) -> dict[int, str]:
+    """A value is named after every region that holds it."""
+    every_value = sorted({value for _, values in labels for value in values})
+    return {value: " / ".join(name for name, values in labels if value in values) for value in every_value}
 
 
 def _ct_suffix(description: dict[str, Any]) -> str:
@@ -147,17 +154,23 @@ def _task(folder: Path, root: Path, config: DataConfig, outlines_at: Callable[[P
 
 def read_decathlon(root: Path, config: DataConfig) -> Dataset:
     """A Decathlon or nnU-Net task, whose masks hold classes."""
-    names = _class_names(_json_in(root / "dataset.json"))
-    labels = [Label(value, name) for value, name in sorted(names.items()) if value]
+    given = _label_values(root)
+    ignored = next((values[0] for name, values in given if name == "ignore"), None)  # nnU-Net reserves this name.
+    labels = [Label(value, name) for value, name in _class_names(given).items() if value not in (0, ignored)]
+    # The widest come last, so that they take in those inside them.
+    regions = tuple(
+        sorted((values for _, values in given if len(values) > 1 and not {0, ignored} & set(values)), key=len)
+    )
     if labels and not chosen(labels, config.labels, root / "dataset.json"):
         raise DataError(f"{root}: '{config.labels}' chooses none of its labels, {in_words(labels)}.", HOW_TO_CHOOSE)
     classes = tuple((label.value, label) for label in labels)
-    return _task(root, root, config, lambda path: MaskFile(path, pattern=config.labels, classes=classes))
+    outlines_at = partial(MaskFile, pattern=config.labels, classes=classes, ignored=ignored, regions=regions)
+    return _task(root, root, config, outlines_at)
 
 
 def read_nndetection(root: Path, config: DataConfig) -> Dataset:
     """An nnDetection task, whose masks hold instances. Unless some classes are chosen, all are nodules."""
-    names = _class_names(_json_in(root / "dataset.json"))
+    names = _class_names(_label_values(root))
 
     def outlines_at(path: Path) -> MaskFile:
         instances = _json_in(path.with_name(f"{case_id(path)}.json")).get("instances", {})

@@ -12,10 +12,13 @@ from nodulenet.core.errors import DataError
 from nodulenet.core.phantom import Phantom, make_phantom
 from nodulenet.core.scan import Grid, Scan
 from nodulenet.io.cases import Case
+from nodulenet.io.datasets.consensus import Consensus
 from nodulenet.io.datasets.dicom_labels import DicomLabels
 from nodulenet.io.datasets.instances import Drawing, Marks, match_instances
+from nodulenet.io.datasets.lidc_dicom import ReadersSegmentations
 from nodulenet.io.datasets.lidc_xml import read_consensus
 from nodulenet.io.datasets.masks import MaskFile, check_values_are_known
+from nodulenet.io.datasets.slicer_labels import SlicerLabels
 from nodulenet.io.marks import Annotation
 from nodulenet.io.scans import read_case
 
@@ -52,6 +55,10 @@ class ReadersXml:
     path: Path
     min_readers: int  # A finding that fewer outlined is ignored.
 
+    def read(self, grid: Grid) -> Consensus:
+        """On the scan's grid."""
+        return read_consensus(self.path, grid, self.min_readers)
+
 
 class DrawingSettings(NamedTuple):
     """What a drawing depends on besides its files. Stored keys hash both fields, whatever the outlines' source."""
@@ -66,7 +73,7 @@ class Record:
 
     id: str
     image: Case | PhantomSeed
-    outlines: MaskFile | DicomLabels | ReadersXml | PhantomSeed | None = None
+    outlines: MaskFile | SlicerLabels | DicomLabels | ReadersXml | ReadersSegmentations | PhantomSeed | None = None
     nodules: tuple[Annotation, ...] | None = None  # None: take them from the outlines
     ignored: tuple[Annotation, ...] = ()
     rejected: tuple[Annotation, ...] = ()
@@ -87,10 +94,13 @@ class Record:
 
     def drawing_files(self) -> list[Path]:
         """The files that the outlines are read from."""
-        if isinstance(self.outlines, MaskFile):
+        if isinstance(self.outlines, MaskFile | SlicerLabels):
             return Case(self.id, self.outlines.path).files()
         if isinstance(self.outlines, ReadersXml):
             return [self.outlines.path]
+        if isinstance(self.outlines, ReadersSegmentations):
+            locations = [*(location for location, _ in self.outlines.labels.files), *self.outlines.reports]
+            return [location.path for location in locations if location]
         if isinstance(self.outlines, DicomLabels):
             return [location.path for location, _ in self.outlines.files]
         return []
@@ -99,7 +109,7 @@ class Record:
         """How those files are read."""
         if isinstance(self.outlines, MaskFile):
             return DrawingSettings(of_instances=self.outlines.of_instances)
-        if isinstance(self.outlines, ReadersXml):
+        if isinstance(self.outlines, ReadersXml | ReadersSegmentations):
             return DrawingSettings(min_readers=self.outlines.min_readers)
         return DrawingSettings()
 
@@ -107,8 +117,12 @@ class Record:
         """What else its drawing depends on; nothing where all labels count, as in stored keys from before a choice."""
         if isinstance(self.outlines, DicomLabels):
             return tuple(labels for _, labels in self.outlines.files)
+        if isinstance(self.outlines, MaskFile) and (self.outlines.ignored or self.outlines.regions):
+            return self.outlines.pattern, self.outlines.classes, self.outlines.ignored, self.outlines.regions
         if isinstance(self.outlines, MaskFile) and self.outlines.pattern is not None:
             return self.outlines.pattern, self.outlines.classes
+        if isinstance(self.outlines, SlicerLabels) and self.outlines.pattern is not None:
+            return (self.outlines.pattern,)
         return ()
 
     def read_scan(self) -> Scan:
@@ -121,11 +135,11 @@ class Record:
         assert source is not None
         if isinstance(source, PhantomSeed):
             return _phantom_drawing(_phantom(source.seed))
-        if isinstance(source, ReadersXml):
-            consensus = read_consensus(source.path, grid, source.min_readers)
+        if isinstance(source, ReadersXml | ReadersSegmentations):
+            consensus = source.read(grid)
             return consensus.labels, Drawing(consensus.nodules, consensus.ignored)
         read_hu = cache(lambda: self.read_scan().hu)
-        return source.read(grid, read_hu) if isinstance(source, DicomLabels) else source.read(grid, self.id, read_hu)
+        return source.read(grid, self.id, read_hu) if isinstance(source, MaskFile) else source.read(grid, read_hu)
 
     def marks(self, grid: Grid, drawing: Drawing | None) -> Marks:
         """Joins the tables with the drawing. This touches no voxel."""

@@ -3,27 +3,22 @@
 import numpy as np
 import pydicom
 from pydicom import uid
-from pydicom.encaps import get_frame
+from pydicom.encaps import parse_basic_offsets
 from pydicom.pixels import pixel_array
 
 from nodulenet.core.errors import ScanError
 from nodulenet.core.scan import AIR_HU
+from nodulenet.io.dicom.decoders import CODECS, PLUGIN
 from nodulenet.io.dicom.files import DicomFile, parse, text_of
 from nodulenet.io.dicom.frames import Frame
 
-# Each one's function in imagecodecs. pydicom decodes the rest itself.
-_CODECS = {
-    **dict.fromkeys(uid.JPEGTransferSyntaxes, "jpeg_decode"),
-    **dict.fromkeys(uid.JPEGLSTransferSyntaxes, "jpegls_decode"),
-    **dict.fromkeys(uid.JPEG2000TransferSyntaxes, "jpeg2k_decode"),
-}
-TRANSFER_SYNTAXES = (*uid.UncompressedTransferSyntaxes, uid.RLELossless, *_CODECS)
+TRANSFER_SYNTAXES = (*uid.UncompressedTransferSyntaxes, uid.RLELossless, *CODECS)
 _PIXEL_ELEMENT_STARTS: dict[str, bytes] = {
     uid.ImplicitVRLittleEndian: b"\xe0\x7f\x10\0",
     uid.ExplicitVRLittleEndian: b"\xe0\x7f\x10\0OW\0\0",
 }
 _LENGTH_BYTES = 4  # between an element's start and its value
-_BITS_IN_A_BYTE = 8
+_EMPTY_TABLE = b"\xfe\xff\x00\xe0" + bytes(_LENGTH_BYTES)
 _USUAL_BITS = 16
 _USUAL_LAYOUT = {"SamplesPerPixel": 1, "PhotometricInterpretation": "MONOCHROME2", "BitsAllocated": _USUAL_BITS}
 _LOWEST_HU = -32768  # as int16 holds them
@@ -32,10 +27,10 @@ _ALWAYS_LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
 _MAYBE_LOSSY = (uid.JPEGLSNearLossless, uid.JPEG2000, uid.JPEG2000MC, uid.HTJ2K)
 
 
-def is_lossy(file: DicomFile) -> bool:
+def is_lossy(header: pydicom.Dataset) -> bool:
     """Whether its pixels were ever compressed with loss, by its own word or by its transfer syntax."""
-    syntax = file.header.file_meta.get("TransferSyntaxUID")
-    flag = file.text("LossyImageCompression")
+    syntax = header.file_meta.get("TransferSyntaxUID")
+    flag = text_of(header, "LossyImageCompression")
     if flag in ("01", "1") or syntax in _ALWAYS_LOSSY:
         return True
     return syntax in _MAYBE_LOSSY and flag != "00"
@@ -53,19 +48,14 @@ def _with_defaults(dataset: pydicom.Dataset) -> pydicom.Dataset:
     return dataset
 
 
-def _stored_values(dataset: pydicom.Dataset, index: int) -> np.ndarray:
-    if dataset.file_meta.TransferSyntaxUID not in _CODECS:
-        return pixel_array(dataset, index=index)
-    import imagecodecs
-
-    frame = get_frame(dataset.PixelData, index, number_of_frames=int(dataset.get("NumberOfFrames") or 1))
-    decode = getattr(imagecodecs, _CODECS[dataset.file_meta.TransferSyntaxUID])
-    values = decode(frame)
-    if not dataset.PixelRepresentation or values.dtype.kind == "i":
-        return values
-    # Most codecs know nothing of signs. Shifting up and down again spreads the sign over the unused bits.
-    unused = _BITS_IN_A_BYTE * values.itemsize - dataset.BitsStored
-    return (values << unused).view(f"i{values.itemsize}") >> unused
+def _without_wrong_offsets(dataset: pydicom.Dataset) -> pydicom.Dataset:
+    """Some writers list each fragment in the table of frames. pydicom finds the frames without a table too."""
+    if dataset.file_meta.TransferSyntaxUID.is_encapsulated:
+        count = len(parse_basic_offsets(dataset.PixelData))
+        if count == 1 or count != int(dataset.get("NumberOfFrames") or 1):
+            table_bytes = len(_EMPTY_TABLE) + _LENGTH_BYTES * count
+            dataset.PixelData = _EMPTY_TABLE + dataset.PixelData[table_bytes:]
+    return dataset
 
 
 def _padding(dataset: pydicom.Dataset, stored: np.ndarray) -> np.ndarray | None:
@@ -129,7 +119,10 @@ def _plain_values(frame: Frame) -> np.ndarray | None:
 
 def _decoded_values(dataset: pydicom.Dataset, frame: Frame) -> np.ndarray:
     try:
-        return _stored_values(dataset, frame.index).reshape(frame.shape)
+        plugin = PLUGIN if dataset.file_meta.TransferSyntaxUID in CODECS else ""
+        return pixel_array(_without_wrong_offsets(dataset), index=frame.index, decoding_plugin=plugin).reshape(
+            frame.shape
+        )
     except MemoryError:
         raise
     except Exception as error:  # Each codec fails in its own way.

@@ -99,14 +99,16 @@ def read_study(files: list[DicomFile]) -> Scan:
     warnings = list(choice.warnings)
     stack = build_stack(series.frames)
     used = list(dict.fromkeys(frame.file for frame in stack.frames))
-    if any(map(is_lossy, used)):
+    headers = [file.header for file in used]
+    if any(map(is_lossy, headers)):
         warnings.append(
             "The images were compressed with loss: small or faint nodules may be missed, and sizes changed."
         )
     positions = np.array([frame.position for frame in stack.frames])
     numbers = _slice_numbers(stack.frames)
-    headers = [file.header for file in used]
-    source = DicomSource(series.uid, series.description, headers, positions, numbers, stack.resampled)
+    places = {file: index for index, file in enumerate(used)}
+    frames = [(places[frame.file], frame.index) for frame in stack.frames]
+    source = DicomSource(series.uid, series.description, headers, positions, numbers, stack.resampled, frames)
     return Scan(
         _voxels(stack),
         stack.grid,

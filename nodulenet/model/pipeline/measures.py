@@ -1,5 +1,6 @@
 """What follows from masks `[K, M, M, M]`, each of which spans its box."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -74,6 +75,11 @@ def within_volume(masks: Tensor, boxes: Tensor, extent: Tensor) -> Tensor:
 def volumes_of(masks: Tensor, boxes: Tensor) -> Tensor:
     """Each mask's volume `[K]`, in the unit of `boxes[K, 6]` cubed."""
     return masks.mean([1, 2, 3]) * sizes_of(boxes).prod(1)
+
+
+def diameters_of(masks: Tensor, boxes: Tensor) -> Tensor:
+    """`[K]`: the diameter of a ball of each mask's volume, in the unit of `boxes[K, 6]`."""
+    return (volumes_of(masks, boxes) * (6 / math.pi)) ** (1 / 3)
 
 
 def _glass_hu(hu: Tensor, masks: Tensor) -> Tensor:

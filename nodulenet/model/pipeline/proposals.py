@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nodulenet.core.config import InferenceConfig, ModelConfig
+from nodulenet.model.backbone import round_up
 from nodulenet.model.boxes import box_around, centres_of, sizes_of
 from nodulenet.model.heads import box_deltas, objectness_logits, resolution_features
 from nodulenet.model.network import DetectionNetwork
@@ -85,7 +86,7 @@ class ProposalGenerator(nn.Module):
         self.floor = math.log(config.proposal_threshold / (1 - config.proposal_threshold))
         # A loop's state has a fixed shape. A row filled with this ranks last, and its empty box suppresses nothing.
         self.padding_logit = -1e4
-        self.halo = network.backbone.halo
+        self.halo = round_up(config.tile_margin or network.backbone.halo, network.backbone.alignment)
         self.tile = [max(side, _SMALLEST_TILE_HALOS * self.halo) for side in config.tile]
         self.least_tile_blocks = LEAST_DYNAMIC_SIZE
         self.alignment = network.backbone.alignment

@@ -3,22 +3,24 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from nodulenet.core.config import InferenceConfig, ModelConfig
+from nodulenet.core.config import Calibration, InferenceConfig, ModelConfig
 from nodulenet.core.nodule_outputs import Output
 from nodulenet.model.boxes import box_around, centres_of, rois_with_margin, sizes_of, with_margin
+from nodulenet.model.pipeline.calibration import OutputCalibrator, SizeCalibrator
 from nodulenet.model.pipeline.candidates import candidate_boxes, combined_logits
 from nodulenet.model.pipeline.loops import RowMap, repeat_in_graph
 from nodulenet.model.pipeline.measures import box_of_mask, solid_share, within_volume
 from nodulenet.model.pipeline.resample import extent_of
-from nodulenet.model.pipeline.windows import Views, Windows
+from nodulenet.model.pipeline.windows import Windows
 from nodulenet.ops import ROIAlign3D
 
 
-def _widened(boxes_mm: Tensor, views: Views) -> Tensor:
+def _widened(boxes_mm: Tensor, voxel_mm: Tensor) -> Tensor:
     """The boxes `[K, 6]` that masks span, in millimetres. The margin is counted in each window's own voxels."""
-    return box_around(centres_of(boxes_mm), sizes_of(with_margin(boxes_mm / views.voxel_mm)) * views.voxel_mm)
+    return box_around(centres_of(boxes_mm), sizes_of(with_margin(boxes_mm / voxel_mm)) * voxel_mm)
 
 
 class RoIScorer(RowMap):
@@ -43,7 +45,12 @@ class MaskPredictor(RowMap):
     """
 
     def __init__(
-        self, windows: Windows, config: ModelConfig, inference: InferenceConfig, outputs: Sequence[Output]
+        self,
+        windows: Windows,
+        config: ModelConfig,
+        inference: InferenceConfig,
+        outputs: Sequence[Output],
+        calibration: Calibration,
     ) -> None:
         # A row's parts and their widths, in the order in which `map` joins them. No output's name is like these.
         own_parts = {"tight": 6, "boxes": 6, "masks": config.mask_size**3, "solid_share": 1, "own/roi_logit": 1}
@@ -59,7 +66,10 @@ class MaskPredictor(RowMap):
         self.slack = 1.16  # An irregular nodule reaches past its ellipsoid, and a box that cuts it would shrink on.
         self.slack_voxels = 0.2
         self.fastest_growth = 1.25  # of a box's sides, in one step
-        self.recenter_steps = inference.recenter_steps
+        self.recenter_steps = inference.recenter_steps if calibration.has_masks else 0
+        self.is_trained = calibration.has_masks or calibration.has_types or len(outputs) > 1
+        self.size_calibrator = SizeCalibrator(calibration.size)
+        self.output_calibrator = OutputCalibrator(outputs, calibration)
         self.mask_size = config.mask_size
         self.pool_hu = ROIAlign3D(2 * config.mask_size, spatial_scale=1.0, sampling_ratio=1)
         self.kinds = [output.kind for output in outputs]
@@ -82,11 +92,14 @@ class MaskPredictor(RowMap):
 
     def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
         """Rows `[B, width]` for `named` to take apart, from a batch of boxes `[B, 6]` in millimetres."""
+        if not self.is_trained:
+            boxes = torch.cat([rows, _widened(rows, self.windows.voxel_sizes(rows))], 1)
+            return F.pad(boxes, [0, self.width - boxes.size(1)])
         tight = self._recentered(volume, spacing, rows)
         views = self.windows(volume, spacing, tight, on_lattice=self.recenter_steps == 0)
         outlines = self.windows.network.outline(views.early, views.image, views.rois, views.resolution)
-        wide = _widened(tight, views)
         masks = self.windows.mirror(self.windows.by_view(outlines.mask_logits.sigmoid())).mean(0)
+        wide = self.size_calibrator(masks, _widened(tight, views.voxel_mm))
         unmirrored_rois = views.rois[: tight.size(0)]
         hu = self.pool_hu(views.hu[:, None], rois_with_margin(unmirrored_rois))[:, 0]
         solid = solid_share(hu, masks)
@@ -114,7 +127,7 @@ class MaskPredictor(RowMap):
         """Many steps with one view come nearer to rest than a few with all."""
         view = self.one_view(hu, spacing, boxes, on_lattice=False)
         drawn = self.one_view.network.mask_head(view.early, view.image, rois_with_margin(view.rois), view.resolution)
-        wide = _widened(boxes, view)
+        wide = _widened(boxes, view.voxel_mm)
         # Past the scan's edge its last plane repeats, and a box would wander off along that.
         ellipsoid = box_of_mask(within_volume(drawn.logits.sigmoid(), wide, extent_of(hu) * spacing), wide)
         sizes = self.slack * ellipsoid.sizes + self.slack_voxels * view.voxel_mm
@@ -124,7 +137,7 @@ class MaskPredictor(RowMap):
     def _values(self, channels: Tensor) -> Tensor:
         """Each output in its own terms, averaged over the views: `[K, C]` from `channels[views * K, C]`."""
         values: list[Tensor] = []
-        parts = channels.split(self.output_widths, 1)
+        parts = self.output_calibrator(channels).split(self.output_widths, 1)
         for part, kind, mean, spread in zip(parts, self.kinds, self.means, self.spreads):
             if kind == "classes":
                 values.append(part.softmax(1))

@@ -23,7 +23,7 @@ from nodulenet.model.pipeline.candidates import candidate_boxes
 from nodulenet.model.pipeline.contact import Contacts, LungContact
 from nodulenet.model.pipeline.lungs import LungSegmenter
 from nodulenet.model.pipeline.masses import MaskStatistics, MassRescorer
-from nodulenet.model.pipeline.measures import ellipsoids, holds, volumes_of, within_volume
+from nodulenet.model.pipeline.measures import diameters_of, ellipsoids, holds, volumes_of, within_volume
 from nodulenet.model.pipeline.proposals import ProposalGenerator
 from nodulenet.model.pipeline.refinement import MaskPredictor, RoIScorer
 from nodulenet.model.pipeline.region import SearchRegion
@@ -67,7 +67,7 @@ class Pipeline(nn.Module):
         self.single_view_scorer.cpu_batch *= config.views
         self.single_view_scorer.graph_batch = _SINGLE_VIEW_GRAPH_BATCH
         self.max_view_deviation = _MAX_VIEW_DEVIATION * calibration.slope
-        self.mask_predictor = MaskPredictor(windows, model, config, outputs)
+        self.mask_predictor = MaskPredictor(windows, model, config, outputs, calibration)
         self.contact = LungContact(model.mask_size)
         self.rescorer = MassRescorer(model, config, calibration)
         self.nms = NMS(config.nms_iou)
@@ -76,16 +76,13 @@ class Pipeline(nn.Module):
         self.intercept = calibration.intercept
         self.has_masks = calibration.has_masks
         self.has_surface = lungs is not None
-        if not self.has_masks:
-            self.mask_predictor.recenter_steps = 0
         self.merges = config.merge_parts and self.has_masks
-        self.merge_threshold = 0.3  # A finding with this score takes in its parts, even those that score higher.
+        self.merge_threshold = calibration.merge_threshold
         # A box near the lung may hold bowel or heart. A nodule's outline reaches the lung, even on the pleura.
         self.least_lung_share = 0.2
         self.least_whole_to_part = 1.5  # by volume
         self.solid_type = NODULE_TYPES.index("solid")
         self.part_solid_type = NODULE_TYPES.index("part-solid")
-        self.unit_ball_volume = math.pi / 6  # at a diameter of 1
         self.unknown = -1.0
         self.least_overlap_mm = 1  # for a lung cell to count as scanned
         self.least_cells = LEAST_DYNAMIC_SIZE
@@ -103,6 +100,7 @@ class Pipeline(nn.Module):
         """
         if hu.dim() != 3 or spacing.dim() != 1 or spacing.size(0) != 3:
             raise ValueError("expected hu of shape [D, H, W] and spacing of shape [3]")
+        self.check_can_run(hu)
         hu = hu.contiguous()
         spacing = spacing.to(hu.device, torch.float32)
         lungs = self.lungs(hu, spacing)
@@ -139,6 +137,13 @@ class Pipeline(nn.Module):
         found["lungs"] = lungs
         return found
 
+    def check_can_run(self, volume: Tensor) -> None:
+        """Says what is wrong before an export fails deep inside. `volume` has three dimensions."""
+        if self.scorer.windows.signs.dtype != torch.float32:
+            raise ValueError("this model runs in float32 only: load it again, and do not cast it with half() or to()")
+        if volume.size(0) == 0 or volume.size(1) == 0 or volume.size(2) == 0:
+            raise ValueError("the volume is empty: give at least one voxel along each axis")
+
     def propose(self, hu: Tensor, spacing: Tensor, lungs: Tensor) -> Tensor:
         """Every scale's candidates `[K, 7]` near `lungs`, as `self.lungs` gives them; anywhere if all are zero."""
         searched = self.region(lungs)
@@ -174,7 +179,7 @@ class Pipeline(nn.Module):
         measured_share = found.pop("solid_share")[:, 0]
         all_or_nothing = (kinds == self.solid_type).float()
         solid_share = torch.where(kinds == self.part_solid_type, measured_share, all_or_nothing)
-        diameters_mm = (volumes_of(masks, boxes) / self.unit_ball_volume) ** (1 / 3)
+        diameters_mm = diameters_of(masks, boxes)
         found["solid_diameter_mm"] = diameters_mm * solid_share ** (1 / 3)
         contacts = self._contacts(lungs, extent_mm, boxes, masks)
         found["pleura_mm"] = contacts.gaps_mm

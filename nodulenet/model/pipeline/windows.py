@@ -26,13 +26,15 @@ _ROI_SLACK_CELLS = 2  # A RoI may be a cell off the middle, and its samples reac
 
 def largest_unzoomed(config: ModelConfig) -> float:
     """The size, in voxels, above which a nodule is shrunk to fit its window."""
-    return float(config.roi_size * EARLY_STRIDE * _LARGEST_ROI_SHARE)
+    return config.largest_box or float(config.roi_size * EARLY_STRIDE * _LARGEST_ROI_SHARE)
 
 
 def full_window(config: ModelConfig, backbone: Backbone) -> int:
     """The side, in voxels, of a window in which the heads see just what they would in the whole scan."""
     largest = largest_unzoomed(config)
-    widest_roi = max(ROI_CONTEXT_SCALE * largest, MARGIN_SCALE * largest + MARGIN_VOXELS)
+    widest_roi = max(
+        config.roi_size * EARLY_STRIDE, ROI_CONTEXT_SCALE * largest, MARGIN_SCALE * largest + MARGIN_VOXELS
+    )
     border = _ROI_SLACK_CELLS * EARLY_STRIDE + backbone.early_reach
     return math.ceil(widest_roi) + 2 * border
 
@@ -70,7 +72,7 @@ class Windows(nn.Module):
 
         On the tiles' own lattice, a volume that is already at this spacing is not interpolated at all.
         """
-        voxel_mm = (sizes_of(boxes_mm).amax(1, keepdim=True) / self.largest).clamp(min=self.voxel_mm)
+        voxel_mm = self.voxel_sizes(boxes_mm)
         boxes = boxes_mm / voxel_mm
         middles = centres_of(boxes).round() if on_lattice else centres_of(boxes)
         starts = middles - self.side // 2
@@ -86,6 +88,10 @@ class Windows(nn.Module):
         slice_voxels = spacing[0] / voxel_mm[:, 0]
         resolution = resolution_features(zoom, slice_voxels).repeat(self.views, 1)
         return Views(windows, voxel_mm, image, self.backbone.early(image), rois, resolution)
+
+    def voxel_sizes(self, boxes_mm: Tensor) -> Tensor:
+        """`[K, 1]`: the side, in millimetres, of a voxel of each box's window."""
+        return (sizes_of(boxes_mm).amax(1, keepdim=True) / self.largest).clamp(min=self.voxel_mm)
 
     def roi_logits(self, views: Views) -> Tensor:
         """The RoI head's uncalibrated logits `[K]`, averaged over the views."""

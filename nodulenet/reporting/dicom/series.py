@@ -21,6 +21,7 @@ from nodulenet.core.nodule import Nodule
 from nodulenet.core.records import digest_of
 from nodulenet.core.scan import Grid, Scan, uid_from
 from nodulenet.io.dicom.files import ignore_dicom_warnings, text_of
+from nodulenet.io.dicom.pixels import is_lossy
 from nodulenet.reporting.dicom.sources import add_identity, identity_of, source_images
 from nodulenet.reporting.views import sample
 
@@ -54,6 +55,7 @@ class SliceOutline:
     """A nodule on one of the source's slices."""
 
     source: Dataset
+    frame_number: int | None  # from 1, in a multi-frame source
     plane: Grid  # of that slice
     loops: list[np.ndarray]  # each `[N, 2]`: column and row, from the slice's corner; the last point is the first
 
@@ -159,7 +161,12 @@ class DicomResult:
         return dataset
 
     def finished(self, dataset: Dataset) -> Dataset:
-        """The object, with the patient's identity."""
+        """The object, with the patient's identity. An image says so if its source was ever compressed with loss."""
+        if "PixelData" in dataset and (lossy := next(filter(is_lossy, self.headers), None)) is not None:
+            dataset.LossyImageCompression = "01"
+            for keyword in ("LossyImageCompressionRatio", "LossyImageCompressionMethod"):
+                if text_of(lossy, keyword):
+                    dataset.add(lossy[keyword])
         dataset.SeriesDate = dataset.InstanceCreationDate
         dataset.SeriesTime = dataset.InstanceCreationTime
         add_identity(dataset, self.headers[0])
@@ -182,12 +189,11 @@ class DicomResult:
         return is_classic and len({text_of(header, "PixelSpacing") for header in self.headers}) == 1
 
     def outlines(self, nodule: Nodule) -> list[SliceOutline]:
-        """On each slice as it was acquired, also if the scan was resampled; or else on the scan's own planes."""
+        """On each slice as it was acquired, also if the scan was resampled."""
         assert self.scan.dicom is not None
         grid = self.scan.grid
         own = grid.crop(nodule.mask_start, nodule.mask.shape)
-        regular = grid.origin + np.arange(grid.shape[0])[:, None] * grid.steps[0]
-        positions = self.scan.dicom.positions if self.has_plain_slices else regular
+        positions = self.scan.dicom.positions
         heights = own.to_voxels(positions)[:, 0]
         outlines = []
         for index in np.flatnonzero((heights > 0) & (heights < own.shape[0])):
@@ -196,8 +202,10 @@ class DicomResult:
             window = plane.crop([0, *corner], (1, own.shape[1] + 5, own.shape[2] + 5))
             loops = contour_generator(z=sample(nodule.mask, own, window, 0)[0]).lines(0.5)
             if loops:
-                source = self.sources[index if self.has_plain_slices else 0]
-                outlines.append(SliceOutline(source, plane, [np.asarray(loop) + corner[::-1] + 0.5 for loop in loops]))
+                file, frame = self.scan.dicom.frames[index]
+                number = frame + 1 if "NumberOfFrames" in self.sources[file] else None
+                placed = [np.asarray(loop) + corner[::-1] + 0.5 for loop in loops]
+                outlines.append(SliceOutline(self.sources[file], number, plane, placed))
         return outlines
 
 

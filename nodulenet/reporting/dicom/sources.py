@@ -74,6 +74,7 @@ def source_images(scan: Scan) -> list[Dataset]:
     tags: dict[Any, Any] = {**shared, **_NO_IDENTITY, "SpecificCharacterSet": "ISO_IR 192"}
     for index, source in enumerate(sources):
         source.update(tags)
+        source.pop("LossyImageCompression", None)  # highdicom would want its ratio too, which may be missing.
         source.SOPInstanceUID = own[index] if are_distinct else uid_from(index, scan.reference)
         # Parts may differ; highdicom allows no such.
         source.Rows = sources[0].Rows

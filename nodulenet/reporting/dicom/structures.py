@@ -1,6 +1,9 @@
 """A radiotherapy structure set, with a structure for each nodule."""
 
+from itertools import compress
+
 import numpy as np
+from matplotlib.path import Path
 from pydicom import Dataset
 from pydicom.uid import RTStructureSetStorage
 
@@ -10,19 +13,41 @@ from nodulenet.reporting.dicom.series import COLOURS, DicomResult, SeriesNumber,
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # Detached Study Management, which planning systems expect here
 
 
+def _signed_area(ring: np.ndarray) -> float:
+    return float(np.sum(ring[:, 0] * np.roll(ring[:, 1], -1) - ring[:, 1] * np.roll(ring[:, 0], -1)) / 2)
+
+
+def _with_keyholes(loops: list[np.ndarray]) -> list[np.ndarray]:
+    """Joins each hole to the outline around it by a channel of no width, as PS3.3 C.8.8.6.3 describes.
+
+    The loops are closed, and holes run the other way round than outlines. The results do not repeat their first point.
+    """
+    rings = sorted((loop[:-1] for loop in loops), key=lambda ring: -abs(_signed_area(ring)))
+    is_hole = [_signed_area(ring) * _signed_area(rings[0]) < 0 for ring in rings]
+    outers = [ring for ring, hole in zip(rings, is_hole) if not hole]
+    joined = list(outers)
+    for hole in compress(rings, is_hole):
+        innermost = max(index for index, outer in enumerate(outers) if Path(outer).contains_point(tuple(hole[0])))
+        outer = joined[innermost]
+        at, start = divmod(np.linalg.norm(outer[:, None] - hole, axis=2).argmin(), len(hole))
+        joined[innermost] = np.concatenate([outer[: at + 1], hole[start:], hole[: start + 1], outer[at:]])
+    return joined
+
+
 def _contours(result: DicomResult, nodule: Nodule) -> list[Dataset]:
-    """A hole is a contour of its own, inside the outer one."""
     contours = []
     for outline in result.outlines(nodule):
-        for loop in outline.loops:
-            voxels = np.column_stack([np.full(len(loop) - 1, 0.5), loop[:-1, ::-1]])
+        for ring in _with_keyholes(outline.loops):
+            image = reference_to(outline.source)
+            if outline.frame_number:
+                image.ReferencedFrameNumber = outline.frame_number
+            voxels = np.column_stack([np.full(len(ring), 0.5), ring[:, ::-1]])
             contour = item(
+                ContourImageSequence=[image],
                 ContourGeometricType="CLOSED_PLANAR",
                 NumberOfContourPoints=len(voxels),
                 ContourData=[f"{value:.3f}" for value in outline.plane.to_world(voxels).ravel()],
             )
-            if result.has_plain_slices:
-                contour.ContourImageSequence = [reference_to(outline.source)]
             contours.append(contour)
     return contours
 
