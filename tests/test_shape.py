@@ -21,4 +21,7 @@ def fractional_ellipsoid(diameters_zyx, spacing, degrees, offset):
 def test_ellipsoids_of_known_size(spacing, diameters):
     for degrees, offset in ((0, 0.0), (33, 0.5), (110, 0.27)):
         shape = measure_shape(fractional_ellipsoid(diameters, np.array(spacing), degrees, offset), np.array(spacing))
-        assert (shape.short_axis_mm, shape.long_axis_mm) == pytest.approx(sorted(diameters[1:]), abs=0.5)
+        assert shape.axes_mm["axial"][::-1] == pytest.approx(sorted(diameters[1:]), abs=0.5)
+        if degrees == 0 and spacing[0] < 2:
+            assert shape.axes_mm["coronal"][::-1] == pytest.approx(sorted(diameters[::2]), abs=0.5)
+            assert shape.axes_mm["sagittal"][::-1] == pytest.approx(sorted(diameters[:2]), abs=0.5)

@@ -49,8 +49,7 @@ def run(args: Namespace) -> int:
     from nodulenet.core.terminal import say
     from nodulenet.inference.detector import Detector
 
-    tables_manifest(args.output).check_free(TABLES)
-    tables_manifest(args.output / "followup").check_free([*TABLES, *FOLLOWUP_FILES])
+    tables_manifest(args.output).check_free([*TABLES, *FOLLOWUP_FILES])
     phantom = make_phantom()
     path = args.output / "phantom.nii.gz"
     _write_scan(path, phantom.scan)
@@ -60,7 +59,7 @@ def run(args: Namespace) -> int:
     say("")
     detector = Detector.load()
     status = predict_and_show([str(path)], args.output, detector, Options(), args.debug)
-    status |= _follow_up(args.output / "followup", detector)
+    status |= _follow_up(args.output, detector)
     for report in sorted(args.output.glob("phantom*/report.html"), key=lambda path: path.stat().st_mtime)[-1:]:
         say(f"Open the report: {report.resolve().as_uri()}")
     return status

@@ -29,6 +29,7 @@ _FITTED_TO_YEARS = 75
 _FITTED_TO_MM = 30
 _SMALLEST_MM = 0.1
 _LIKELY = 0.5
+_CALCIFIED = "not computed: the model does not apply to calcified nodules"
 
 
 def _is_spiculated(nodule: Nodule) -> bool:
@@ -89,17 +90,20 @@ def inputs_in_words(nodule: Nodule, patient: RiskFactors, count: int) -> str:
 
 
 def with_risks(findings: Findings, previously_graded: Collection[str] = ()) -> Findings:
-    """Each nodule says whether it is graded; those that are get their risk, and count towards the others'.
+    """Each nodule says whether it is graded; those that are, and are not calcified, get a risk and count in others'.
 
     `previously_graded` are the ids of nodules that are credible in an earlier scan.
     """
     patient = findings.risk_factors
     gradable = {nodule.id for nodule in findings if nodule.id in previously_graded or is_gradable(nodule, findings)}
-    count = len(gradable)
+    count = sum(nodule.id in gradable and not nodule.is_benignly_calcified for nodule in findings)
     nodules = []
     for nodule in findings:
         if nodule.id not in gradable:
             nodules.append(replace(nodule, is_graded=False, brock_risk=None, brock_inputs=None))
+            continue
+        if nodule.is_benignly_calcified:
+            nodules.append(replace(nodule, is_graded=True, brock_risk=None, brock_inputs=_CALCIFIED))
             continue
         risk = brock_risk(nodule, patient, count)
         rounded = None if risk is None else round(risk, 5)

@@ -33,9 +33,11 @@ LOBES = {
 }
 
 OF_A_SPHERE = own_code("sphere", "Diameter of a sphere of equal volume")
-MEAN_OF_AXES = own_code("mean_of_axes", "Mean of the long and the short axial axis")
+MEAN_OF_AXES = own_code("mean_of_axes", "Mean of the long and the short axis")
 BROCK_MODEL = own_code("brock", "Brock (PanCan) full model with spiculation")
 CALCIFIED = own_code("calcified", "Probability of calcification")
+CALCIFICATION = own_code("calcification", "Pattern of calcification")
+PLANE = own_code("plane", "Plane of the long and the short axis")
 SOLID_PART = own_code("solid_part", "Diameter of the solid component")
 SOLID_AXIS = own_code("solid_axis", "Longest diameter of the solid component")
 PLEURAL_GAP = own_code("pleural_gap", "Distance from the pleura")

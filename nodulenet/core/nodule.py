@@ -14,9 +14,10 @@ from numpy.typing import ArrayLike
 
 from nodulenet.core import codes
 from nodulenet.core.attributes import HU, MM, MM3, SHARE, Attribute, attributes_of, learnt_attribute
+from nodulenet.core.calcification import BENIGN_PATTERNS, calcification_of
 from nodulenet.core.errors import UsageError
 from nodulenet.core.scan import Scan
-from nodulenet.core.shape import Shape, measure_shape
+from nodulenet.core.shape import AXIAL, Axes, Shape, measure_shape
 
 NODULE_TYPES = ("solid", "part-solid", "non-solid")
 TYPE_PROBABILITIES = ("solid_probability", "part_solid_probability", "non_solid_probability")  # fields of `Nodule`
@@ -29,6 +30,8 @@ LOBES = {
 }  # in the order of their labels, from 1
 Point = tuple[float, float, float]
 _ID_HEX_DIGITS = 8
+_CORE_FROM_HU = -300  # about halfway from ground glass to soft tissue
+_MEAN_HU_BY_CORE_SHARE = (-480, 140)  # with no core, and with nothing else: a line through LIDC's nodules
 
 
 def sphere_diameter(volume_mm3: float) -> float:
@@ -48,6 +51,17 @@ def _has_type(value: object, declared: Any) -> bool:
     return is_number or isinstance(value, declared)
 
 
+def core_diameter(values_hu: np.ndarray, voxel_mm3: float) -> float:
+    """In millimetres, by volume, of those of a nodule's voxels that are as dense as soft tissue."""
+    return sphere_diameter(np.count_nonzero(values_hu >= _CORE_FROM_HU) * voxel_mm3)
+
+
+def _axis_fields(axes_mm: Mapping[str, Axes], plane: str) -> dict[str, Any]:
+    long_axis, short_axis = axes_mm[plane]
+    mean = (round(10 * (long_axis + short_axis)) + 1) // 2 / 10  # half up, as guidelines have it
+    return {"plane": plane, "long_axis_mm": long_axis, "short_axis_mm": short_axis, "mean_diameter_mm": mean}
+
+
 def tight_mask(mask: np.ndarray, start: ArrayLike) -> tuple[np.ndarray, tuple[int, ...]]:
     """A mask that starts at the voxel `start`, cut to its own box; and where that starts."""
     filled = [np.flatnonzero(mask.any(tuple({0, 1, 2} - {axis}))) for axis in range(3)]
@@ -55,6 +69,12 @@ def tight_mask(mask: np.ndarray, start: ArrayLike) -> tuple[np.ndarray, tuple[in
         return np.zeros((0, 0, 0), bool), (0, 0, 0)
     region = tuple(slice(indices[0], indices[-1] + 1) for indices in filled)
     return mask[region].astype(bool), tuple(np.add(start, [part.start for part in region]).tolist())
+
+
+def shape_of_voxels(scan: Scan, mask: np.ndarray) -> Shape:
+    """The sizes of a mask whose axes are the scan's."""
+    spacing = scan.grid.axial().upright_spacing
+    return measure_shape(scan.grid.to_axial(mask).astype(float), spacing, float(spacing.max()))
 
 
 @dataclass(frozen=True)
@@ -108,6 +128,11 @@ class Nodule:
     solid_probability: Annotated[float | None, Attribute("Probability of solid", SHARE, 0)] = None
     part_solid_probability: Annotated[float | None, Attribute("Probability of part-solid", SHARE, 0)] = None
     non_solid_probability: Annotated[float | None, Attribute("Probability of non-solid", SHARE, 0)] = None
+    plane: Annotated[str, Attribute("Plane", code=codes.PLANE)] = AXIAL  # of the long and the short axis
+    axes_mm: Mapping[str, Axes] = field(default_factory=dict, hash=False)  # in each plane that can be measured
+    measured_core_mm: Annotated[float | None, Attribute("Measured core", MM)] = None  # whatever its type
+    calcification: Annotated[str | None, Attribute("Calcification", code=codes.CALCIFICATION, is_shown=True)] = None
+    has_chosen_type: Annotated[bool, Attribute("Type set by a reader", is_occasional=True)] = False
 
     def __post_init__(self) -> None:
         if self.type not in (*NODULE_TYPES, None):
@@ -137,24 +162,31 @@ class Nodule:
         last = np.add(first, mask.shape)
         if not mask.size or min(first) < 0 or (last > scan.grid.shape).any():
             raise UsageError("A nodule's mask must hold a voxel, and lie within its scan.")
-        shape = shape or measure_shape(scan.grid.to_axial(mask).astype(float), scan.grid.axial().upright_spacing)
+        shape = shape or shape_of_voxels(scan, mask)
         values = scan.hu[tuple(map(slice, first, last))][mask]
         corners = scan.grid.to_world(list(product(*zip(first, last))))
         centre = known.pop("center_mm", scan.grid.to_world(np.argwhere(mask).mean(0) + first + 0.5))
-        long_axis = round(shape.long_axis_mm, 1)
-        short_axis = round(shape.short_axis_mm, 1)
-        known = {"probability": 1.0, "type": None, "lung": None, **known}
+        axes_mm = {plane: (round(long, 1), round(short, 1)) for plane, (long, short) in shape.axes_mm.items()}
+        diameter_mm = round(sphere_diameter(shape.volume_mm3), 2)
+        longest_mm = max(long for long, _ in axes_mm.values())
+        known = {
+            "probability": 1.0,
+            "type": None,
+            "lung": None,
+            "measured_core_mm": min(round(core_diameter(values, scan.grid.voxel_volume), 2), diameter_mm),
+            "calcification": calcification_of(scan, mask, first, longest_mm),
+            **_axis_fields(axes_mm, shape.plane),
+            **known,
+        }
         return cls(
             **known,
             label=label,
             center_mm=as_point(centre),
             box_mm=(as_point(corners.min(0)), as_point(corners.max(0))),
-            diameter_mm=round(sphere_diameter(shape.volume_mm3), 2),
+            diameter_mm=diameter_mm,
             volume_mm3=round(shape.volume_mm3),
             exact_volume_mm3=shape.volume_mm3,
-            long_axis_mm=long_axis,
-            short_axis_mm=short_axis,
-            mean_diameter_mm=(round(10 * (long_axis + short_axis)) + 1) // 2 / 10,  # half up, as guidelines have it
+            axes_mm=axes_mm,
             mean_hu=round(float(values.mean()), 1),
             min_hu=round(float(values.min()), 1),
             max_hu=round(float(values.max()), 1),
@@ -175,6 +207,30 @@ class Nodule:
             return LOBES[self.lobe]
         return self.lung and f"{self.lung} lung"
 
+    @property
+    def is_benignly_calcified(self) -> bool:
+        """Whether its calcium has a pattern that the guidelines take as benign."""
+        return self.calcification in BENIGN_PATTERNS
+
+    @property
+    def shape(self) -> Shape:
+        """Its sizes. Versions before 0.4 stored them for the axial plane alone."""
+        axes_mm = {**self.axes_mm, self.plane: (self.long_axis_mm, self.short_axis_mm)}
+        return Shape(self.exact_volume_mm3, axes_mm, self.plane)
+
+    @property
+    def core_mm(self) -> float:
+        """`measured_core_mm`. Versions before 0.4 stored it only if part-solid; else the mean density tells it."""
+        if self.measured_core_mm is not None:
+            return self.measured_core_mm
+        if self.type == "part-solid" and self.solid_diameter_mm is not None:
+            return self.solid_diameter_mm
+        return self.diameter_mm * float(np.cbrt(np.interp(self.mean_hu, _MEAN_HU_BY_CORE_SHARE, (0, 1))))
+
+    def in_plane(self, plane: str) -> "Nodule":
+        """With the axes and the mean diameter of one of `axes_mm`."""
+        return self if plane == self.plane else replace(self, **_axis_fields(self.axes_mm, plane))
+
     def facts(self) -> list[tuple[Attribute, Any]]:
         """Each attribute with its value, and then each learnt output."""
         declared = [(attribute, getattr(self, name)) for name, attribute in ATTRIBUTES.items()]
@@ -183,7 +239,7 @@ class Nodule:
     def as_measured(self) -> "Nodule":
         """Without all that was concluded of it: category, change, risk and review."""
         blank: dict[str, Any] = dict.fromkeys(_CONCLUSIONS)
-        return replace(self, **blank, is_confirmed=False)
+        return replace(self, **blank, is_confirmed=False, has_chosen_type=False)
 
     def overlaps(self, other: "Nodule") -> bool:
         """Whether the centres lie within the smaller one's radius, as those of two outlines of one nodule do."""
@@ -214,6 +270,7 @@ class Nodule:
         if wrong := [name for name in ATTRIBUTES.keys() & known if not _has_type(known[name], ATTRIBUTES[name].type)]:
             raise TypeError(f"a nodule's {wrong[0]} is {known[wrong[0]]!r}")
         known.update(center_mm=tuple(record["center_mm"]), box_mm=tuple(map(tuple, record["box_mm"])))
+        known["axes_mm"] = {plane: tuple(axes) for plane, axes in record.get("axes_mm", {}).items()}
         return cls(**known, mask=mask, mask_start=start)
 
 

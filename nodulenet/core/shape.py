@@ -1,5 +1,6 @@
-"""Volume and axial diameters of a fractional mask."""
+"""Volume and diameters of a fractional mask."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,14 +16,27 @@ _MOST_SHARPENING = 0.9
 _HIGHEST_LEVEL_SHARE = 0.9  # of the peak, so that something is always inside the outline
 _FAINTEST_SHARE = 0.01  # of the peak; what is fainter does not widen the traced region
 
+AXIAL = "axial"
+_PLANES = {AXIAL: (0, 1, 2), "coronal": (1, 0, 2), "sagittal": (2, 0, 1)}  # The first axis crosses the plane.
+_THIN_UP_TO_MM = 2.6  # Thicker slices blur the coronal and sagittal planes too much.
+_CLEARLY_LARGER_MM = 1.5  # in mean diameter
+Axes = tuple[float, float]  # the long and the short one, in mm
+
 
 @dataclass(frozen=True)
 class Shape:
-    """A nodule's volume, and its two diameters in the axial plane where it is longest."""
+    """A nodule's volume, its two axes in each plane that can be measured, and the plane that shows its size."""
 
     volume_mm3: float
-    long_axis_mm: float
-    short_axis_mm: float
+    axes_mm: Mapping[str, Axes]
+    plane: str = AXIAL
+
+
+def clearest_plane(axes_mm: Mapping[str, Axes], usual: str = AXIAL) -> str:
+    """The `usual` plane, unless the nodule is clearly larger in another."""
+    means = {plane: sum(axes) / 2 for plane, axes in axes_mm.items()}
+    largest = max(means, key=means.__getitem__)
+    return largest if means[largest] - means[usual] > _CLEARLY_LARGER_MM else usual
 
 
 def _interpolation(coarse: int, fine: int, sharpening: float) -> np.ndarray:
@@ -36,7 +50,7 @@ def _interpolation(coarse: int, fine: int, sharpening: float) -> np.ndarray:
     return (1 + 2 * sharpening) * spline[1:-1] - sharpening * (spline[2:] + spline[:-2])
 
 
-def _axial_planes(shares: np.ndarray, spacing: np.ndarray) -> np.ndarray:
+def _fine_planes(shares: np.ndarray, spacing: np.ndarray) -> np.ndarray:
     """The fine planes that hold the nodule, positive inside it, at the level that keeps the volume.
 
     A fixed level of 0.5 would shrink what is small or blurred.
@@ -92,24 +106,29 @@ def _longest_chord(plane: np.ndarray, cell_mm: np.ndarray, along: np.ndarray) ->
     return float(spans.max(initial=0) * sample_mm)
 
 
-def measure_shape(shares: np.ndarray, spacing_zyx: np.ndarray) -> Shape:
-    """Measures a nodule from how much of each voxel it fills, `[z, y, x]` from 0 to 1. The spacing is in mm.
-
-    The long axis is the longest in any axial plane; the short axis is the longest perpendicular to it, in that plane.
-    """
-    if not shares.any():
-        return Shape(0.0, 0.0, 0.0)
-    filled = np.argwhere(shares > _FAINTEST_SHARE * shares.max())
-    box = tuple(map(slice, filled.min(0), filled.max(0) + 1))
-    padded = np.pad(shares[box], 1)
-    planes = _axial_planes(padded, spacing_zyx)
-    cell_mm = (spacing_zyx * padded.shape / _FINE)[1:]
+def _axes(padded: np.ndarray, spacing: np.ndarray) -> Axes:
+    """The longest diameter in any plane across the first axis, and the longest perpendicular to it in that plane."""
+    planes = _fine_planes(padded, spacing)
+    cell_mm = (spacing * padded.shape / _FINE)[1:]
     widths = np.array([np.ptp(_outline(plane) * cell_mm @ _DIRECTIONS, axis=0) for plane in planes])
     plane, angle = np.unravel_index(widths.argmax(), widths.shape)
     long_axis_mm = float(widths.max())
-    chord_mm = _longest_chord(planes[plane], cell_mm, _DIRECTIONS[:, angle])
-    return Shape(
-        volume_mm3=float(shares.sum() * np.prod(spacing_zyx)),
-        long_axis_mm=long_axis_mm,
-        short_axis_mm=min(chord_mm, long_axis_mm),
-    )
+    return long_axis_mm, min(_longest_chord(planes[plane], cell_mm, _DIRECTIONS[:, angle]), long_axis_mm)
+
+
+def measure_shape(shares: np.ndarray, spacing_zyx: np.ndarray, slice_mm: float = 0) -> Shape:
+    """Measures a nodule from how much of each voxel it fills, `[z, y, x]` from 0 to 1. The spacing is in mm.
+
+    If the scan's slices, `slice_mm` apart, are thick, only the axial plane is measured.
+    """
+    if not shares.any():
+        return Shape(0.0, {AXIAL: (0.0, 0.0)})
+    filled = np.argwhere(shares > _FAINTEST_SHARE * shares.max())
+    box = tuple(map(slice, filled.min(0), filled.max(0) + 1))
+    padded = np.pad(shares[box], 1)
+    axes_mm = {
+        plane: _axes(padded.transpose(order), spacing_zyx[list(order)])
+        for plane, order in _PLANES.items()
+        if plane == AXIAL or slice_mm <= _THIN_UP_TO_MM
+    }
+    return Shape(float(shares.sum() * np.prod(spacing_zyx)), axes_mm, clearest_plane(axes_mm))

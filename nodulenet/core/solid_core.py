@@ -1,36 +1,38 @@
-"""Measuring the solid component of a part-solid nodule from its voxels."""
+"""A nodule's solid component, which follows from its type and its measured core."""
 
 from dataclasses import replace
 
 import numpy as np
 import scipy  # It loads its parts on first use, which most runs are spared.
 
-from nodulenet.core.nodule import Nodule, sphere_diameter
+from nodulenet.core.nodule import Nodule
 from nodulenet.core.scan import Scan
 from nodulenet.core.shape import measure_shape
 
-_SOLID_FROM_HU = -300  # about halfway from ground glass to soft tissue
-_SLICING_AXES = ((0, 1, 2), (1, 0, 2), (2, 0, 1))
 
-
-def with_measured_core(scan: Scan, nodule: Nodule) -> Nodule:
-    """With the core's longest diameter in any of the three planes, and its size by volume if that is not known."""
-    if nodule.type != "part-solid" or not nodule.mask.size:
-        return nodule
-
+def _longest_core_mm(scan: Scan, nodule: Nodule) -> float:
+    """In any of the three planes. The core is the densest voxels, as many as make its volume."""
+    count = round(np.pi / 6 * nodule.core_mm**3 / scan.grid.voxel_volume)
+    if not count:
+        return nodule.core_mm
     hu = scan.hu[nodule.mask_region]
     densest_first = np.sort(hu[nodule.mask])[::-1]
-    if nodule.solid_diameter_mm is None:
-        solid_mm3 = np.count_nonzero(densest_first >= _SOLID_FROM_HU) * scan.grid.voxel_volume
-        nodule = replace(nodule, solid_diameter_mm=round(min(sphere_diameter(solid_mm3), nodule.diameter_mm), 2))
-    assert nodule.solid_diameter_mm is not None
-    count = round(np.pi / 6 * nodule.solid_diameter_mm**3 / scan.grid.voxel_volume)
-    if not count:
-        return replace(nodule, solid_long_axis_mm=round(nodule.solid_diameter_mm, 1))
     # Of several solid parts, the guidelines measure the largest.
     parts, _ = scipy.ndimage.label(nodule.mask & (hu >= densest_first[:count][-1]))
     core = (parts == np.bincount(parts.ravel())[1:].argmax() + 1).astype(float)
-    lengths = [
-        measure_shape(core.transpose(axes), scan.grid.spacing[list(axes)]).long_axis_mm for axes in _SLICING_AXES
-    ]
-    return replace(nodule, solid_long_axis_mm=round(max(lengths), 1))
+    return max(long for long, _ in measure_shape(core, scan.grid.spacing).axes_mm.values())
+
+
+def with_type(nodule: Nodule, kind: str | None, scan: Scan | None) -> Nodule:
+    """The nodule as one of that type. Without the scan, its solid component's longest diameter is not measured."""
+    solid_mm = {"solid": nodule.diameter_mm, "part-solid": round(nodule.core_mm, 2), "non-solid": 0.0}.get(kind or "")
+    longest_mm = None
+    if kind == "part-solid" and scan and nodule.mask.size:
+        longest_mm = round(_longest_core_mm(scan, nodule), 1)
+    return replace(
+        nodule,
+        type=kind,
+        measured_core_mm=round(nodule.core_mm, 2),
+        solid_diameter_mm=solid_mm,
+        solid_long_axis_mm=longest_mm,
+    )

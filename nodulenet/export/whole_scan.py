@@ -89,12 +89,12 @@ class WholeScan(nn.Module):
         self.type_names = list(NODULE_TYPES)
         self.lobe_names = ["unknown", *LOBES]
         _type, *learnt = self.pipeline.output_names
-        self.further_names = [*learnt, "solid_diameter_mm", "pleura_mm"]
+        self.further_names = [*learnt, "solid_diameter_mm", "pleura_mm", "measured_core_mm"]
         self.eval()
 
     def output_names(self) -> list[str]:
         """Those of what `forward` returns, in order."""
-        return list(dict.fromkeys([*MAIN_NAMES, *self.further_names]))
+        return list(dict.fromkeys([*MAIN_NAMES, "type_probabilities", *self.further_names]))
 
     @torch.jit.export
     def findings(self, voxels: Tensor, affine: Tensor, threshold: float | None = None) -> dict[str, Tensor]:
@@ -139,6 +139,7 @@ class WholeScan(nn.Module):
             "mask": labels[:, :, :, None] if is_one_frame else labels,
             "warnings": self._flags(hu, spacing, layout.is_stand_in, lungs, found, labels),
         }
+        result["type_probabilities"] = found["type"]
         for name in self.further_names:
             if name not in result:
                 result[name] = found[name]

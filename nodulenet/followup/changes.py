@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from nodulenet.core.grading import is_gradable
+from nodulenet.core.nodule import Nodule
+from nodulenet.core.shape import AXIAL, clearest_plane
 from nodulenet.followup.growth import INTERVAL_SDS, OTHER_PROTOCOL, Change, Measurement, growth_over
 from nodulenet.followup.guidelines.history import THICK_FROM_MM, Observation, tenths
 from nodulenet.followup.tracks import Entry
@@ -50,6 +52,22 @@ class _Past:
         self.was_gradable = False
         self.uncovered_reason: str | None = None
 
+    def plane_for(self, nodule: Nodule, model: str | None) -> str:
+        """The plane of the last scan, unless the nodule is clearly larger in another that every scan shows."""
+        earlier = [each.nodule for each in self.series.get(model, ())]
+        if not earlier:
+            return nodule.plane
+        shared = {
+            plane: axes
+            for plane, axes in nodule.shape.axes_mm.items()
+            if all(plane in each.shape.axes_mm for each in earlier)
+        }
+        return clearest_plane(shared, earlier[-1].plane if earlier[-1].plane in shared else AXIAL)
+
+    def in_plane(self, plane: str, model: str | None) -> list[Measurement]:
+        """The series, with each size taken in one plane."""
+        return [replace(each, nodule=each.nodule.in_plane(plane)) for each in self.series.get(model, ())]
+
     def shown(self, entry: Entry, measured: Measurement, is_cut: bool, model: str | None) -> Entry:
         """The entry of a scan that shows the nodule."""
         margin = math.exp(INTERVAL_SDS * measured.volume_noise)
@@ -58,7 +76,7 @@ class _Past:
         if self.series and model not in self.series:
             return replace(entry, change=Change.NOT_COVERED, remark=_OTHER_MODEL)
         if self.series:
-            growth = growth_over([*self.series[model], measured])
+            growth = growth_over([*self.in_plane(measured.nodule.plane, model), measured])
             if is_cut and growth.change != Change.GROWING:  # The part that is cut off can only add to growth.
                 return replace(entry, change=Change.NOT_COVERED, remark=_CUT)
             return replace(entry, change=growth.change, growth=growth)
@@ -87,12 +105,15 @@ def _assess_day(past: _Past, day: Sequence[tuple[Entry, Visit]], visits: Sequenc
         if entry.nodule is None:
             assessed.append(AssessedEntry(past.not_shown(entry, is_shown), is_gradable=past.was_gradable))
             continue
-        measured = Measurement(entry.nodule, visit.day, visit.protocol)
-        is_cut = entry.nodule.is_cut_by(visit.findings.grid.shape)
         model = visit.other_models.get(entry.nodule.id)
-        entry = past.shown(entry, measured, is_cut, model)
+        nodule = entry.nodule.in_plane(past.plane_for(entry.nodule, model))
+        measured = Measurement(nodule, visit.day, visit.protocol)
+        is_cut = nodule.is_cut_by(visit.findings.grid.shape)
+        entry = past.shown(replace(entry, nodule=nodule), measured, is_cut, model)
         observation = _observation(measured, entry, visits)
-        assessed.append(AssessedEntry(entry, (*past.history.get(model, ()), observation), past.was_gradable))
+        before = zip(past.history.get(model, ()), past.in_plane(nodule.plane, model))
+        history = (*(then.showing(each.nodule) for then, each in before), observation)
+        assessed.append(AssessedEntry(entry, history, past.was_gradable))
         if not is_cut:
             whole = model, measured, observation
 
@@ -108,13 +129,13 @@ def _assess_day(past: _Past, day: Sequence[tuple[Entry, Visit]], visits: Sequenc
         past.series.clear()
         past.history.clear()
         past.was_absent = True
-    else:
+    else:  # What is rejected or not covered may well be there, so the series goes on.
         past.uncovered_reason = day[-1][0].remark
     return assessed
 
 
 def assess_changes(entries: Sequence[Entry], visits: Sequence[Visit]) -> list[AssessedEntry]:
-    """Works out the changes of a track. Before, an entry without a nodule is `absent` or `not covered`."""
+    """Works out a track's changes. An entry without a nodule is `absent`, `rejected` or `not covered`."""
     past = _Past()
     days = groupby(zip(entries, visits), lambda pair: pair[1].day)
     return [_without_doubtful_change(each) for _, day in days for each in _assess_day(past, list(day), visits)]

@@ -17,9 +17,10 @@ _DIAMETERS_MM = (5, 7, 12, 20)
 _STEPS_MM = (1.25, 3, 5)
 _LOG_VOLUME_SD = ((0.05, 0.09, 0.25), (0.05, 0.05, 0.18), (0.05, 0.05, 0.11), (0.12, 0.12, 0.15))
 _MEAN_DIAMETER_SD_MM = ((0.2, 0.2, 0.6), (0.2, 0.2, 0.6), (0.25, 0.25, 0.6), (1.0, 1.0, 1.1))
+# QIBA's coefficient of variation of one volume in real rescans with thin slices. It gives none under 6 mm.
+_PUBLISHED_CV = {6: 0.29, 7: 0.23, 8: 0.19, 9: 0.16, 10: 0.14, 11: 0.12, 12: 0.11}
 OTHER_PROTOCOL = 1.5  # times the noise
 INTERVAL_SDS = 1.96
-_SMALLEST_CHANGE = math.log(1.25)  # The British Thoracic Society's; real rescans differ more than simulated ones.
 _OTHER_STEP_FROM = math.log(1.28)
 _SMALLEST_VOLUME_MM3 = 0.1
 Interval = tuple[float, float]
@@ -35,6 +36,7 @@ class Change(StrEnum):
     RESOLVED = "resolved"
     BASELINE = "baseline"
     STABLE = "stable"
+    REJECTED = "rejected"
     DOUBTFUL = "doubtful"
     ABSENT = "absent"  # It was looked for, and had not come yet. Tables have no row for that.
 
@@ -75,8 +77,11 @@ class Measurement:
 
     @property
     def volume_noise(self) -> float:
-        """The standard deviation of `log_volume`."""
-        return self._looked_up(_LOG_VOLUME_SD)
+        """The standard deviation of `log_volume`: the published one or more, with what thick slices add to it."""
+        diameter_mm = self.nodule.diameter_mm
+        published = np.interp(diameter_mm, list(_PUBLISHED_CV), list(_PUBLISHED_CV.values()))
+        thin = np.interp(diameter_mm, _DIAMETERS_MM, [row[0] for row in _LOG_VOLUME_SD])
+        return math.sqrt(self._looked_up(_LOG_VOLUME_SD) ** 2 + max(published**2 - thin**2, 0))
 
     @property
     def diameter_noise_mm(self) -> float:
@@ -98,11 +103,12 @@ class Growth:
     volume_change_interval: Interval
     diameter_change_mm: float  # of the mean diameter
     diameter_change_interval: Interval
-    doubling_days: float | None  # fitted to all scans; negative for a halving; None if stable
+    doubling_days: float | None  # negative for a halving; None if stable
     doubling_interval: Interval | None
     since: date
     earlier_diameter_mm: float  # the mean diameter then
     last_step: "Growth | None" = None  # from the scan before alone, in a series of more than two
+    doubling_scans: int = 2  # If more, the doubling time is fitted to all scans; if not, it is of these two.
 
 
 def _percent(log_ratio: float) -> float:
@@ -135,21 +141,25 @@ def growth_between(earlier: Measurement, later: Measurement) -> Growth:
         since=earlier.day,
         earlier_diameter_mm=earlier.nodule.mean_diameter_mm,
     )
-    if abs(gain) <= max(margin, _SMALLEST_CHANGE):
+    if abs(gain) <= margin:
         return stable
     doubling_days, doubling_interval = _doubling(gain / days, margin / days)
     change = Change.GROWING if gain > 0 else Change.SHRINKING
     return replace(stable, change=change, doubling_days=doubling_days, doubling_interval=doubling_interval)
 
 
-def _fitted_rate(series: Sequence[Measurement]) -> tuple[float, float]:
-    """The daily gain of the log volume by weighted least squares, and its margin."""
+def _fitted_rate(series: Sequence[Measurement]) -> tuple[float, float] | None:
+    """The daily gain of the log volume by weighted least squares, and its margin. None if no one rate fits."""
     days = np.array([each.day.toordinal() for each in series], float)
     factors = [OTHER_PROTOCOL if each.protocol.differences(series[-1].protocol) else 1 for each in series]
     weights = (np.array([each.volume_noise for each in series]) * factors) ** -2.0
     days -= np.average(days, weights=weights)
     precision = float(weights @ days**2)
-    rate = float(weights @ (days * [each.log_volume for each in series])) / precision
+    volumes = np.array([each.log_volume for each in series])
+    rate = float(weights @ (days * volumes)) / precision
+    residuals = volumes - np.average(volumes, weights=weights) - rate * days
+    if (np.abs(residuals) * np.sqrt(weights) > INTERVAL_SDS).any():
+        return None
     return rate, INTERVAL_SDS / math.sqrt(precision)
 
 
@@ -166,9 +176,10 @@ def growth_over(series: Sequence[Measurement]) -> Growth:
     changed = [each for change in (Change.GROWING, Change.SHRINKING) for each in against if each.change == change]
     growth = last_step if last_step.change != Change.STABLE else next(iter(changed), against[0])
     growth = replace(growth, last_step=last_step)
-    rate, margin = _fitted_rate(series)
-    # A nodule that shrank and then grew fits no one rate.
+    rate, margin = _fitted_rate(series) or (0, 0)
     if growth.doubling_days and abs(rate) > margin and (rate > 0) == (growth.doubling_days > 0):
         doubling_days, doubling_interval = _doubling(rate, margin)
-        return replace(growth, doubling_days=doubling_days, doubling_interval=doubling_interval)
+        return replace(
+            growth, doubling_days=doubling_days, doubling_interval=doubling_interval, doubling_scans=len(series)
+        )
     return growth

@@ -26,6 +26,7 @@ from nodulenet.followup.visit import Visit
 Align = Callable[[Visit, Visit], Alignment]
 _REJECTED = "a reader has rejected the finding there"
 _DOUBTED = "the scans register too poorly to tell its place"
+_SUMMARISED = {Change.REJECTED: "rejected by a reader"}
 _PERSONS_TRIED = 3  # for each scan, so that a folder of strangers does not take quadratic time
 
 
@@ -131,7 +132,7 @@ def _entries_in(index: int, person: Person, chains: Sequence[Chain]) -> list[Ent
     missing = list(known)
     places = np.reshape([entries[number].center_mm for number in missing], (-1, 3))
     for row, _ in nearest_pairs(places, np.array([each.diameter_mm for each in known.values()]), visit.rejected):
-        entries[missing[row]] = replace(entries[missing[row]], remark=_REJECTED)
+        entries[missing[row]] = replace(entries[missing[row]], change=Change.REJECTED, remark=_REJECTED)
         del known[missing[row]]
 
     probes = visit.probe([Place(entries[number].center_mm, nodule.diameter_mm) for number, nodule in known.items()])
@@ -153,7 +154,11 @@ def _with_tracking_uid(entries: Sequence[Entry], visits: Sequence[Visit]) -> lis
 def _summary(earlier: Sequence[Visit], entries: Sequence[Entry]) -> str:
     days = [str(day) for day in dict.fromkeys(visit.day for visit in reversed(earlier))]
     counts = Counter(entry.change for entry in entries)
-    changes = [f"{counts[change]} {change}" for change in Change if counts[change] and change != Change.ABSENT]
+    changes = [
+        f"{counts[change]} {_SUMMARISED.get(change, change)}"
+        for change in Change
+        if counts[change] and change != Change.ABSENT
+    ]
     studies = "study" if len(days) == 1 else "studies"
     return f"Compared with the {studies} of {joined(days)}: {', '.join(changes) or 'no nodule in any'}."
 

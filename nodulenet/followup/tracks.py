@@ -40,12 +40,15 @@ class Entry:
         words = f"{self.change}, {_volume_in_words(growth)}"
         words += f" since {growth.since}, when it measured {growth.earlier_diameter_mm} mm"
         if self.change == Change.GROWING and growth.doubling_days:
-            words += f"; doubling time {growth.doubling_days:.0f} days"
+            basis = (
+                f"fitted to all {growth.doubling_scans} scans" if growth.doubling_scans > 2 else "over that interval"
+            )
+            words += f"; doubling time {growth.doubling_days:.0f} days, {basis}"
         step = growth.last_step
         if step and step.since != growth.since and growth.change != Change.STABLE:
             words += f"; since {step.since} alone, {_volume_in_words(step)}"
-        elif step and step.doubling_days and self.change == Change.GROWING:
-            words += f" over all scans, and {step.doubling_days:.0f} over the last two"
+        elif step and step.doubling_days and self.change == Change.GROWING and growth.doubling_scans > 2:
+            words += f", and {step.doubling_days:.0f} days over the last interval"
         return words
 
     def record(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from nodulenet.core.nodule import LOBES, TYPE_PROBABILITIES, Nodule, sphere_diam
 from nodulenet.core.nodule_outputs import BUILT_IN, TYPE
 from nodulenet.core.scan import Scan
 from nodulenet.core.shape import measure_shape
-from nodulenet.core.solid_core import with_measured_core
+from nodulenet.core.solid_core import with_type
 from nodulenet.model.model_file import ModelCard
 from nodulenet.model.pipeline.labelling import LobeFinder, fill_voxels
 from nodulenet.model.pipeline.measures import centroids_of
@@ -81,7 +81,7 @@ def _predicted_attributes(row: Mapping[str, np.ndarray], card: ModelCard) -> dic
         "probability": float(row["scores"]),
         "type": kind if has_types else None,
         **{name: round(each, 4) for name, each in zip(TYPE_PROBABILITIES, row[TYPE.name].tolist()) if has_types},
-        "solid_diameter_mm": round(float(row["solid_diameter_mm"]), 2) if has_types else None,
+        "measured_core_mm": round(float(row["measured_core_mm"]), 2),
         "pleura_mm": round(float(row["pleura_mm"]), 1) if row["pleura_mm"] >= 0 else None,
         **{name: values.pop(name, None) for name in BUILT_IN},
         "outputs": values,
@@ -94,9 +94,9 @@ def measure_nodule(scan: Scan, anatomy: Anatomy, card: ModelCard, label: int, ro
     box = row["boxes"].astype(float)
     shares = row["masks"]
     cell = (box[3:] - box[:3]) / shares.shape
-    shape = measure_shape(shares, cell * axial.upright_spacing)
+    shape = measure_shape(shares, cell * axial.upright_spacing, float(axial.spacing.max()))
     centre = axial.to_world(centroids_of(torch.tensor(shares[None]).double(), torch.tensor(box[None]))[0].numpy())
     mask, start = _voxel_mask(row["boxes"], shares, scan)
     said = site_of(anatomy, centre, sphere_diameter(shape.volume_mm3)) | _predicted_attributes(row, card)
     nodule = Nodule.from_mask(scan, mask, start, label=label, shape=shape, center_mm=centre, **said)
-    return with_measured_core(scan, nodule)
+    return with_type(nodule, nodule.type, scan)

@@ -29,6 +29,7 @@ _COLUMNS = (
     *("doubling_days_low", "doubling_days_high", "mean_diameter_mm", "mean_diameter_change_mm"),
     *("mean_diameter_change_low", "mean_diameter_change_high", "probability", "type", "category_row", "notice"),
     *("patient", "since", "remark", "lobe", "lobe_probability", "brock_risk", "tracking_uid"),
+    *("plane", "doubling_scans"),
 )
 _INTERVAL_COLUMNS = {
     "volume_change": "volume_change_interval",
@@ -59,6 +60,7 @@ class Sheet(StoredFields):
     identify: bool
     record: dict[str, Any]  # as `FollowUp.record` gives it
     titles: list[str]  # of the scans
+    references: list[str] = []  # of their voxels, which other pages link to  # noqa: RUF012
     warnings: list[str]
     text: str  # the latest scan's report
     cards: list[Card]  # what changed comes first
@@ -114,6 +116,7 @@ def sheet_of(
         identify=identify,
         record=_as_stored(followup.record()),
         titles=[each.scan_id if identify else each.source.get("reference", "") for each in followup.findings],
+        references=[each.source.get("reference", "") for each in followup.findings],
         warnings=[text if identify else own_words(text) for text in (*followup.warnings, *of_scans)],
         text=report_text(followup.findings[-1]),
         cards=cards,
@@ -160,7 +163,7 @@ def _chart(card: Card) -> dict[str, Any]:
             "date": entry["date"],
         }
         for time, entry in zip(times, card.entries)
-        if entry["nodule"] or entry["change"] != Change.NOT_COVERED
+        if entry["nodule"] or entry["change"] not in (Change.NOT_COVERED, Change.REJECTED)
     ]
     return {**_CHART, "highest": highest, "points": points}
 

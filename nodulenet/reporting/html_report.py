@@ -14,8 +14,8 @@ from nodulenet.core.records import digest_of
 from nodulenet.core.scan import Scan
 from nodulenet.reporting.overview import projections, radiographs
 from nodulenet.reporting.pages import render
-from nodulenet.reporting.remarks import by_importance
-from nodulenet.reporting.report_text import report_text
+from nodulenet.reporting.remarks import by_importance, by_need_to_show
+from nodulenet.reporting.report_text import SUPERSEDED, report_text
 from nodulenet.reporting.result import Result
 from nodulenet.reporting.views import PIXELS, WINDOWS, View, nodule_views, outline_digest
 
@@ -38,7 +38,7 @@ def _pictures(result: Result, scan: Scan) -> dict[int, list[View]]:
     """By label, of the most important nodules, as many as there is room for."""
     pictures: dict[int, list[View]] = {}
     used = 0
-    for nodule in by_importance(result.findings):
+    for nodule in by_need_to_show(by_importance(result.findings)):
         views = _drawn(result, outline_digest(nodule), partial(nodule_views, scan, nodule))
         used += sum(view.page_bytes for view in views)
         if used > _PICTURE_BYTES and pictures:
@@ -69,7 +69,9 @@ def _page(result: Result, about: Mapping[str, Any]) -> str:
         findings=findings,
         nodules=by_importance(findings),
         columns=_columns(findings),
-        text=report_text(findings),
+        text=report_text(findings, bool(result.links.current)),
+        links=result.links,
+        superseded=SUPERSEDED,
         projections=projections(_drawn(result, "overview", partial(radiographs, scan)), findings) if scan else [],
         pictures=_pictures(result, scan) if scan else {},
         pixels=PIXELS,

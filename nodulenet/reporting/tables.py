@@ -1,6 +1,6 @@
 """The tables of a results folder, and `index.html`: all its scans at a glance."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nodulenet.core.about import NOTICE
@@ -40,6 +40,11 @@ def nodules_text(outcomes: Sequence[Outcome]) -> str:
     return predictions_text({outcome.id: [*outcome.nodules, *outcome.unmeasured] for outcome in outcomes})
 
 
+def patient_of(study: Mapping[str, Any]) -> str:
+    """The patient's id and name, where the results hold them."""
+    return " ".join(filter(None, map(study.get, _PATIENT_COLUMNS))).replace("^", " ").strip()
+
+
 def index_row(outcome: Outcome) -> dict[str, Any]:
     """What the index and the worklist show of a scan."""
     graded = [nodule for nodule in outcome.nodules if nodule.get("is_graded") is not False]
@@ -47,12 +52,13 @@ def index_row(outcome: Outcome) -> dict[str, Any]:
     warnings = outcome.messages if outcome.status == Status.FAILED else outcome.messages[: outcome.warnings]
     return {
         "id": outcome.id,
-        "patient": " ".join(filter(None, map(outcome.study.get, _PATIENT_COLUMNS))),
+        "reference": outcome.study.get("reference"),
+        "patient": patient_of(outcome.study),
         "accession": outcome.study.get("accession_number"),
         "date": outcome.study.get("study_date"),
         "status": outcome.status,
         "nodules": outcome.count,
-        "largest": max((nodule["diameter_mm"] for nodule in outcome.nodules), default=None),
+        "largest": max((nodule["mean_diameter_mm"] for nodule in outcome.nodules), default=None),
         "graded": max((nodule["mean_diameter_mm"] for nodule in graded), default=None),
         "best": max((nodule["probability"] for nodule in outcome.nodules), default=None),
         "category": category,
@@ -62,6 +68,6 @@ def index_row(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def index_text(rows: Sequence[dict[str, Any]]) -> str:
-    """`index.html`, from what `index_row` gives, and each row's `link`."""
-    return render("index.html", rows=rows, notice=NOTICE)
+def index_text(rows: Sequence[dict[str, Any]], followup: str | None) -> str:
+    """`index.html`, from what `index_row` gives, and each row's `link`. `followup` is that page's address."""
+    return render("index.html", rows=rows, followup=followup, notice=NOTICE)

@@ -5,13 +5,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
+from nodulenet.core.calcification import PATTERNS
 from nodulenet.core.errors import NoduleNetError, UsageError
 from nodulenet.core.findings import now
 from nodulenet.core.nodule import NODULE_TYPES, Nodule, Point
 from nodulenet.core.records import digest_of
 from nodulenet.core.scan import Scan
+from nodulenet.core.solid_core import with_type
 from nodulenet.reporting.results.conclusions import Conclusion
 from nodulenet.reporting.results.decision_log import (
+    BALL,
     DecisionLog,
     Event,
     Move,
@@ -34,6 +39,7 @@ STROKES = ("paint", "erase", "cut", "grow", "shrink")
 _LARGEST_PLAUSIBLE_MM = 80
 _LARGEST_DOUBTED_MM = 20  # The model misses small nodules, but seldom doubts a large one.
 _DOUBTED_BELOW = 0.2
+_BALL_MM = 5
 Value = TypeVar("Value")
 
 
@@ -63,6 +69,11 @@ def _doubt_about(nodule: Nodule, has_lungs: bool) -> str | None:
     if nodule.diameter_mm > _LARGEST_DOUBTED_MM and nodule.probability < _DOUBTED_BELOW:
         return f"{size}, and the model does not take it for a nodule."
     return f"{size}, and lies outside the lungs." if has_lungs and nodule.lung is None else None
+
+
+def _with_choices(nodule: Nodule, item: Item) -> Nodule:
+    """A pattern of calcification that a reader has named outlives a new outline."""
+    return replace(nodule, calcification=item.nodule.calcification) if item.has_chosen_calcification else nodule
 
 
 class _Act:
@@ -104,17 +115,23 @@ class _Act:
         if asked.action == "move":
             return Move(**common, value=self._new_path())
         if asked.action == "add":
-            return OnFinding(**common, nodule=self._added())
+            nodule, value = self._added()
+            return OnFinding(**common, nodule=nodule, value=value)
         item = self._item()
         if asked.action == "match":
             return OnMatch(**common, nodule=item.nodule, **self._earlier_place())
         if asked.action in ("grow", "shrink"):
             nodule, outwards_mm = self._resized(item)
-            return OnFinding(**common, nodule=nodule, value=str(outwards_mm))
-        nodule = self._changed(item)
-        if asked.action in STROKES and nodule is item.nodule:
-            return None
-        return OnFinding(**common, nodule=nodule, value=asked.text)
+            return OnFinding(**common, nodule=_with_choices(nodule, item), value=str(outwards_mm))
+        if asked.action == "outline":
+            nodule, value = self._outlined(_needed(asked.diameter_mm, "a diameter"))
+            nodule = replace(nodule, id=item.nodule.id, label=item.nodule.label, probability=item.nodule.probability)
+            nodule = with_type(nodule, item.nodule.type, self.scan)
+            return OnFinding(**common, nodule=_with_choices(nodule, item), value=value)
+        if asked.action in STROKES:
+            nodule = self._stroked(item.nodule)
+            return None if nodule is item.nodule else OnFinding(**common, nodule=_with_choices(nodule, item))
+        return OnFinding(**common, nodule=self._described(item.nodule), value=asked.text)
 
     def _check_unseen(self, finding: str | None) -> None:
         if self.asked.seen is not None:
@@ -145,9 +162,12 @@ class _Act:
         return str(Path(path).absolute())
 
     def _item(self) -> Item:
-        item = next((item for item in self.reading.items if item.nodule.id == self.asked.id), None)
+        # A page that has not yet heard of the finding that it added names it by that request.
+        added = {event.request: event.nodule.id for event in self.log if event.action == "add" and event.request}
+        id = added.get(self.asked.id, self.asked.id)
+        item = next((item for item in self.reading.items if item.nodule.id == id), None)
         if item is None:
-            raise UsageError("That finding is no longer in this result. Reload the page.")
+            raise UsageError("That finding is not in this result. Reload the page.")
         self._check_unseen(item.nodule.id)
         return item
 
@@ -158,23 +178,42 @@ class _Act:
             raise UsageError("That is no finding of the earlier scan, or it was rejected there.")
         return {"earlier_reference": earlier.source.get("reference"), "earlier_center_mm": centres.get(self.asked.text)}
 
-    def _outlined(self, point: Point, diameter_mm: float | None) -> Nodule:
-        found = self.results.resources.detector(self.facts).measure(self.scan, [point], diameter_mm=diameter_mm)
-        if found.unmeasured:
-            raise UsageError(f"No nodule was outlined: {found.unmeasured[0].remark}.")
-        nodule = replace(found[0].as_measured(), is_redrawn=True)
-        return editing.within_ball(self.scan, nodule, point, diameter_mm) if diameter_mm else nodule
+    def _confirm(self, doubt: str | None, nodule: Nodule) -> None:
+        if doubt and not self.asked.is_sure:
+            raise ImplausibleError(doubt, nodule)
 
-    def _added(self) -> Nodule:
-        nodule = self._outlined(_needed(self.asked.point, "a point"), self.asked.diameter_mm)
+    def _ball(self, point: Point, diameter_mm: float) -> Nodule:
+        from nodulenet.inference.measuring import site_of
+
+        nodule = editing.ball(self.scan, point, diameter_mm)
+        anatomy = self.results.resources.anatomy(self.facts)
+        return replace(nodule, **site_of(anatomy, np.array(point), diameter_mm)) if anatomy else nodule
+
+    def _outlined(self, diameter_mm: float | None) -> tuple[Nodule, str]:
+        """The model's outline at the point, or else a ball; and the event's value, which says which."""
+        point = _needed(self.asked.point, "a point")
+        if not self.scan.grid.contains(np.array(point)):
+            raise UsageError("No nodule was outlined: it is outside the scan.")
+        if not self.asked.is_ball:
+            found = self.results.resources.detector(self.facts).measure(self.scan, [point], diameter_mm=diameter_mm)
+            if len(found):
+                nodule = replace(found[0].as_measured(), is_redrawn=True)
+                return editing.within_ball(self.scan, nodule, point, diameter_mm) if diameter_mm else nodule, ""
+        nodule = self._ball(point, diameter_mm or _BALL_MM)
+        if not self.asked.is_ball:
+            ball = f"A ball of {nodule.diameter_mm:.0f} mm can stand for the nodule, and the brush can reshape it."
+            self._confirm(f"The model outlines nothing there. {ball}", nodule)
+        return nodule, BALL
+
+    def _added(self) -> tuple[Nodule, str]:
+        nodule, value = self._outlined(self.asked.diameter_mm)
         for item in self.reading.items:
             if item.verdict != Verdict.REJECTED and item.nodule.overlaps(nodule):
                 raise UsageError(f"That is finding {item.nodule.label}.")
-        doubt = _doubt_about(nodule, self.facts.findings.searched_ml is not None)
-        if doubt and not self.asked.is_sure:
-            raise ImplausibleError(doubt, nodule)
+        if value != BALL:
+            self._confirm(_doubt_about(nodule, self.facts.findings.searched_ml is not None), nodule)
         # Its id follows from its label, and must be no earlier finding's.
-        return replace(nodule, label=len(self.reading.items) + len(self.log) + 1, id="")
+        return replace(nodule, label=len(self.reading.items) + len(self.log) + 1, id=""), value
 
     def _resized(self, item: Item) -> tuple[Nodule, float]:
         """Steps add up from the outline before the first of them, so that voxels' rounding does not."""
@@ -185,30 +224,38 @@ class _Act:
             if event.action in ("grow", "shrink") and isinstance(event, OnFinding) and event.value:
                 base = before
                 moves.append(float(event.value))
-            elif event.action not in ("accept", "reject", "comment", "match"):
+            elif event.action not in ("accept", "reject", "comment", "match", "calcification"):
                 break
         step_mm = editing.SURFACE_STEP_MM if self.asked.action == "grow" else -editing.SURFACE_STEP_MM
         outwards_mm = next(iter(moves), 0.0) + step_mm
         return editing.with_moved_surface(self.scan, base, outwards_mm), outwards_mm
 
-    def _changed(self, item: Item) -> Nodule:
-        asked = self.asked
-        nodule = item.nodule
-        if asked.action == "type":
-            if asked.text not in NODULE_TYPES:
-                raise UsageError(f"A nodule's type is {', '.join(NODULE_TYPES)}.")
-            return editing.with_type(nodule, asked.text, item.former, self.results.resources.scan_if_there(self.facts))
-        if asked.action == "outline":
-            new = self._outlined(_needed(asked.point, "a point"), _needed(asked.diameter_mm, "a diameter"))
-            new = replace(new, id=nodule.id, label=nodule.label, probability=nodule.probability)
-            return editing.with_type(new, nodule.type, (), self.scan)
-        if asked.action not in STROKES:
+    def _described(self, nodule: Nodule) -> Nodule:
+        text = self.asked.text
+        if self.asked.action == "calcification":
+            if text not in PATTERNS:
+                raise UsageError(f"A pattern of calcification is one of {', '.join(PATTERNS)}.")
+            return replace(nodule, calcification=text)
+        if self.asked.action != "type" or text == nodule.type:
             return nodule
+        if text not in NODULE_TYPES:
+            raise UsageError(f"A nodule's type is {', '.join(NODULE_TYPES)}.")
+        return with_type(nodule, text, self.results.resources.scan_if_there(self.facts))
+
+    def _stroked(self, nodule: Nodule) -> Nodule:
+        asked = self.asked
         points = _needed(asked.points or None, "points")
         if asked.action == "cut":
-            return editing.cut(self.scan, nodule, points, _needed(asked.axis, "an axis"), asked.point)
-        size_mm = _needed(asked.diameter_mm, "a diameter")
-        return editing.stroked(self.scan, nodule, points, size_mm, asked.axis, paints=asked.action == "paint")
+            changed = editing.cut(self.scan, nodule, points, _needed(asked.axis, "an axis"), asked.point)
+        else:
+            size_mm = _needed(asked.diameter_mm, "a diameter")
+            changed = editing.stroked(self.scan, nodule, points, size_mm, asked.axis, paints=asked.action == "paint")
+        if editing.pieces_of(changed.mask)[1] > editing.pieces_of(nodule.mask)[1]:
+            effect = "It would count in the volume, but not in the diameters."
+            self._confirm(
+                f"That leaves a piece that does not touch the rest of finding {nodule.label}. {effect}", changed
+            )
+        return changed
 
 
 def decide(results: ResultsFolder, name: str, asked: Decision, default_name: str = "") -> None:

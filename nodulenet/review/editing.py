@@ -8,18 +8,29 @@ import numpy as np
 from scipy import ndimage
 
 from nodulenet.core.errors import UsageError
-from nodulenet.core.nodule import Nodule, Point
+from nodulenet.core.nodule import TYPE_PROBABILITIES, Nodule, Point, core_diameter, shape_of_voxels
 from nodulenet.core.scan import Grid, Scan
-from nodulenet.core.shape import Shape
-from nodulenet.core.solid_core import with_measured_core
+from nodulenet.core.shape import Shape, clearest_plane
+from nodulenet.core.solid_core import with_type
 
 SURFACE_STEP_MM = 0.25
 _SMALLEST_MM = 1.0
 _FINEST_MM = 0.3  # of the lattice on which a surface is found
 _FINE_CELLS = 48  # across a large nodule
 _SMOOTHING_VOXELS = 0.5
-_KEPT = ("id", "probability", "type", "lung", "lobe", "lobe_probability", "calcified", "spiculated", "outputs")
-_CORE = ("solid_diameter_mm", "solid_long_axis_mm")
+_KEPT = (
+    "id",
+    "probability",
+    "type",
+    "lung",
+    "lobe",
+    "lobe_probability",
+    "calcified",
+    "spiculated",
+    "outputs",
+    *TYPE_PROBABILITIES,
+)
+_NEW_PLANE_FROM = 0.1  # the change in volume from which the plane is chosen again
 
 
 @dataclass(frozen=True)
@@ -47,44 +58,75 @@ class _Canvas:
         return self.grid.to_world(np.argwhere(chosen) + 0.5)
 
 
-def with_type(nodule: Nodule, kind: str | None, former: Sequence[Nodule], scan: Scan | None) -> Nodule:
-    """A type that the same outline had before comes back with its solid core. `former` is oldest first."""
-    for then in (nodule, *reversed(former)):
-        if then.type == kind and then.mask_start == nodule.mask_start and np.array_equal(then.mask, nodule.mask):
-            return replace(nodule, type=kind, **{name: getattr(then, name) for name in _CORE})
-    solid_mm = {"solid": nodule.diameter_mm, "non-solid": 0.0}.get(kind or "")
-    changed = replace(nodule, type=kind, solid_diameter_mm=solid_mm, solid_long_axis_mm=None)
-    return with_measured_core(scan, changed) if scan else changed
+def pieces_of(mask: np.ndarray) -> tuple[np.ndarray, int]:
+    """A number for each piece of a mask, and how many there are. Voxels that share a corner are of one piece."""
+    return ndimage.label(mask, np.ones((3, 3, 3)))
 
 
-def _core_after(scan: Scan, before: Nodule, after: Nodule) -> float | None:
+def _largest_piece(mask: np.ndarray) -> np.ndarray:
+    pieces, _ = pieces_of(mask)
+    return pieces == np.bincount(pieces.ravel())[1:].argmax() + 1
+
+
+def _core_after(scan: Scan, before: Nodule, after: Nodule) -> float:
     """The core stays as the model measured it, but for the dense voxels that come or go."""
-    if before.type == "solid":
-        return after.diameter_mm
-    if before.type != "part-solid" or not before.solid_diameter_mm:
-        return before.solid_diameter_mm
-    dense = [
-        with_measured_core(scan, replace(each, solid_diameter_mm=None)).solid_diameter_mm for each in (before, after)
-    ]
-    cubed = before.solid_diameter_mm**3 + (dense[1] or 0) ** 3 - (dense[0] or 0) ** 3
-    return round(min(float(np.cbrt(max(cubed, 0))), after.diameter_mm), 2)
+    old, new = (core_diameter(scan.hu[each.mask_region][each.mask], scan.grid.voxel_volume) for each in (before, after))
+    return round(min(float(np.cbrt(max(before.core_mm**3 + new**3 - old**3, 0))), after.diameter_mm), 2)
 
 
-def redrawn(scan: Scan, nodule: Nodule, mask: np.ndarray, start: Sequence[int], shape: Shape | None = None) -> Nodule:
-    """The same finding, measured from another mask, which starts at the scan's voxel `start`."""
-    if not mask.any():
-        raise UsageError("That would leave nothing of the finding. Reject it instead.")
+def _redrawn(scan: Scan, nodule: Nodule, canvas: _Canvas, mask: np.ndarray, shape: Shape) -> Nodule:
+    """The same finding with another mask, on the canvas that holds its old one."""
     kept = {name: getattr(nodule, name) for name in _KEPT}
-    changed = Nodule.from_mask(scan, mask, start, label=nodule.label, shape=shape, is_redrawn=True, **kept)
+    old_centre, new_centre = (canvas.places(_largest_piece(each)).mean(0) for each in (canvas.mask, mask))
+    centre = nodule.center_mm + new_centre - old_centre
+    changed = Nodule.from_mask(scan, mask, canvas.start, label=nodule.label, shape=shape, center_mm=centre, **kept)
     widening_mm = changed.diameter_mm - nodule.diameter_mm
     pleura_mm = None if nodule.pleura_mm is None else round(max(nodule.pleura_mm - widening_mm / 2, 0), 1)
-    changed = replace(changed, solid_diameter_mm=_core_after(scan, nodule, changed), pleura_mm=pleura_mm)
-    return with_measured_core(scan, changed)
+    changed = replace(
+        changed, measured_core_mm=_core_after(scan, nodule, changed), pleura_mm=pleura_mm, is_redrawn=True
+    )
+    return with_type(changed, nodule.type, scan)
+
+
+def _shape_after(scan: Scan, nodule: Nodule, old: np.ndarray, new: np.ndarray) -> Shape:
+    """The model measures more finely than voxels show, so its sizes stay, and change by what the edit changes.
+
+    The axes are those of the largest piece, and never span a gap.
+    """
+    ratio = float(new.sum() / old.sum())
+    old, new = _largest_piece(old), _largest_piece(new)
+    before, after = (shape_of_voxels(scan, each).axes_mm for each in (old, new))
+    edited = np.argwhere(old != new)
+    reach_mm = float(np.linalg.norm(np.ptp(edited, axis=0) * scan.grid.spacing)) if len(edited) else 0.0
+    reach_mm += float(scan.grid.spacing.min()) / 2
+    limits = (0, reach_mm) if ratio > 1 else (-reach_mm, 0)
+    axes_mm = {}
+    for plane, axes in nodule.shape.axes_mm.items():
+        long, short = np.add(axes, np.subtract(after[plane], before[plane]).clip(*limits)).clip(0.1).tolist()
+        axes_mm[plane] = long, min(long, short)
+    is_same_plane = abs(ratio - 1) < _NEW_PLANE_FROM
+    return Shape(nodule.exact_volume_mm3 * ratio, axes_mm, nodule.plane if is_same_plane else clearest_plane(axes_mm))
 
 
 def _changed(scan: Scan, nodule: Nodule, canvas: _Canvas, mask: np.ndarray) -> Nodule:
-    """An edit that touches no voxel must not change a size either."""
-    return nodule if np.array_equal(mask, canvas.mask) else redrawn(scan, nodule, mask, canvas.start.tolist())
+    """After an edit that only adds voxels, or only takes them."""
+    if np.array_equal(mask, canvas.mask):
+        return nodule
+    if not mask.any():
+        raise UsageError("That would leave nothing of the finding. Reject it instead.")
+    return _redrawn(scan, nodule, canvas, mask, _shape_after(scan, nodule, canvas.mask, mask))
+
+
+def ball(scan: Scan, centre: Point, diameter_mm: float) -> Nodule:
+    """A finding of that size, where the model outlines nothing. It has no type."""
+    voxel = scan.grid.to_voxels(centre)
+    reach = diameter_mm / 2 / scan.grid.spacing + 1
+    low, high = (np.clip(end, 0, scan.grid.shape).astype(int) for end in (voxel - reach, voxel + reach + 1))
+    canvas = _Canvas(scan.grid.crop(low, tuple(high - low)), low, np.zeros(high - low, bool))
+    mask = _under_brush(canvas, np.array([centre]), diameter_mm / 2)
+    axes_mm = dict.fromkeys(shape_of_voxels(scan, mask).axes_mm, (diameter_mm, diameter_mm))
+    shape = Shape(np.pi / 6 * diameter_mm**3, axes_mm)
+    return Nodule.from_mask(scan, mask, low, label=1, shape=shape, center_mm=centre, probability=0.0, is_redrawn=True)
 
 
 def _distances_to(places: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:
@@ -168,5 +210,5 @@ def with_moved_surface(scan: Scan, nodule: Nodule, outwards_mm: float) -> Nodule
     deepest_first = np.lexsort((-_depths_mm(canvas, nodule.diameter_mm).ravel(), ~canvas.mask.ravel()))
     mask = np.zeros_like(canvas.mask)
     mask.flat[deepest_first[:count]] = True
-    shape = Shape(volume_mm3, nodule.long_axis_mm + gain_mm, nodule.short_axis_mm + gain_mm)
-    return redrawn(scan, nodule, mask, canvas.start.tolist(), shape)
+    axes_mm = {plane: (long + gain_mm, short + gain_mm) for plane, (long, short) in nodule.shape.axes_mm.items()}
+    return _redrawn(scan, nodule, canvas, mask, Shape(volume_mm3, axes_mm, nodule.plane))

@@ -61,3 +61,13 @@ def check_no_clash(log: Sequence[Event], others: Sequence[Event], finding: str |
         if not reader.made(event) and changed is not None and finding in (None, changed):
             what = "this finding" if finding else "a finding"
             raise ClashError(f"{event.who} has changed {what} meanwhile ({event.action}). Look at it again.")
+
+
+def recallable_findings(log: Sequence[Event], reader: Reader) -> tuple[list[str | None], list[str | None]]:
+    """The findings of the decisions that the reader can undo, and of those that they can redo. The next comes last."""
+    undone = undone_numbers(log)
+    last_decided = max((event.number for event in log if isinstance(event, Decision) and reader.made(event)), default=0)
+    recalls = [event for event in log if isinstance(event, Recall) and event.number > last_decided]
+    own = {event.target: event for event in recalls if reader.made(event)}
+    to_be_redone = [finding_of(own[number], log) for number in undone if number in own]
+    return [finding_of(event, log) for event in standing(log) if reader.made(event)], to_be_redone

@@ -30,11 +30,11 @@ class Decision(BaseModel):
 
     action: FindingAction | Literal["match", "fully read", "undo", "redo", "move"]
     who: Annotated[str, BeforeValidator(as_name)] = Field("", max_length=200)
-    id: str = Field("", description="The finding's id.")
+    id: str = Field("", description="The finding's id, or the `request` that added it.")
     text: Annotated[str, BeforeValidator(_as_text)] = Field(
         "",
         max_length=5000,
-        description="The type; the comment; the scan's new path; the earlier finding's id, or none.",
+        description="The type, calcification or comment; the scan's new path; or the earlier finding's id, or none.",
     )
     point: Point | None = Field(None, description="Where to add or outline a nodule; the side that a cut keeps.")
     is_read: bool = True
@@ -43,7 +43,8 @@ class Decision(BaseModel):
     points: list[Point] = Field([], max_length=_MOST_POINTS, description="A stroke, or the ends of a cut's line.")
     axis: int | None = Field(None, ge=0, le=2, description="Across the plane that was drawn in. A ball has none.")
     diameter_mm: float | None = Field(None, gt=0, le=_LARGEST_MM, description="Of the brush, or of an outline's bound.")
-    is_sure: bool = Field(False, description="Add the outline also if it is implausible.")
+    is_sure: bool = Field(False, description="Store the outline although it needs confirming.")
+    is_ball: bool = Field(False, description="Add or outline a ball of `diameter_mm`, without asking the model.")
     seen: int | None = Field(None, description="The scan's `events` as last seen. It is refused if they clash with it.")
     basis: str | None = Field(None, description="The scan's `basis` as last seen. A sign-off is refused on another.")
     session: str = Field("", max_length=100, description="Of one tab. It undoes only its own decisions.")

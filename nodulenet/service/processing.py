@@ -173,7 +173,7 @@ class StudyRun:
     def _is_held(self, conclusion: Conclusion) -> bool:
         """Nothing goes out under a reader's name that the reader has not seen."""
         needs_review = self.settings.hold_for_review or self.study.needs_review
-        return conclusion.is_outdated or (needs_review and conclusion.readable.sign_off is None)
+        return needs_review if conclusion.readable.sign_off is None else conclusion.is_outdated
 
     def _concluded(self, remark: str = "") -> StudyResult:
         name = self.study.id

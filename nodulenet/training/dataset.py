@@ -1,6 +1,7 @@
 """Training patches for a `DataLoader`, in the form that `NoduleNet` takes."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -137,6 +138,22 @@ class ScheduledPatches(PatchDataset):
         return self.sampler.patches(*self._draws([index]), twins=0)[0]
 
 
+def _in_one_storage(targets: Sequence[dict[str, Tensor]]) -> list[dict[str, Tensor]]:
+    """Makes the tensors of each dtype views of one tensor. A worker hands over every storage in a slow exchange."""
+    packed = [dict(target) for target in targets]
+    places = defaultdict(list)
+    for target in packed:
+        for key, value in target.items():
+            if type(value) is Tensor:
+                places[value.dtype].append((target, key))
+    for group in places.values():
+        values = [target[key] for target, key in group]
+        pieces = torch.cat([value.flatten() for value in values]).split([value.numel() for value in values])
+        for (target, key), value, piece in zip(group, values, pieces):
+            target[key] = piece.view(value.shape)
+    return packed
+
+
 def collate(samples: Sequence[Sample]) -> tuple[Tensor, list[dict[str, Tensor]]]:
     """The `collate_fn` for a `DataLoader`.
 
@@ -146,4 +163,4 @@ def collate(samples: Sequence[Sample]) -> tuple[Tensor, list[dict[str, Tensor]]]
     Returns:
         The images `[B, 1, D, H, W]`, and the list of targets.
     """
-    return torch.stack([image for image, _ in samples]), [target for _, target in samples]
+    return torch.stack([image for image, _ in samples]), _in_one_storage([target for _, target in samples])

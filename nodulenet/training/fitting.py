@@ -125,6 +125,9 @@ def fit_output(output: Output, found: Sequence[Measured], nodules: Sequence[Anno
         typed = [each for each in found if each.nodule.type and each.found.type]
         said = np.reshape([[getattr(each.found, name) for name in TYPE_PROBABILITIES] for each in typed], (-1, 3))
         classes = np.array([NODULE_TYPES.index(each.nodule.type) for each in typed], int)
+        # Where the densities rule out the readers' type, the nearest that they allow is the right answer.
+        distances = np.abs(np.arange(len(NODULE_TYPES)) - classes[:, None] - 0.1)
+        classes = np.where(said > 0, distances, np.inf).argmin(1)
         prevalence = np.array([counts[name] for name in NODULE_TYPES])
     elif output.kind == "probability":
         yes, true = np.reshape(labelled_pairs(found, output), (-1, 2)).T

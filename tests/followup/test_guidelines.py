@@ -82,20 +82,20 @@ def test_sizes_round_half_up():
 @pytest.mark.parametrize(
     ("kind", "other", "size", "row", "advice"),
     [
-        (S, None, 54, "one solid, under 6", "low risk: no routine"),
-        (S, None, 55, "one solid, 6 to 8", "CT at 6-12"),
-        (S, N, 84, "one solid, 6 to 8", "CT at 6-12"),
-        (S, None, 85, "one solid, over 8", "consider CT at 3"),
-        (S, S, 54, "several solid, under 6", "low risk: no routine"),
-        (S, S, 55, "several solid, 6 to 8", "CT at 3-6"),
-        (S, S, 85, "one solid, over 8", "consider CT at 3"),
-        (N, None, 54, "one non-solid, under 6", "no routine"),
-        (N, S, 55, "one non-solid, 6 to 8", "CT at 6-12 months; then every 2"),
-        (P, None, 54, "one part-solid, under 6", "no routine"),
-        (P, None, 55, "one part-solid, 6 to 8", "CT at 3-6 months; then yearly"),
-        (P, P, 55, "one part-solid, 6 to 8", "CT at 3-6 months; then yearly"),
-        (P, N, 54, "several sub-solid, under 6", "CT at 3-6 months; optionally"),
-        (N, N, 55, "several sub-solid, 6 to 8", "CT at 3-6 months; then by the most"),
+        (S, None, 54, "a solid nodule of under 6", "low risk: no routine"),
+        (S, None, 55, "a solid nodule of 6 to 8", "CT at 6-12"),
+        (S, N, 84, "a solid nodule of 6 to 8", "CT at 6-12"),
+        (S, None, 85, "a solid nodule of over 8", "consider CT at 3"),
+        (S, S, 54, "one of several solid nodules, of under 6", "low risk: no routine"),
+        (S, S, 55, "one of several solid nodules, of 6 to 8", "CT at 3-6"),
+        (S, S, 85, "a solid nodule of over 8", "consider CT at 3"),
+        (N, None, 54, "a non-solid nodule of under 6", "no routine"),
+        (N, S, 55, "a non-solid nodule of 6 to 8", "CT at 6-12 months; then every 2"),
+        (P, None, 54, "a part-solid nodule of under 6", "no routine"),
+        (P, None, 55, "a part-solid nodule of 6 to 8", "CT at 3-6 months; then yearly"),
+        (P, P, 55, "a part-solid nodule of 6 to 8", "CT at 3-6 months; then yearly"),
+        (P, N, 54, "one of several sub-solid nodules, of under 6", "CT at 3-6 months; optionally"),
+        (N, N, 55, "one of several sub-solid nodules, of 6 to 8", "CT at 3-6 months; then by the most"),
     ],
 )
 def test_fleischner(kind, other, size, row, advice):
@@ -198,7 +198,7 @@ def test_a_faint_nodule_counts_and_is_named():
 def test_the_exam_takes_the_worst_and_the_models_word_lowers_nothing():
     exam = graded(FINDINGS.with_changed(FINDINGS[0].id, calcified=0.99, long_axis_mm=16, short_axis_mm=15), "lung-rads")
     assert [nodule.category for nodule in exam] == ["4B", "4A"] and exam.assessment["category"] == "4B"
-    assert "calcified" in exam.assessment["for_the_reader"][0] and exam.assessment["notice"] == NOTICE
+    assert "calcium" in exam.assessment["for_the_reader"][0] and exam.assessment["notice"] == NOTICE
     assert graded(FINDINGS[:0], "lung-rads").assessment["category"] == "1" and exam[:1].assessment is None
 
 
@@ -222,7 +222,7 @@ def test_a_doubtful_mark_is_shown_and_sets_no_category_until_it_is_accepted():
 
 
 def measured(volume, days=0, protocol=Protocol(1.0)):  # noqa: B008
-    nodule = replace(FINDINGS[0], volume_mm3=round(volume), diameter_mm=5.5)
+    nodule = replace(FINDINGS[0], volume_mm3=round(volume), diameter_mm=12)
     return Measurement(nodule, date(2020, 1, 1) + timedelta(days), protocol)
 
 

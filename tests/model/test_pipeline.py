@@ -128,7 +128,10 @@ def test_any_configs_window_equals_its_full_context_and_its_tiles_waste_little(n
 
 
 def test_tiles_change_nothing_for_the_deepest_config():
-    config = load_config(CONFIGS / "luna16.yaml", ["model.widths=[8,8,8,8]", "inference.proposal_threshold=0.000001"])
+    config = load_config(
+        CONFIGS / "luna16.yaml",
+        ["model.widths=[8,8,8,8]", "inference.proposal_threshold=0.000001", "inference.tile_margin=null"],
+    )
     network, hu = DetectionNetwork(config.model), torch.randn(16, 16, 1500) * 300 - 500
     found = []
     for length in (384, 1600):

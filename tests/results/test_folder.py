@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from support.scans import write_scan
 from nodulenet import Detector, Findings
 from nodulenet.cli import main
 from nodulenet.core.phantom import make_phantom
+from nodulenet.reporting.results.folder import ResultsFolder
 from nodulenet.review.decisions import Review
 
 GRADED = ("--guideline", "lung-rads", "--write", "csv,json,text")
@@ -75,6 +77,48 @@ def test_a_rejection_in_the_earlier_scan_reaches_the_comparison(home):
     assert outputs(out).keys() == outputs(rebuilt(out, home / "again")).keys()
     decided(out, "earlier", "undo")
     assert changes(out) == ["growing", "new", "resolved", "stable"] and not (out / "reviewed/earlier").exists()
+
+
+def test_every_page_is_current_or_links_to_the_one_that_is(home, cli):
+    out = home / "out"
+    cli("compare", "ct", "-o", "out", "--write", "html,text")
+
+    def linked(page, text):
+        (address,) = re.findall(f'href="([^"#]*)[^"]*">{text}', page.read_text(encoding="utf-8"))
+        return (page.parent / address).resolve()
+
+    assert "Superseded" not in (out / "later/report.html").read_text(encoding="utf-8")
+    reject_the_one_that_goes(out)
+    for name in ("earlier", "later"):
+        current = linked(out / name / "report.html", "Open the current report")
+        assert current == (out / index_rows(out)[name]["link"]).resolve()
+        assert (
+            linked(current, "See each nodule")
+            == linked(out / "index.html", "Nodules over time")
+            == out / "followup.html"
+        )
+    assert "resolved" not in current.read_text(encoding="utf-8")
+    assert (out / "later/report.txt").read_text(encoding="utf-8").startswith("SUPERSEDED")
+    assert "No reader has reviewed" not in (out / "earlier/report.html").read_text(encoding="utf-8")
+    decided(out, "earlier", "undo")
+    assert "Superseded" not in (out / "later/report.html").read_text(encoding="utf-8")
+    assert not (out / "reviewed/later").exists()
+
+
+def test_the_last_match_with_an_earlier_finding_stands(home):
+    out = home / "out"
+    stable, new = with_change(out, "stable"), with_change(out, "new")
+
+    def matches():
+        return ResultsFolder(out).conclusion("later").prior.matches
+
+    earlier = matches()[stable.id]
+    decided(out, "later", "match", id=stable.id, text=earlier)
+    decided(out, "later", "match", id=new.id, text=earlier)
+    assert matches()[new.id] == earlier and stable.id not in matches()
+    decided(out, "later", "match", id=stable.id, text=earlier)
+    decided(out, "later", "match", id=stable.id, text="")
+    assert earlier not in matches().values()
 
 
 def test_a_decision_may_come_before_the_comparison(home, cli):

@@ -8,6 +8,7 @@ import numpy as np
 import pydicom
 import pytest
 from pydicom.uid import generate_uid
+from scipy import ndimage
 from starlette.testclient import TestClient
 from support.browser import HOSTILE
 from support.dicom import save, slices_of
@@ -42,7 +43,7 @@ def decide(client, action, scan="ct", **content):
 
 
 def test_every_output_follows_the_decisions_and_the_models_stay(results):
-    before = {path: path.read_bytes() for path in (*results.glob("ct/[!.]*"), results / "predictions.csv")}
+    before = {path: path.read_bytes() for path in (*results.glob("ct/[mn]*"), results / "predictions.csv")}
     with reviewing(results) as client:
         large, small = by_size(client.get("/api/scans/ct").json())
         decide(client, "reject", id=large["id"], who="second reader")
@@ -79,6 +80,32 @@ def test_outlines_are_added_resized_and_undone(results, chest):
         assert "newer decision" in client.post("/api/scans/ct/decisions", json=stale).text
         decide(client, "undo", target=shrunk["last"]["number"])
         assert by_size(decide(client, **stale))[1]["mask"] == added["mask"]
+
+
+def test_a_reader_has_the_last_word_on_a_place_and_on_calcium(results, chest):
+    lung = np.argwhere(ndimage.maximum_filter(chest.scan.hu, 9) < -700)
+    places = chest.scan.grid.to_world(lung + 0.5)
+    point = places[np.linalg.norm(places - chest.centers_mm[1], axis=1).argmin()]
+    empty = {"action": "add", "point": point.tolist()}
+    with reviewing(results) as client:
+        large, _ = by_size(client.get("/api/scans/ct").json())
+        asked = client.post("/api/scans/ct/decisions", json=empty)
+        assert asked.status_code == 409 and "A ball of 5 mm" in asked.json()["detail"]
+        ball = by_size(decide(client, **empty, is_sure=True, request="r"))[-1]
+        assert (ball["mean_diameter_mm"], ball["volume_mm3"], ball["category"]) == (5, 65, "2") and ball["lung"]
+        assert ball["center_mm"] == pytest.approx(empty["point"], abs=0.01)
+        decide(client, "calcification", id=large["id"], text="popcorn")
+        assert by_size(decide(client, "grow", id=large["id"]))[0]["category"] == "1"
+        assert by_size(decide(client, "comment", id="r", text="faint"))[-1]["comment"] == "faint"
+
+
+def test_a_change_after_the_sign_off_needs_another(results):
+    with reviewing(results) as client:
+        large, _ = by_size(decide(client, "fully read"))
+        assert decide(client, "comment", id=large["id"], text="a remark")["progress"] == "fully read"
+        assert decide(client, "reject", id=large["id"])["progress"] == "begun"
+        assert client.get("/api/scans").json()[0]["review"] == "changed since it was read"
+        assert decide(client, "undo")["progress"] == "fully read"
 
 
 def test_readers_undo_only_their_own_and_never_write_over_what_they_have_not_seen(results):
@@ -191,7 +218,7 @@ def test_another_address_needs_a_token(results, cli):
 
 
 def test_a_newer_or_damaged_log_is_never_overwritten(results):
-    for content, reason in ((json.dumps({"version": 3, "events": []}), "Upgrade"), ("{", "cannot be read")):
+    for content, reason in ((json.dumps({"version": 4, "events": []}), "Upgrade"), ("{", "cannot be read")):
         (results / "ct/review.json").write_text(content)
         with reviewing(results) as client:
             assert reason in client.post("/api/scans/ct/decisions", json={"action": "fully read"}).text

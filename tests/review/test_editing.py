@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from nodulenet import NoduleNetError
@@ -79,6 +80,23 @@ def test_erasing_ground_glass_keeps_the_core(ball):
         np.linalg.norm(scan.grid.to_world(np.moveaxis(np.indices(scan.hu.shape), 0, -1) + 0.5) - CENTRE, axis=-1) < 3
     )
     scan = replace(scan, hu=np.where(is_core, 30, np.minimum(scan.hu, -600)))
-    nodule = replace(nodule, type="part-solid", solid_diameter_mm=6.4)
+    nodule = replace(nodule, type="part-solid", solid_diameter_mm=6.4, measured_core_mm=6.4)
     rim, core = (editing.stroked(scan, nodule, [np.add(CENTRE, (x, 0, 0))], 8, None, paints=False) for x in (9, 0))
     assert rim.solid_diameter_mm == 6.4 and core.solid_diameter_mm < 4.5
+
+
+def test_an_edit_changes_the_size_only_by_what_was_edited(chest, detector):
+    scan = chest.scan
+    nodule = min(detector(scan), key=lambda each: each.diameter_mm)
+    surface = np.argwhere(nodule.mask & ~ndimage.binary_erosion(nodule.mask)) + nodule.mask_start + 0.5
+    for point in scan.grid.to_world(surface[:: len(surface) // 6]):
+        erased = editing.stroked(scan, nodule, [tuple(point)], 0.1, None, paints=False)
+        assert nodule.exact_volume_mm3 - erased.exact_volume_mm3 == pytest.approx(scan.grid.voxel_volume, rel=0.1)
+        assert 0 <= nodule.mean_diameter_mm - erased.mean_diameter_mm <= scan.grid.spacing.min() / 2 + 0.1
+
+
+def test_a_detached_piece_does_not_stretch_the_axes(ball):
+    scan, nodule = ball
+    stray = editing.stroked(scan, nodule, [np.add(CENTRE, (28, 0, 0))], 3, 0, paints=True)
+    assert (stray.long_axis_mm, stray.center_mm) == (nodule.long_axis_mm, nodule.center_mm)
+    assert stray.volume_mm3 > nodule.volume_mm3

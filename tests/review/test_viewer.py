@@ -1,5 +1,6 @@
 import re
 import shutil
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -193,9 +194,88 @@ def test_a_key_acts_on_the_finding_that_the_reader_sees(viewer, results):
     expect(axial).to_have_attribute("data-caption", re.compile(f"Slice {stored(results)[1].nodule.slice_number + 1} "))
 
 
+@contextmanager
+def held_answers(page):
+    """No decision reaches the server until the block is left."""
+    held = []
+    page.route("**/decisions", lambda route: held.append(route))
+    yield
+    page.wait_for_timeout(100)
+    held[0].continue_()
+    page.unroute("**/decisions")
+    expect(page.locator("#status")).to_have_text("Saved")
+
+
+def go_to_slice_of(page, grid, point):
+    axial = canvas(page, "Axial")
+    index = int(grid.to_voxels(point)[0])
+    axial.hover()
+    page.wait_for_load_state("networkidle")
+    steps = index - int(axial.get_attribute("data-shown"))
+    for _ in range(abs(steps)):
+        page.keyboard.press("ArrowUp" if steps > 0 else "ArrowDown")
+    expect(axial).to_have_attribute("data-shown", str(index))
+    return axial
+
+
+def test_undo_and_a_held_key_land_on_the_finding_that_was_meant(viewer, results):
+    with held_answers(viewer):
+        for key in "rua":
+            viewer.keyboard.press(key)
+    assert [item.verdict for item in stored(results)] == ["accepted", "undecided"]
+    viewer.reload()
+    canvas(viewer, "Axial").wait_for()
+    press(viewer, "u")
+    viewer.get_by_role("button", name="Accept A").focus()
+    for _ in range(4):
+        viewer.keyboard.down("Enter")
+    viewer.keyboard.up("Enter")
+    expect(viewer.locator("#status")).to_have_text("Saved")
+    assert [item.verdict for item in stored(results)] == ["accepted", "undecided"]
+
+
+def test_keys_go_to_the_nodule_that_is_being_added(results, tmp_path):
+    findings = Findings.load(results / "ct")
+    findings[:1].save(results / "ct")
+    with started(tmp_path / "log", "review", results) as app, opened(f"{app.url}/view?scan=ct") as page:
+        axial = go_to_slice_of(page, findings.grid, findings[1].center_mm)
+        with held_answers(page):
+            page.keyboard.press("n")
+            page.mouse.click(*pixel_of(axial, findings.grid, findings[1].center_mm))
+            page.keyboard.press("c")
+            page.keyboard.type("rather faint")
+            page.keyboard.press("Enter")
+            page.keyboard.press("k")
+        assert [(item.verdict, item.comment) for item in stored(results)] == [
+            ("undecided", ""),
+            ("added", "rather faint"),
+        ]
+        expect(page.locator("#findings button").first).to_have_attribute("aria-current", "true")
+
+
+def test_a_click_in_a_long_outline_selects_it_and_a_stray_piece_needs_a_yes(viewer, results):
+    grid, (large, small) = Findings.load(results / "ct").grid, Findings.load(results / "ct")
+    end = np.add(small.center_mm, (0, 22, 0))
+    decided(results, "ct", "paint", id=small.id, points=[small.center_mm, tuple(end)], diameter_mm=4)
+    items = viewer.locator("#findings button")
+    expect(items.nth(1)).to_contain_text("4B")
+    axial = go_to_slice_of(viewer, grid, end)
+    viewer.mouse.click(*pixel_of(axial, grid, end))
+    expect(items.nth(1)).to_have_attribute("aria-current", "true")
+
+    viewer.keyboard.press("b")
+    viewer.mouse.click(*pixel_of(axial, grid, (large.center_mm[0], end[1] + 15, end[2])))
+    expect(viewer.locator("#question")).to_contain_text("does not touch")
+    viewer.get_by_role("button", name="Cancel").click()
+    expect(viewer.locator("#status")).to_have_text("Nothing was changed.")
+    assert len(stored(results)[1].former) == 1
+
+
 def test_a_full_round_of_types_ends_where_it_began(viewer, results):
     findings = Findings.load(results / "ct")
-    findings.with_changed(findings[0].id, type="part-solid", solid_diameter_mm=4.0).save(results / "ct")
+    findings.with_changed(findings[0].id, type="part-solid", solid_diameter_mm=4.0, measured_core_mm=4.0).save(
+        results / "ct"
+    )
     first = viewer.locator("#findings button").first
     expect(first).to_contain_text("3 (research only)")
     for _ in range(3):
@@ -310,7 +390,7 @@ def test_an_implausible_outline_is_shown_before_it_is_added(tmp_path, cli, share
         for _ in range(abs(steps)):
             page.keyboard.press("ArrowUp" if steps > 0 else "ArrowDown")
         page.wait_for_timeout(700)
-        for answer, count in (("Cancel", 0), ("Add it", 1)):
+        for answer, count in (("Cancel", 0), ("Keep it", 1)):
             page.keyboard.press("n")
             page.mouse.click(*pixel_of(axial, findings.grid.axial(), point))
             expect(page.locator("#question")).to_contain_text("mm wide")

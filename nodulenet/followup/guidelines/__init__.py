@@ -6,16 +6,18 @@ from types import ModuleType
 
 from nodulenet.core.about import NOTICE
 from nodulenet.core.brock import with_risks
+from nodulenet.core.calcification import INDETERMINATE
 from nodulenet.core.errors import UsageError
 from nodulenet.core.findings import Findings
 from nodulenet.core.grading import grading_threshold_of, is_gradable
-from nodulenet.core.nodule import Nodule
+from nodulenet.core.nodule import NODULE_TYPES, Nodule
 from nodulenet.followup.guidelines import fleischner, lung_rads
 from nodulenet.followup.guidelines.history import Grade, Observation, most_urgent, with_steady_types
 
-# Each has NAME, NOT_JUDGED, NEXT_STEP, grade_nodule, grade_exam and offers.
+# Each has NAME, CATEGORIES, NOT_JUDGED, NEXT_STEP, grade_nodule, grade_exam and offers.
 GUIDELINES = {"lung-rads": lung_rads, "fleischner": fleischner}
 Histories = Mapping[str, Sequence[Observation]]
+_LIKELY = 0.5
 _INCOMPLETE = "The scan is incomplete: part of the lungs was not searched, and may hold more."
 
 
@@ -58,7 +60,10 @@ def graded(
     is_whole = bool(findings.lungs_wholly_searched) and not findings.unmeasured
 
     grades = _grades(rules, gradable, known)
-    exam = rules.grade_exam(list(grades.values()), is_whole)
+    # Of equally urgent nodules, the exam names one that has changed, or else the largest.
+    in_turn = sorted(gradable, key=lambda nodule: (not _has_changed(known[nodule.id]), -nodule.mean_diameter_mm))
+    named = [replace(grades[each.id], row=f"nodule {each.label} is {grades[each.id].row}") for each in in_turn]
+    exam = rules.grade_exam(named, is_whole)
     if doubtful:
         exam = replace(exam, row=exam.row.replace("no nodule was found", "no finding is sure enough to be graded"))
     remarks = [] if is_whole else [_INCOMPLETE]
@@ -71,12 +76,16 @@ def graded(
             )
             would_raise.append(nodule.label)
             remarks.append(
-                f"Finding {nodule.label}, of {nodule.mean_diameter_mm} mm, is not graded, since its probability is "
+                f"Doubtful finding {nodule.label}, of {nodule.mean_diameter_mm} mm, has a probability of "
                 f"{nodule.probability:.2f}. If it is a nodule, it would raise the category to {category}."
             )
     remarks += [_on_faint(nodule) for nodule in faint if nodule.id in grades]
     for nodule in gradable:
-        said = [*rules.offers(nodule, grades[nodule.id]), *_assumptions(nodule, known[nodule.id][-1])]
+        said = [
+            *rules.offers(nodule, grades[nodule.id]),
+            *_on_calcium(nodule, known[nodule.id]),
+            *_assumptions(nodule, known[nodule.id][-1]),
+        ]
         remarks += [f"Nodule {nodule.label} {text}." for text in said]
 
     assessment = {
@@ -107,11 +116,21 @@ def histories_after_editing(nodules: Sequence[Nodule], stored: Mapping[str, Sequ
     return histories
 
 
+def urgency_of(nodule: Nodule, findings: Findings) -> int:
+    """The rank of its category within the findings' guideline, from 0 for the mildest or for none."""
+    categories = GUIDELINES[findings.assessment["guideline"]].CATEGORIES if findings.assessment else ()
+    return categories.index(nodule.category) if nodule.category in categories else 0
+
+
+def _has_changed(history: Sequence[Observation]) -> bool:
+    return history[-1].is_new or history[-1].gains_volume
+
+
 def _grades(rules: ModuleType, nodules: Sequence[Nodule], known: Histories) -> dict[str, Grade]:
     latest = {nodule.id: known[nodule.id][-1] for nodule in nodules}
     # The rules for multiple nodules need only one other nodule of each type.
-    by_type = {kind: [id for id in latest if latest[id].type == kind][:2] for kind in {s.type for s in latest.values()}}
-    other_ids = [id for ids in by_type.values() for id in ids]
+    counted = [id for id in latest if not latest[id].is_calcified]
+    other_ids = [id for kind in NODULE_TYPES for id in [id for id in counted if latest[id].type == kind][:2]]
     return {id: rules.grade_nodule(known[id], [latest[other] for other in other_ids if other != id]) for id in latest}
 
 
@@ -129,11 +148,20 @@ def _on_faint(nodule: Nodule) -> str:
     )
 
 
+def _on_calcium(nodule: Nodule, history: Sequence[Observation]) -> list[str]:
+    if nodule.is_benignly_calcified:
+        return ["is calcified, but is new or growing, which a granuloma seldom is"] if _has_changed(history) else []
+    if nodule.calcification == INDETERMINATE or (nodule.calcification is None and (nodule.calcified or 0) >= _LIKELY):
+        return ["may contain calcium, but no benign pattern was measured"]
+    return []
+
+
 def _assumptions(nodule: Nodule, graded_as: Observation) -> list[str]:
     if nodule.type is None:
-        return ["has no type, and was graded as solid"]
-    if graded_as.type != nodule.type:
-        return [f"looks {nodule.type} on these thick slices, and was graded as {graded_as.type}, as it was before"]
-    if nodule.type == "part-solid" and nodule.solid_diameter_mm is None:
-        return ["has no measured solid component, and was graded as if all of it were one"]
-    return []
+        return [f"has no type, and was graded as {graded_as.type}"]
+    if graded_as.type == nodule.type:
+        return []
+    if graded_as.type == Observation.of(nodule).type:
+        return [f"is typed {nodule.type}, but was graded as {graded_as.type} because of its density"]
+    reason = "thick slices blur a solid component" if graded_as.is_type_unsure else "its measured core has not changed"
+    return [f"is typed {nodule.type} here, but was graded as {graded_as.type}, as in another scan, since {reason}"]

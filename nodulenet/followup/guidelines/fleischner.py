@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import Enum
 
 from nodulenet.core.nodule import Nodule
-from nodulenet.followup.guidelines.history import Grade, Observation, most_urgent
+from nodulenet.followup.guidelines.history import Grade, Observation, interval_in_words, most_urgent
 
 NAME = "Fleischner 2017"
 NOT_JUDGED = (
@@ -13,7 +13,7 @@ NOT_JUDGED = (
     "airway nodules",
     "cysts",
     "fat",
-    "benign patterns of calcification",
+    "popcorn and laminated calcification",
     "the juxtapleural exception",
 )
 NEXT_STEP: dict[str, str] = {}  # Its categories are the advice itself.
@@ -41,6 +41,7 @@ class Advice(Enum):
         return Grade(self.value, row, list(Advice).index(self))
 
 
+CATEGORIES = tuple(advice.value for advice in Advice)
 # For each band, the whole millimetres at which it starts.
 _BANDS = {0: "under 6 mm", 6: "6 to 8 mm", 9: "over 8 mm"}
 _TABLE = {
@@ -49,6 +50,13 @@ _TABLE = {
     "one non-solid": (Advice.NOTHING, Advice.NON_SOLID, Advice.NON_SOLID),
     "one part-solid": (Advice.NOTHING, Advice.PART_SOLID, Advice.PART_SOLID),
     "several sub-solid": (Advice.SMALL_SUBSOLIDS, Advice.SUBSOLIDS, Advice.SUBSOLIDS),
+}
+_ROWS = {
+    "one solid": "a solid nodule of",
+    "several solid": "one of several solid nodules, of",
+    "one non-solid": "a non-solid nodule of",
+    "one part-solid": "a part-solid nodule of",
+    "several sub-solid": "one of several sub-solid nodules, of",
 }
 _GROWTH_MM = 2
 _SUSPECT_CORE_MM = 6
@@ -69,23 +77,31 @@ def _is_growth(gain: int, then: Observation, now: Observation) -> bool:
     return _millimetres(gain) >= _GROWTH_MM and gain > now.margin_to(then)
 
 
+def _has_growing_core(then: Observation, now: Observation) -> bool:
+    """By its longest diameter, which must not rest on a change of label alone."""
+    is_measured = then.type == now.type or now.core_gain(then) > 0
+    return is_measured and _is_growth(now.longest_core - then.longest_core, then, now)
+
+
 def _beyond_the_table(history: Sequence[Observation]) -> Grade | None:
     *earlier, now = history
     subsolid = [then for then in earlier if then.type != "solid"]
-    if any(_is_growth(now.longest_core - then.longest_core, then, now) for then in subsolid):
+    if any(_has_growing_core(then, now) for then in subsolid):
         return Advice.TISSUE.for_row("a solid component that has grown by 2 mm or more")
     core_mm = _millimetres(now.longest_core) if now.type == "part-solid" else 0
     if core_mm > _LARGE_CORE_ABOVE_MM:
-        return Advice.TISSUE.for_row("part-solid, with a solid component over 8 mm")
+        return Advice.TISSUE.for_row("a part-solid nodule with a solid component of over 8 mm")
     if core_mm >= _SUSPECT_CORE_MM and now.day - history[0].day >= _PERSISTS_DAYS:
-        return Advice.WORK_UP.for_row("part-solid, persisting with a core of 6 mm or more")
+        return Advice.WORK_UP.for_row("a persistent part-solid nodule with a solid component of 6 mm or more")
     if any(_is_growth(now.size - then.size, then, now) for then in earlier):
-        return Advice.GROWN.for_row("growth of 2 mm or more")
+        return Advice.GROWN.for_row("a nodule that has grown by 2 mm or more")
     return None
 
 
 def grade_nodule(history: Sequence[Observation], others: Sequence[Observation] = ()) -> Grade:
     """The advice for a nodule's last observation, beside the `others` of that scan."""
+    if history[-1].is_calcified:
+        return Advice.NOTHING.for_row("a nodule with a benign pattern of calcification")
     if urgent := _beyond_the_table(history):
         return urgent
     now = history[-1]
@@ -94,7 +110,7 @@ def grade_nodule(history: Sequence[Observation], others: Sequence[Observation] =
     # It is a sub-solid nodule's longer schedule if it has ever been one.
     was_always_solid = all(observation.type == "solid" for observation in history)
     if stable_days >= (_SOLID_SCHEDULE_DAYS if was_always_solid else _SUBSOLID_SCHEDULE_DAYS):
-        return Advice.ENDED.for_row(f"{now.type}, stable for {stable_days} days")
+        return Advice.ENDED.for_row(f"a {now.type} nodule that has been stable for {interval_in_words(stable_days)}")
 
     rows = [f"one {now.type}"]
     if any((other.type == "solid") == is_solid for other in others):
@@ -102,8 +118,10 @@ def grade_nodule(history: Sequence[Observation], others: Sequence[Observation] =
         rows.insert(0, "several solid" if is_solid else "several sub-solid")
     band = sum(_millimetres(now.size) >= start for start in _BANDS) - 1
     size = list(_BANDS.values())[band]
-    since = f"; no growth in {stable_days} days" if stable_days else ""
-    return most_urgent([_TABLE[row][band].for_row(f"{row}, {size}{since}") for row in rows])
+    course = f", which has not grown in {interval_in_words(stable_days)}" if stable_days else ""
+    if now.gains_volume:
+        course = ", which has enlarged, but by under 2 mm"
+    return most_urgent([_TABLE[row][band].for_row(f"{_ROWS[row]} {size}{course}") for row in rows])
 
 
 def grade_exam(grades: Sequence[Grade], is_whole: bool) -> Grade:
@@ -120,9 +138,5 @@ def grade_exam(grades: Sequence[Grade], is_whole: bool) -> Grade:
 
 def offers(nodule: Nodule, grade: Grade) -> list[str]:
     """What a reader may find. The model's word alone changes no advice."""
-    found = []
-    if (nodule.calcified or 0) >= _LIKELY:
-        found.append("may be calcified: with a benign pattern it needs no follow-up")
-    if (nodule.spiculated or 0) >= _LIKELY:
-        found.append("may be spiculated, which counts towards high risk")
-    return found
+    may_be_spiculated = (nodule.spiculated or 0) >= _LIKELY and not nodule.is_benignly_calcified
+    return ["may be spiculated, which counts towards high risk"] if may_be_spiculated else []

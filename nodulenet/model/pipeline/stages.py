@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nodulenet.core.config import Calibration, InferenceConfig, ModelConfig
+from nodulenet.core.densities import can_be_non_solid, can_be_part_solid, can_be_solid, has_ground_glass
 from nodulenet.core.errors import NoduleNetError
-from nodulenet.core.nodule import NODULE_TYPES
 from nodulenet.core.nodule_outputs import Output
 from nodulenet.model.backbone import fold_norms
 from nodulenet.model.boxes import centres_of, sizes_of
@@ -41,6 +41,21 @@ def _best_with_parts(logits: Tensor, has_part: Tensor) -> Tensor:
     of_parts = torch.where(has_part, logits[None], -math.inf)
     of_parts = F.pad(of_parts, [0, 1], value=-math.inf)  # `amax` needs a column, even with no findings.
     return torch.maximum(logits, of_parts.amax(1))
+
+
+def _agreeing_with_densities(types: Tensor, diameters_mm: Tensor, cores_mm: Tensor) -> Tensor:
+    """The probabilities `[K, 3]` of the types, given that the measured cores rule some out."""
+    least_probability = 1e-12  # so that what is left can be divided by its sum
+    solid, part_solid, non_solid = (types + least_probability).unbind(1)
+    is_part_solid = can_be_part_solid(diameters_mm, cores_mm).float()
+    has_glass = has_ground_glass(diameters_mm, cores_mm).float()
+    # What cannot be part-solid lacks either ground glass or a core, and so is one of the other two.
+    solid = (solid + part_solid * (1 - has_glass)) * can_be_solid(diameters_mm, cores_mm).float()
+    non_solid = (non_solid + part_solid * (has_glass - is_part_solid)) * can_be_non_solid(
+        diameters_mm, cores_mm
+    ).float()
+    left = torch.stack([solid, part_solid * is_part_solid, non_solid], 1)
+    return left / left.sum(1, keepdim=True)
 
 
 class Pipeline(nn.Module):
@@ -81,8 +96,6 @@ class Pipeline(nn.Module):
         # A box near the lung may hold bowel or heart. A nodule's outline reaches the lung, even on the pleura.
         self.least_lung_share = 0.2
         self.least_whole_to_part = 1.5  # by volume
-        self.solid_type = NODULE_TYPES.index("solid")
-        self.part_solid_type = NODULE_TYPES.index("part-solid")
         self.unknown = -1.0
         self.least_overlap_mm = 1  # for a lung cell to count as scanned
         self.least_cells = LEAST_DYNAMIC_SIZE
@@ -175,12 +188,13 @@ class Pipeline(nn.Module):
         found["boxes"] = boxes / spacing.repeat(2)
         found["masks"] = masks
 
-        kinds = found["type"].argmax(1)
         measured_share = found.pop("solid_share")[:, 0]
-        all_or_nothing = (kinds == self.solid_type).float()
-        solid_share = torch.where(kinds == self.part_solid_type, measured_share, all_or_nothing)
         diameters_mm = diameters_of(masks, boxes)
-        found["solid_diameter_mm"] = diameters_mm * solid_share ** (1 / 3)
+        cores_mm = diameters_mm * measured_share ** (1 / 3)
+        found["type"] = _agreeing_with_densities(found["type"], diameters_mm, cores_mm)
+        found["measured_core_mm"] = cores_mm
+        by_type = torch.stack([diameters_mm, cores_mm, torch.zeros_like(cores_mm)], 1)
+        found["solid_diameter_mm"] = by_type.gather(1, found["type"].argmax(1, keepdim=True))[:, 0]
         contacts = self._contacts(lungs, extent_mm, boxes, masks)
         found["pleura_mm"] = contacts.gaps_mm
         opacities = torch.where(contacts.mean_lung < 0, contacts.mean_lung, contacts.mean_lung * measured_share)

@@ -15,6 +15,7 @@ from nodulenet.core import codes as own_codes
 from nodulenet.core.about import NOTICE
 from nodulenet.core.attributes import OWN_SCHEME
 from nodulenet.core.nodule import Nodule
+from nodulenet.core.shape import AXIAL
 from nodulenet.reporting.dicom.series import (
     LUNG,
     NODULE,
@@ -84,8 +85,8 @@ def _widest_chord(outline: SliceOutline) -> np.ndarray:
 
 
 def _calipers(result: DicomResult, nodule: Nodule) -> _Calipers | None:
-    """On the slice where it is longest. They are as long as was measured, which is finer than the voxels show."""
-    outlines = result.outlines(nodule) if result.has_plain_slices else []
+    """On the axial slice where it is longest. They are as long as was measured, which is finer than the voxels show."""
+    outlines = result.outlines(nodule) if result.has_plain_slices and nodule.plane == AXIAL else []
     if not outlines:
         return None
     chords = [_widest_chord(outline) for outline in outlines]

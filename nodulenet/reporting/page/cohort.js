@@ -8,8 +8,8 @@ class Cohort {
     { key: "date", title: "Date", style: "text" },
     { key: "status", title: "Status", style: "text" },
     { key: "nodules", title: "Nodules" },
-    { key: "graded", title: "Graded size (mean of axes), mm", digits: 1 },
-    { key: "largest", title: "Largest (diameter by volume), mm", digits: 1 },
+    { key: "graded", title: "Largest graded, mm", digits: 1 },
+    { key: "largest", title: "Largest, mm", digits: 1 },
     { key: "best", title: "Top probability", digits: 2 },
     { key: "category", title: "Category (research only)", style: "text" },
     { key: "change", title: "Change", style: "text" },
@@ -21,9 +21,10 @@ class Cohort {
   ];
   static NO_CHOICES = { text: "", status: "", size: "", warned: false, unread: false, sort: null, sign: 1, limit: Cohort.PAGE };
 
-  // `remembered` keeps the sort and the filters when the page is left and opened again.
-  constructor({ onRetry, remembered = Cohort.inHistory } = {}) {
+  // `remembered` keeps the sort and the filters when the page is left and opened again. `followup` is that page's address.
+  constructor({ onRetry, followup, remembered = Cohort.inHistory } = {}) {
     this.onRetry = onRetry;
+    this.followup = followup;
     this.remembered = remembered;
     this.choices = { ...Cohort.NO_CHOICES, ...remembered.get() };
     this.rows = [];
@@ -51,6 +52,11 @@ class Cohort {
     return value === null || value === undefined || value === "";
   }
 
+  // Without case and accents.
+  static folded(text) {
+    return text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
+  }
+
   static isUnread(row) {
     return Boolean(row.review) && row.review !== "fully read";
   }
@@ -59,8 +65,10 @@ class Cohort {
   static chosen(rows, choices) {
     const { text, status, size, warned, unread, sort, sign } = { ...Cohort.NO_CHOICES, ...choices };
     const searched = Cohort.COLUMNS.filter(({ style }) => style).map(({ key }) => key);
+    const words = Cohort.folded(text).split(/[\s,^]+/);
+    const has = (content) => words.every((word) => content.includes(word));
     const wanted = rows.filter((row) =>
-      searched.map((key) => row[key] ?? "").join("\n").toLowerCase().includes(text.trim().toLowerCase()) &&
+      has(Cohort.folded(searched.map((key) => row[key] ?? "").join(" "))) &&
       (!status || row.status === status) &&
       (!size || (row.largest ?? -1) >= Number(size)) &&
       (!warned || row.warnings) &&
@@ -120,11 +128,12 @@ class Cohort {
 
   cell(row, { key, style, digits }) {
     const cell = Object.assign(document.createElement("td"), { className: style ?? "" });
+    cell.dataset.column = key;
     let text = String(row[key]);
     if (Cohort.isEmpty(row[key])) text = "–";
     else if (digits) text = Number(row[key]).toFixed(digits);
-    const isLink = key === "id" && row.link;
-    cell.append(isLink ? Object.assign(document.createElement("a"), { href: row.link, textContent: text }) : text);
+    const href = { id: row.link, change: row.change && this.followup && `${this.followup}#scan-${row.reference}` }[key];
+    cell.append(href ? Object.assign(document.createElement("a"), { href, textContent: text }) : text);
     if (key === "state" && row.retry) {
       const button = Object.assign(document.createElement("button"), { type: "button", textContent: "Retry" });
       button.addEventListener("click", () => this.onRetry(row));

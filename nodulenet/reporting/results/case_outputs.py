@@ -9,6 +9,7 @@ from functools import cache, cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from nodulenet.core.errors import DataError
 from nodulenet.core.files import json_text, leftover_partials
@@ -34,7 +35,7 @@ from nodulenet.reporting import followup_files
 from nodulenet.reporting.followup_files import Pictures, Sheet, sheet_of
 from nodulenet.reporting.outcome import Outcome, Status
 from nodulenet.reporting.outputs import WriteResult, write_kind
-from nodulenet.reporting.result import MADE_FROM, Result
+from nodulenet.reporting.result import MADE_FROM, Links, Result
 from nodulenet.reporting.results.case import DECISIONS, CaseFolder, Facts
 from nodulenet.reporting.results.conclusions import Conclusion, Conclusions
 from nodulenet.reporting.results.freshness import OutputRecord, Outputs
@@ -47,6 +48,7 @@ PICTURES = f"{STATE}/pictures.json"
 OUTDATED = "changed since it was read"
 _CASE_FILES = (*RESULT_FILES, *FOLLOWUP_FILES, SHEETS, PICTURES, HIDDEN_FINDINGS)
 _RENAMED = "Another input has the same name, so this id got a number. Ids with the same number may be other patients'."
+_REPORTS = ("html", "text")  # They say if they are superseded.
 _WITHOUT_SCAN = "without the scan"
 
 
@@ -127,7 +129,7 @@ def _is_as_saved(folder: Path, findings: Findings) -> bool:
     return False
 
 
-def _made_from(name: str, facts: Facts, findings: Findings) -> str:
+def _made_from(name: str, facts: Facts, findings: Findings, links: Links) -> str:
     """A kind of output is made from no more than it shows, so that it is written again for no less."""
     shows = KINDS[name].shows
     if shows == "anatomy":
@@ -139,7 +141,7 @@ def _made_from(name: str, facts: Facts, findings: Findings) -> str:
     if name != "json":
         is_named = "patient_id" in findings.source
         document["input"] |= {"path": None, "id": findings.scan_id if is_named else None}
-    return digest_of(name, document)
+    return digest_of(name, document, links) if name in _REPORTS and any(links) else digest_of(name, document)
 
 
 class _CaseWriter:
@@ -154,12 +156,14 @@ class _CaseWriter:
     def scan(self) -> Scan | None:
         return self.resources.scan_if_there(self.facts)
 
-    def _result(self, name: str, findings: Findings, made_from: str) -> Result:
+    def _result(self, name: str, findings: Findings, made_from: str, links: Links) -> Result:
         if KINDS[name].shows == "anatomy" and (anatomy := self.resources.anatomy(self.facts)):
             findings = replace(findings, anatomy=anatomy, lung_mask=anatomy.lung_labels)
         scan = self.scan if KINDS[name].uses_scan else None
         detector = partial(self.resources.detector, self.facts)
-        return Result(scan, findings, "patient_id" in findings.source, made_from, self.resources.pictures, detector)
+        return Result(
+            scan, findings, "patient_id" in findings.source, made_from, self.resources.pictures, detector, links
+        )
 
     def _set_aside(self, paths: list[Path]) -> None:
         """What is no longer true, and cannot be made again without the scan, is kept out of sight."""
@@ -171,11 +175,12 @@ class _CaseWriter:
                     kept.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(path, kept)
 
-    def _write(self, name: str, findings: Findings, outputs: Outputs, is_saved: bool) -> WriteResult:
-        made_from = _made_from(name, self.facts, findings)
+    def _write(self, name: str, findings: Findings, outputs: Outputs, is_saved: bool, links: Links) -> WriteResult:
+        made_from = _made_from(name, self.facts, findings, links)
         if writing := outputs.keep(name, made_from):
             return writing
         files = KINDS[name].files
+        is_saved = is_saved and not (links.current and name in _REPORTS)
         if is_saved and name not in outputs.before and not set(files).isdisjoint(outputs.manifest.names()):
             outputs.manifest.save()
             outputs.note_written(name, made_from, files, WriteResult())
@@ -186,15 +191,15 @@ class _CaseWriter:
             if writing := outputs.keep(name, made_from):
                 return writing
             self._set_aside([outputs.folder / file for file in outputs.manifest.names() if file in files])
-        writing = write_kind(name, self._result(name, findings, made_from), outputs.manifest)
+        writing = write_kind(name, self._result(name, findings, made_from, links), outputs.manifest)
         outputs.note_written(name, made_from, files, writing)
         return writing
 
-    def write(self, outputs: Outputs, findings: Findings, kinds: set[str]) -> Findings:
+    def write(self, outputs: Outputs, findings: Findings, kinds: set[str], links: Links) -> Findings:
         """Returns the findings with what came of writing them."""
         is_saved = not outputs.before and _is_as_saved(outputs.folder, findings)
         for name in (name for name in KINDS if name in kinds - {"csv"}):  # A results folder has one table for all.
-            findings = self._write(name, findings, outputs, is_saved).added_to(findings)
+            findings = self._write(name, findings, outputs, is_saved, links).added_to(findings)
         return findings
 
     def reviewed_kinds(self) -> set[str]:
@@ -292,6 +297,12 @@ class PatientWriter:
         for file, make in pieces.items():
             outputs.text(file, made_from, make)
 
+    def _followup_link(self, conclusion: Conclusion, to_root: str) -> str | None:
+        scans = (findings.scan_id for followup in self.conclusions.followups for findings in followup.findings)
+        if conclusion.facts.case.name not in scans:
+            return None
+        return f"{to_root}{FOLLOWUP_PAGE}#scan-{conclusion.found.source.get('reference', '')}"
+
     def unwritten(self, name: str) -> Derived:
         """What the tables say of a case whose folder cannot be written to."""
         conclusion = self.conclusions.cases[name]
@@ -313,7 +324,10 @@ class PatientWriter:
         _remove_leftovers(case)
 
         own = Outputs(case.manifest, before.own if before else {})
-        found = writer.write(own, conclusion.found, set(record.report_options.write))
+        is_superseded = conclusion.is_superseded
+        current = f"../{REVIEWED}/{quote(name, errors='surrogateescape')}/{file_of('html')}" if is_superseded else None
+        links = Links(current, self._followup_link(conclusion, "../"))
+        found = writer.write(own, conclusion.found, set(record.report_options.write), links)
         if "json" not in record.report_options.write:
             document = found.document()
             own.text(HIDDEN_FINDINGS, digest_of(document), lambda: json_text(document))
@@ -324,8 +338,9 @@ class PatientWriter:
 
         reviewed = Outputs(case.reviewed_manifest, before.reviewed if before else {})
         read = found if conclusion.read is conclusion.found else conclusion.read
-        if conclusion.has_decisions:
-            read = writer.write(reviewed, read, writer.reviewed_kinds())
+        if is_superseded:  # Decisions on an earlier scan change this one's comparison too.
+            links = Links(followup=self._followup_link(conclusion, "../../"))
+            read = writer.write(reviewed, read, writer.reviewed_kinds(), links)
         else:
             with suppress(OSError):
                 case.reviewed_manifest.remove_folder()

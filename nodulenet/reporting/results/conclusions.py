@@ -67,11 +67,19 @@ class Conclusion:
         return isinstance(self.reading, Reading) and bool(self.reading.decisions)
 
     @property
+    def is_superseded(self) -> bool:
+        """Whether decisions on it, or on an earlier scan, make the model's own conclusion no longer the current one."""
+        if self.has_decisions or self.read is self.found or isinstance(self.reading, DataError):
+            return self.has_decisions
+        return self.read.document() != replace(self.found, warnings=self.read.warnings).document()
+
+    @property
     def is_outdated(self) -> bool:
         """Whether it was signed off, and now says what the reader has not seen."""
-        is_signed = isinstance(self.reading, Reading) and self.reading.sign_off is not None
-        if not is_signed:
+        if not isinstance(self.reading, Reading):
             return False
+        if self.reading.sign_off is None:
+            return self.reading.has_changed_since_sign_off
         return bool(self.readable.unseen) or self.readable.is_remeasured or _EARLIER_CHANGED in self.read.since_review
 
 
@@ -117,8 +125,10 @@ def _alone(facts: Facts, findings: Findings, is_the_patients: bool) -> Findings:
 
     def with_past(nodule: Nodule) -> Nodule:
         old = stated.get(nodule.id, nodule)
-        kept = {"review": nodule.review or old.review, "is_confirmed": nodule.is_confirmed or old.is_confirmed}
-        return replace(nodule, change=old.change, tracking_uid=old.tracking_uid, **kept)  # type: ignore[arg-type]
+        kept = {
+            name: getattr(nodule, name) or getattr(old, name) for name in ("review", "is_confirmed", "has_chosen_type")
+        }
+        return replace(nodule, change=old.change, tracking_uid=old.tracking_uid, **kept)
 
     exam = saved.assessment or {}
     prefix = "Before the review: " if findings.review else ""

@@ -11,8 +11,9 @@ from nodulenet.core.records import StoredFields, VersionedFile
 from nodulenet.reporting.results.records import StoredGrid, StoredNodule
 
 FindingAction = Literal[
-    "accept", "reject", "comment", "type", "add", "grow", "shrink", "paint", "erase", "cut", "outline"
+    "accept", "reject", "comment", "type", "add", "grow", "shrink", "paint", "erase", "cut", "outline", "calcification"
 ]
+BALL = "ball"  # the value of an `add` or `outline` for which the model outlined nothing
 
 
 class SeenScan(StoredFields):
@@ -49,7 +50,7 @@ class OnFinding(Act):
 
     action: FindingAction
     nodule: StoredNodule
-    value: str = ""  # the comment, or the type
+    value: str = ""  # the comment, the type, or the pattern of calcification
 
 
 class OnMatch(Act):
@@ -90,12 +91,14 @@ Event = Annotated[Decision | Recall | Move, Field(discriminator="action")]
 class DecisionLog(VersionedFile):
     """The whole file."""
 
-    version: int = 2
+    version: int = 3
     events: tuple[Event, ...] = ()
 
     @classmethod
     def upgraded(cls, content: dict[str, Any]) -> dict[str, Any]:
         """Version 1 kept a grid's fields by position, and did not say which outlines were a reader's."""
+        if content["version"] == 2:  # Version 3 only adds to it.
+            return {"events": content["events"]}
         redrawn = set()
         for event in content["events"]:
             event["scan"]["grid"] = dict(zip(StoredGrid.model_fields, event["scan"]["grid"]))

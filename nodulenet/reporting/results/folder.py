@@ -9,7 +9,15 @@ from pathlib import Path
 from cachetools import LRUCache
 
 from nodulenet.core.errors import DataError, UsageError
-from nodulenet.core.output_kinds import FOLLOWUP_FILES, FOLLOWUP_JSON, RESULT_FILES, REVIEWED, STATE, is_result
+from nodulenet.core.output_kinds import (
+    FOLLOWUP_FILES,
+    FOLLOWUP_JSON,
+    FOLLOWUP_PAGE,
+    RESULT_FILES,
+    REVIEWED,
+    STATE,
+    is_result,
+)
 from nodulenet.core.output_manifests import tables_manifest
 from nodulenet.reporting.results.attempts import Attempts
 from nodulenet.reporting.results.case import CaseFolder, Facts, Header, held
@@ -210,6 +218,14 @@ class ResultsFolder:
         if file not in files:
             raise LookupError("There is no such file.")
         return files[file]
+
+    def followup_page(self) -> Path:
+        """The folder's `followup.html`, up to date. Raises `LookupError` if no scans are compared."""
+        self.derive()
+        path = self.root / FOLLOWUP_PAGE
+        if FOLLOWUP_PAGE not in tables_manifest(self.root).names() or path.is_symlink():
+            raise LookupError("No scans are compared here.")
+        return path
 
 
 def conclusion_at(folder: Path) -> Conclusion:

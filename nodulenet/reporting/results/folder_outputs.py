@@ -112,6 +112,10 @@ class ListedScan:
         return digest_of(self.index_row)
 
 
+def _followup_link(listed: Sequence[ListedScan], to_root: str) -> str | None:
+    return to_root + FOLLOWUP_PAGE if any(each.derived and SHEETS in each.derived.own for each in listed) else None
+
+
 class _Pieces(NamedTuple):
     """What one patient adds to each of the follow-up's files."""
 
@@ -194,8 +198,9 @@ class FolderWriter:
             [each.found for each in listed],
             with_predictions or is_requested or PREDICTIONS in outputs.manifest.names(),
         )
-        index_digest = digest_of(__version__, [each.index_digest for each in listed])
-        outputs.text(INDEX, index_digest, lambda: index_text([each.index_row for each in listed]))
+        followup = _followup_link(listed, "./")
+        index_digest = digest_of(__version__, followup, [each.index_digest for each in listed])
+        outputs.text(INDEX, index_digest, lambda: index_text([each.index_row for each in listed], followup))
         self._write_followup(outputs, listed)
         self._write_reviewed(outputs, listed)
         manifest = FolderManifest(outputs=outputs.finish(_FOLDER_FILES))
@@ -210,11 +215,12 @@ class FolderWriter:
         read = {each.name: (each, each.derived.decided) for each in listed if each.derived and each.derived.decided}
         if read:
             self._write_tables(outputs, f"{REVIEWED}/", [outcome for _, outcome in read.values()], True)
-            made_from = digest_of(__version__, [each.index_digest for each, _ in read.values()])
+            followup = _followup_link(listed, "../")
+            made_from = digest_of(__version__, followup, [each.index_digest for each, _ in read.values()])
             outputs.text(
                 f"{REVIEWED}/{INDEX}",
                 made_from,
-                lambda: index_text([each.linked_row("./") for each, _ in read.values()]),
+                lambda: index_text([each.linked_row("./") for each, _ in read.values()], followup),
             )
         names = {each.name for each in listed}
         for path in (self.root / REVIEWED).glob("[!.]*/"):

@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 
 from nodulenet.core.findings import Findings
 from nodulenet.core.nodule import Nodule
+from nodulenet.core.solid_core import with_type
 from nodulenet.core.words import StrEnum, counted, joined
 from nodulenet.followup.probes import Place, Probe
 from nodulenet.followup.visit import Match
-from nodulenet.reporting.results.decision_log import Decision, Event, OnFinding, OnMatch, SignOff, standing
+from nodulenet.reporting.results.decision_log import BALL, Decision, Event, OnFinding, OnMatch, SignOff, standing
 
 _DATE_LETTERS = len("2024-02-29")
 _SAME_SIZE_RATIO = 2
 _AGREEING_VOLUME_RATIO = 1.05  # the repeatability of one model
+_SAME_PLACE_MM = 2
 _EDITS = ("grow", "shrink", "paint", "erase", "cut", "outline")
 ProbePlaces = Callable[[Sequence[Place]], list[Probe]]
 
@@ -54,6 +56,7 @@ class Item:
     detection: str | None = None  # the key of the one whose model made the outline, before any edits
     is_edited: bool = False  # A reader has changed that outline.
     has_chosen_type: bool = False
+    has_chosen_calcification: bool = False
     other_model: str | None = None  # The outline stems from this earlier model, and is not comparable with today's.
 
     def after(self, event: OnFinding | OnMatch) -> "Item":
@@ -66,7 +69,8 @@ class Item:
             item = replace(item, detection=event.detection)
         item = replace(
             item,
-            is_edited=self.is_edited or event.action in _EDITS,
+            is_edited=self.is_edited or event.action in _EDITS or (event.action == "add" and event.value == BALL),
+            has_chosen_calcification=self.has_chosen_calcification or event.action == "calcification",
             has_chosen_type=self.has_chosen_type or event.action == "type",
         )
         if isinstance(event, OnMatch):
@@ -94,25 +98,28 @@ def _is_same(decided: Nodule, found: Nodule) -> bool:
     return decided.id == found.id or (is_alike and math.dist(decided.center_mm, found.center_mm) < larger / 2)
 
 
+def _is_taken_by(item: Item, event: OnMatch) -> bool:
+    match = item.match
+    if not (match and match.center_mm and event.earlier_center_mm) or match.reference != event.earlier_reference:
+        return False
+    return math.dist(match.center_mm, event.earlier_center_mm) < _SAME_PLACE_MM
+
+
+def _findings_changed_by(log: Sequence[Event]) -> list[int]:
+    """The numbers of the standing decisions that change what a report says of a finding."""
+    return [event.number for event in standing(log) if event.action not in ("comment", "fully read")]
+
+
 def _decided(findings: Findings, decisions: Sequence[Decision]) -> dict[str, Item]:
     own = {nodule.id: nodule for nodule in findings}
     items: dict[str, Item] = {}
     for event in decisions:
+        if isinstance(event, OnMatch):  # An earlier nodule is one finding here, so the last match with it stands.
+            items = {id: replace(item, match=None) if _is_taken_by(item, event) else item for id, item in items.items()}
         if not isinstance(event, SignOff):
             id = event.nodule.id
             items[id] = (items.get(id) or Item(own.get(id, event.nodule.as_measured()))).after(event)
     return items
-
-
-def _with_chosen_type(nodule: Nodule, decided: Nodule) -> Nodule:
-    if nodule.type == decided.type:
-        return nodule
-    if decided.type == "solid":
-        return replace(
-            nodule, type="solid", solid_diameter_mm=nodule.diameter_mm, solid_long_axis_mm=nodule.long_axis_mm
-        )
-    core = {"solid_diameter_mm": decided.solid_diameter_mm, "solid_long_axis_mm": decided.solid_long_axis_mm}
-    return replace(nodule, type=decided.type, **core)  # type: ignore[arg-type]
 
 
 def _under_current_model(item: Item, then: Findings, now: Nodule | None) -> Item:
@@ -123,7 +130,11 @@ def _under_current_model(item: Item, then: Findings, now: Nodule | None) -> Item
     old = item.nodule
     if now is not None and not item.is_edited:
         nodule = replace(now, id=old.id, label=old.label, is_redrawn=old.is_redrawn)
-        return replace(item, nodule=_with_chosen_type(nodule, old) if item.has_chosen_type else nodule)
+        if item.has_chosen_type and nodule.type != old.type:
+            nodule = with_type(nodule, old.type, None)
+        if item.has_chosen_calcification:
+            nodule = replace(nodule, calcification=old.calcification)
+        return replace(item, nodule=nodule)
     unedited = next((each for each in then if _is_same(old, each)), item.former[0])
     if now is not None and (item.has_chosen_type or now.type == old.type):
         smaller, larger = sorted((now.exact_volume_mm3, unedited.exact_volume_mm3))
@@ -196,10 +207,23 @@ class Reading:
         )
 
     @property
-    def sign_off(self) -> SignOff | None:
-        """The one that stands, if the scan is fully read."""
+    def _last_sign_off(self) -> SignOff | None:
         last = next((event for event in reversed(self.decisions) if isinstance(event, SignOff)), None)
         return last if last and last.value else None
+
+    @property
+    def has_changed_since_sign_off(self) -> bool:
+        """Whether a reader has changed a finding after the last sign-off, which then no longer holds."""
+        signed = self._last_sign_off
+        if signed is None:
+            return False
+        until_then = [event for event in self.log if event.number < signed.number]
+        return _findings_changed_by(until_then) != _findings_changed_by(self.log)
+
+    @property
+    def sign_off(self) -> SignOff | None:
+        """The one that stands, if the scan is fully read."""
+        return None if self.has_changed_since_sign_off else self._last_sign_off
 
     @property
     def progress(self) -> Progress:
@@ -239,7 +263,12 @@ class Reading:
         if not self.decisions:
             return replace(self.findings, warnings=self.findings.warnings + self.warnings)
         kept = [
-            replace(item.nodule, review=item.in_words, is_confirmed=item.verdict != Verdict.UNDECIDED)
+            replace(
+                item.nodule,
+                review=item.in_words,
+                is_confirmed=item.verdict != Verdict.UNDECIDED,
+                has_chosen_type=item.has_chosen_type,
+            )
             for item in self.items
             if item.verdict != Verdict.REJECTED
         ]

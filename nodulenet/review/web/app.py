@@ -83,6 +83,10 @@ def review_app(review_service: ReviewService, with_states: Callable[[Rows], Rows
     def viewer_page() -> FileResponse:
         return FileResponse(_PACKAGE / "review/web/static/viewer.html")
 
+    @app.get("/followup", include_in_schema=False)
+    def followup_page() -> FileResponse:
+        return result_file(review_service.results.followup_page())
+
     @app.get("/static/{name}", include_in_schema=False)
     def static_file(name: str) -> FileResponse:
         return FileResponse(_STATIC[name], media_type="text/css" if name.endswith(".css") else "text/javascript")

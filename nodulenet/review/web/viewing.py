@@ -14,8 +14,9 @@ from nodulenet.reporting.report_text import report_text
 from nodulenet.reporting.results.conclusions import Conclusion, Prior
 from nodulenet.reporting.results.folder_outputs import ListedScan
 from nodulenet.reporting.results.reading import Item, Verdict
+from nodulenet.reporting.tables import patient_of
 from nodulenet.review.acts import basis_of
-from nodulenet.review.recalling import Reader, to_redo, to_undo
+from nodulenet.review.recalling import Reader, recallable_findings, to_redo, to_undo
 
 _INT16 = np.iinfo(np.int16)
 
@@ -64,6 +65,7 @@ def described(conclusion: Conclusion, reader: Reader) -> dict[str, Any]:
     return {
         "id": conclusion.facts.case.name,
         "reference": findings.source.get("reference"),
+        "patient": patient_of(findings.source),
         "date": conclusion.day.isoformat() if conclusion.day else findings.source.get("study_date"),
         "grid": dict(zip(("shape", "origin", "steps"), findings.grid.axial().as_lists())),
         "items": [_item(item, concluded.get(item.nodule.id, item.nodule), findings.grid) for item in items],
@@ -78,6 +80,8 @@ def described(conclusion: Conclusion, reader: Reader) -> dict[str, Any]:
         "is_outdated": conclusion.is_outdated,
         "can_undo": to_undo(reading.log, reader) is not None,
         "can_redo": to_redo(reading.log, reader) is not None,
+        "recallable": recallable_findings(reading.log, reader),
+        "added": {event.request: event.nodule.id for event in reading.log if event.action == "add" and event.request},
         "events": len(reading.log),
         "basis": basis_of(conclusion),
     }

@@ -33,7 +33,7 @@ export function showFindings(items, selected) {
   const before = new Map([...list.querySelectorAll("button")].map((each) => [each.dataset.id, each]));
   const buttons = items.map((item) => {
     const own = before.get(item.id) ?? element("li", "", element("button", "")).firstChild;
-    const size = element("strong", "", `${item.label}. ${item.mean_diameter_mm.toFixed(1)} mm mean`);
+    const size = element("strong", "", `${item.label}. ${item.mean_diameter_mm.toFixed(1)} mm mean${item.plane === "axial" ? "" : `, ${item.plane}`}`);
     own.dataset.id = item.id;
     own.className = item.verdict;
     own.setAttribute("aria-current", item.id === selected);
@@ -58,7 +58,7 @@ export function showExam({ assessment, warnings, comparison, report }) {
   byId("exam").hidden = !assessment;
   if (!assessment) return;
   const incomplete = assessment.is_incomplete ? "; the scan is incomplete" : "";
-  const remarks = [`${assessment.row}.`, ...assessment.for_the_reader, `Not judged: ${assessment.not_judged.join("; ")}.`];
+  const remarks = [`Why: ${assessment.row}.`, ...assessment.for_the_reader, `Not judged: ${assessment.not_judged.join("; ")}.`];
   byId("category").textContent = `${assessment.name}: ${assessment.category}${incomplete} (research only)`;
   byId("why-category").textContent = remarks.join(" ");
 }

@@ -16,7 +16,8 @@ function takeSession() {
 }
 
 export class Outbox {
-  // `listener` has `name()`, `onSaved(about, entry)`, `onRefused(entry, error)` and `onChange()`.
+  // `listener` has `name()`, `onSaved(about, entry)`, `onRefused(entry, error)`, `onChange()`, and
+  // `confirms(error)`, which resolves to whether the reader wants an outline that the server doubts.
   constructor(address, listener) {
     this.address = address;
     this.listener = listener;
@@ -29,11 +30,13 @@ export class Outbox {
     addEventListener("pagehide", () => this.sendAllAtOnce());
   }
 
-  // An entry has the `decision`, and says it `inWords`.
+  // An entry has the `decision`, and says it `inWords`. Returns the name of its request.
   add(entry) {
-    this.entries.push({ ...entry, decision: { ...entry.decision, session: this.session, request: randomName() } });
+    const request = randomName();
+    this.entries.push({ ...entry, decision: { ...entry.decision, session: this.session, request } });
     this.listener.onChange();
     this.send();
+    return request;
   }
 
   // Resolves once nothing is left to send.
@@ -71,6 +74,11 @@ export class Outbox {
       refusal = error;
     }
     this.failure = null;
+    // Later decisions may rest on this one, so they wait for the answer.
+    if (refusal?.content.outline && (await this.listener.confirms(refusal))) {
+      entry.decision.is_sure = true;
+      return true;
+    }
     this.entries.shift();
     if (refusal) this.listener.onRefused(entry, refusal);
     else this.listener.onSaved(about, entry);

@@ -20,13 +20,16 @@ const CLASH = 409;
 const MOVED = 410;
 
 const name = new URLSearchParams(location.search).get("scan");
-const outbox = new Outbox(`${scanAddress(name)}/decisions`, { name: readerName, onSaved, onRefused, onChange: showSaving });
+const outbox = new Outbox(`${scanAddress(name)}/decisions`, { name: readerName, onSaved, onRefused, confirms, onChange: showSaving });
 let about; // the scan as the server last described it
 let views;
 let answeredAt = 0; // when the last decision was answered
 let draft = null; // a comment that is being typed, with the finding and the state that it began on
 
-const selectedItem = () => about.items.find((item) => item.id === views.current.selected);
+// A nodule that is still being added is known by the name of its request, and takes decisions like any other.
+const beingAdded = (id) => outbox.entries.some(({ decision }) => decision.action === "add" && decision.request === id);
+const itemWith = (id) => (beingAdded(id) ? { id, label: "being added" } : about.items.find((item) => item.id === (about.added[id] ?? id)));
+const selectedItem = () => itemWith(views.current.selected);
 const queued = (action, id) => outbox.entries.map((entry) => entry.decision).findLast((each) => each.action === action && each.id === id);
 const typeOf = (item) => queued("type", item.id)?.text ?? item.type;
 const isSigned = () => queued("fully read")?.is_read ?? (about.progress === "fully read" && !about.is_outdated);
@@ -53,6 +56,7 @@ function showControls() {
   byId("matching").hidden = !about.prior;
   byId("unmatch").disabled = !about.prior?.matches[item?.id];
   byId("type").value = (item && typeOf(item)) ?? "";
+  byId("calcification").value = queued("calcification", item?.id)?.text ?? item?.calcification ?? "none";
   if (!draft) byId("comment").value = queued("comment", item?.id)?.text ?? item?.comment ?? "";
 }
 
@@ -66,13 +70,15 @@ function show() {
 function select(item, goesThere = true) {
   saveDraft();
   views.current.selected = item?.id;
-  if (item && goesThere) views.goTo(item.center_mm);
+  if (item?.center_mm && goesThere) views.goTo(item.center_mm);
   show();
   revealSelected();
 }
 
 function selectNext(step) {
-  const index = about.items.indexOf(selectedItem()) + step;
+  const isLast = beingAdded(views.current.selected);
+  if (isLast && step > 0) return;
+  const index = (isLast ? about.items.length : about.items.indexOf(selectedItem())) + step;
   select(about.items[Math.min(Math.max(index, 0), about.items.length - 1)]);
 }
 
@@ -88,6 +94,7 @@ function take(fresh) {
   about = fresh;
   views.landmarks = about.prior?.landmarks ?? [];
   views.current.items = about.items.map(unpacked);
+  views.current.selected = about.added[views.current.selected] ?? views.current.selected;
   showExam(about);
   show();
 }
@@ -95,7 +102,7 @@ function take(fresh) {
 // `seen` and `basis` say what the reader had before them, so that the server can refuse what rests on an old state.
 function decide(decision, inWords, then) {
   const { reference, events: seen, basis } = about;
-  outbox.add({ decision: { reference, seen, basis, ...decision }, inWords, then });
+  return outbox.add({ decision: { reference, seen, basis, ...decision }, inWords, then });
 }
 
 function decideOn(item, decision) {
@@ -105,17 +112,19 @@ function decideOn(item, decision) {
 }
 
 function onSaved(fresh, entry) {
-  const before = new Set(about.items.map((item) => item.id));
+  const matches = about.prior?.matches ?? {};
+  const { action, id, text } = entry.decision;
+  const displaced = action === "match" && about.items.find((item) => item.id !== id && matches[item.id] === text);
   answeredAt = performance.now();
   take(fresh);
-  tell("Saved");
-  entry.then?.(about.items.find((item) => !before.has(item.id)));
+  tell(displaced ? `Saved. Finding ${displaced.label} is no longer matched with it.` : "Saved");
+  entry.then?.();
 }
 
 // A refusal stays on the screen until the reader has dealt with it.
 function onRefused(entry, error) {
+  if (error.content.outline) return tell("Nothing was changed.");
   tell("Not saved.", true);
-  if (error.content.outline) return propose(entry, error);
   const notice = element("p", "warning failure", `Not saved: ${entry.inWords}. ${error.message} `);
   const saveAnyway = () => {
     notice.remove();
@@ -126,14 +135,13 @@ function onRefused(entry, error) {
   byId("refusals").append(notice);
 }
 
-async function propose(entry, { message, content }) {
+async function confirms({ message, content }) {
   views.current.proposed = unpacked({ ...content.outline, verdict: "proposed" });
   views.draw();
-  const isSure = await ask(`${message} Add it?`, "Add it", false);
+  const isSure = await ask(`${message} Keep it?`, "Keep it", false);
   views.current.proposed = null;
   views.draw();
-  if (isSure) decide({ ...entry.decision, is_sure: true }, entry.inWords, entry.then);
-  else tell("Nothing was added.");
+  return isSure;
 }
 
 function saveDraft() {
@@ -147,6 +155,25 @@ function saveDraft() {
 function judge(action) {
   decideOn(selectedItem(), { action });
   selectNext(1);
+}
+
+// Goes to the finding that it takes back, without waiting for the server, so that the next key lands there.
+function recall(action) {
+  saveDraft();
+  const [done, undone] = about.recallable.map((ids) => [...ids]);
+  const step = (decision) => {
+    if (decision.action === "undo") return done.length && undone.push(done.pop());
+    if (decision.action === "redo") return undone.length && done.push(undone.pop());
+    undone.length = 0;
+    return done.push(decision.action === "add" ? decision.request : decision.id);
+  };
+  outbox.entries.forEach((entry) => step(entry.decision));
+  const ids = action === "undo" ? done : undone;
+  if (!ids.length) return;
+  const id = ids.at(-1);
+  decide({ action }, `${action}ing`);
+  if (itemWith(id)) select(itemWith(id));
+  else if (id) views.current.selected = id; // An added nodule comes back with the answer.
 }
 
 function cycleType() {
@@ -178,7 +205,8 @@ function onPoint(study, point) {
   const hit = itemAt(study, point);
   if (study === views.current && views.mode === "add") {
     setMode(null);
-    decide({ action: "add", point }, "adding a nodule", (added) => added && select(added));
+    saveDraft();
+    select(itemWith(decide({ action: "add", point }, "adding a nodule")));
   } else if (study === views.current && hit) {
     select(hit, false);
   } else if (study === views.earlier && views.mode === "match") {
@@ -213,8 +241,8 @@ const ACTIONS = {
   grow: () => decideOn(selectedItem(), { action: "grow" }),
   shrink: () => decideOn(selectedItem(), { action: "shrink" }),
   unmatch: () => decideOn(selectedItem(), { action: "match", text: "" }),
-  undo: () => (about.can_undo || outbox.entries.length) && decide({ action: "undo" }, "undoing"),
-  redo: () => (about.can_redo || outbox.entries.length) && decide({ action: "redo" }, "redoing"),
+  undo: () => recall("undo"),
+  redo: () => recall("redo"),
   lung: () => views.onWindow(...WINDOWS.lung),
   mediastinal: () => views.onWindow(...WINDOWS.mediastinal),
   unread: () => leaveFor(async () => nextUnread(await getJson("/api/scans"), name)?.link),
@@ -259,6 +287,7 @@ const KEYS_WITH_CONTROL = { z: ACTIONS.undo, y: ACTIONS.redo };
 
 function onKey(event) {
   const key = event.key.toLowerCase();
+  if (key === "enter" && event.repeat) return event.preventDefault(); // It would press the focused button again and again.
   if (document.querySelector(":modal")) return;
   if (event.target.matches("input[type=text], input[type=number]")) return ["enter", "escape"].includes(key) && event.target.blur();
   // Some keyboards type brackets with AltGr, which counts as Control and Alt together.
@@ -287,10 +316,12 @@ function listen() {
     leaveFor(() => "/");
   });
   on("read", "click", (event) => event.detail < 2 && toggleSignOff());
-  on("type", "change", ({ target }) => {
-    target.blur();
-    decideOn(selectedItem(), { action: "type", text: target.value });
-  });
+  for (const action of ["type", "calcification"]) {
+    on(action, "change", ({ target }) => {
+      target.blur();
+      decideOn(selectedItem(), { action, text: target.value });
+    });
+  }
   on("comment", "input", () => (draft ??= { item: selectedItem(), seen: about.events }));
   on("comment", "blur", saveDraft);
   on("dragging", "change", ({ target }) => (views.dragging = target.value));
@@ -326,7 +357,7 @@ function onRefreshFailed(error) {
 async function start() {
   const address = `${scanAddress(name)}?session=${outbox.session}`;
   about = await getJson(address);
-  document.title = byId("name").textContent = [about.id, about.date].filter(Boolean).join(", ");
+  document.title = byId("name").textContent = [about.patient, about.id, about.date].filter(Boolean).join(", ");
   byId("who").value = localStorage.getItem("reviewer") || about.reviewer;
   views = new Views(about, { onPoint, onError, onDrawn: (decision) => decision && decideOn(selectedItem(), decision) });
   listen();

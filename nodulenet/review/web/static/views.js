@@ -13,11 +13,33 @@ export function unpacked(item) {
   return item;
 }
 
-// The finding at a point: of several, the smallest that is not rejected.
+// From a voxel to the nearest of a finding's. One that was stored without an outline counts as a ball.
+function distanceMm(item, voxel, grid) {
+  const { start, shape, bytes } = item.mask;
+  if (!bytes.length) return Math.max(Math.hypot(...minus(item.center_mm, grid.toWorld(voxel))) - item.diameter_mm / 2, 0);
+  const within = minus(voxel, start);
+  const [planes, rows, columns] = within.map((value, axis) => {
+    const reach = CLICK_MARGIN_MM / grid.spacing[axis];
+    const first = Math.max(Math.floor(value - reach), 0);
+    const length = Math.min(Math.floor(value + reach) + 1, shape[axis]) - first;
+    return Array.from({ length }, (_, index) => first + index);
+  });
+  const gap = (index, axis) => Math.max(index - within[axis], within[axis] - index - 1, 0) * grid.spacing[axis];
+  let nearest = Infinity;
+  for (const z of planes) for (const y of rows) for (const x of columns) {
+    const bit = (z * shape[1] + y) * shape[2] + x;
+    if (bytes[bit >> 3] & (128 >> bit % 8)) nearest = Math.min(nearest, Math.hypot(...[z, y, x].map(gap)));
+  }
+  return nearest;
+}
+
+// The finding whose outline holds a point, or nearly does. Of several, the smallest that is not rejected.
 export function itemAt(study, point) {
-  const near = study.items.filter((item) => Math.hypot(...minus(item.center_mm, point)) < item.diameter_mm / 2 + CLICK_MARGIN_MM);
-  const rank = (item) => (item.verdict === "rejected" ? Infinity : item.diameter_mm);
-  return near.sort((first, second) => rank(first) - rank(second))[0];
+  const voxel = study.grid.toVoxel(point);
+  const near = study.items.map((item) => ({ item, gap: distanceMm(item, voxel, study.grid) })).filter(({ gap }) => gap <= CLICK_MARGIN_MM);
+  const isRejected = ({ item }) => item.verdict === "rejected";
+  near.sort((a, b) => a.gap - b.gap || isRejected(a) - isRejected(b) || a.item.diameter_mm - b.item.diameter_mm);
+  return near[0]?.item;
 }
 
 export class Views {

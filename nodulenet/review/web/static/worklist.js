@@ -4,7 +4,7 @@ import { nextUnread, remembered } from "./unread.js";
 const REFRESH_MS = 2000;
 const problem = document.getElementById("problem");
 const tell = (text) => Object.assign(problem, { textContent: text, hidden: !text });
-const cohort = new Cohort({ remembered, onRetry: (row) => postJson(row.retry, {}).catch((error) => tell(error.message)) });
+const cohort = new Cohort({ remembered, followup: "/followup", onRetry: (row) => postJson(row.retry, {}).catch((error) => tell(error.message)) });
 
 function openNextUnread() {
   const row = nextUnread(cohort.rows);
@@ -14,6 +14,7 @@ function openNextUnread() {
 
 function show(rows) {
   tell("");
+  document.getElementById("followup").hidden = !rows.some((row) => row.change);
   cohort.show(rows);
 }
 
