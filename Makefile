@@ -52,7 +52,7 @@ test-oldest: $(READY)
 	$(BIN)/uv venv --quiet --python $(OLDEST_PYTHON) build/oldest/.venv
 	cd build/oldest && export VIRTUAL_ENV=$$PWD/.venv && uv="$(abspath $(BIN))/uv pip install --quiet" \
 		&& $$uv --resolution lowest-direct -r pyproject.toml --extra dicom --extra onnx --extra serve --extra tensorboard \
-		&& $$uv "setuptools>=77" pytest pytest-xdist grimp hypothesis dcmqi playwright && $$uv --no-build-isolation --no-deps --editable . \
+		&& $$uv "setuptools>=77" pytest pytest-xdist grimp hypothesis httpx dcmqi playwright && $$uv --no-build-isolation --no-deps --editable . \
 		&& NODULENET_TEST_DATA=$${NODULENET_TEST_DATA:-$(abspath ../shared/data)} OMP_NUM_THREADS=1 \
 		.venv/bin/python -m pytest -n 2 -m "not (slow or release) or lowest_versions"
 

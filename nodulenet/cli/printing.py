@@ -70,7 +70,8 @@ def _track_row(track: "Track", offset: int) -> list[object]:
     if growth := last.growth:
         low, high = map(signed, growth.volume_change_interval)
         gain = f"{signed(growth.volume_change_percent)} ({low} to {high})"
-        doubling = growth.doubling_days and round(growth.doubling_days)
+        basis = " (all scans)" if growth.doubling_scans > 2 else ""
+        doubling = growth.doubling_days and f"{growth.doubling_days:.0f}{basis}"
     return [offset + track.number, last.change, last.nodule and last.nodule.category, sizes, gain, doubling]
 
 

@@ -12,13 +12,14 @@ from nodulenet.core.errors import UsageError
 def add_address_arguments(parser: ArgumentParser) -> None:
     """Those that `serve` has too."""
     add = parser.add_argument
-    add("--host", help="the address to listen on (default: 127.0.0.1); any other needs a token")
+    add("--host", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=int, metavar="N", help="default: 8080; 0 takes any that is free")
     add(
         "--token",
         default=os.environ.get("NODULENET_TOKEN"),
-        help="better given as NODULENET_TOKEN, which others cannot list",
+        help="what readers sign in with; safer as NODULENET_TOKEN (default: a new one, printed with the address)",
     )
+    add("--no-token", action="store_true", default=None, help="let every user of this computer in")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -40,16 +41,15 @@ def check_extra(*packages: str) -> None:
 def run(args: Namespace) -> None:
     check_extra()
 
-    from nodulenet.core.terminal import say
     from nodulenet.review.web.app import review_app
     from nodulenet.review.web.review_service import ReviewService
     from nodulenet.review.web.server import Address, Server, stop_on_signals
 
-    address = Address(args.host, args.port, args.token)
+    address = Address(args.host, args.port, args.token, bool(args.no_token))
     review_service = ReviewService(args.folder, args.reviewer, args.model)
     server = Server(review_app(review_service), address)
     stopping = threading.Event()
     stop_on_signals(stopping)
-    say(f"Open {server.url} to review. Ctrl-C stops.")
+    print(f"Open {server.url} to review. Ctrl-C stops.", flush=True)  # unwrapped, so that it can be clicked
     server.run(stopping)
     review_service.close()

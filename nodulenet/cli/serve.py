@@ -30,10 +30,16 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="send a result only once it is marked as fully read",
     )
     add("--release-held", action="store_true", help="send what an earlier run has held, read or not")
+    add("--send-backlog", action="store_true", help="send the stored results to new destinations too")
     add("--keep-days", type=float, metavar="N", help="how long images are kept (default: 400)")
     add("--guideline", choices=("lung-rads", "fleischner"))
     add("--threshold", type=float, metavar="P", help="the lowest probability to report (default: the model's)")
-    add("--grading-threshold", type=float, metavar="P", help="the lowest probability that is graded (default: 0.2)")
+    add(
+        "--grading-threshold",
+        type=float,
+        metavar="P",
+        help="the lowest probability that is graded (default: the model's)",
+    )
     add("--device", metavar="D", help="auto, cpu, cuda or cuda:N")
     add("--identify", action="store_true", default=None, help="name the patient in the worklist and the pages")
     add("--tls-cert", type=Path, metavar="PEM", help="use TLS on both ports")
@@ -41,7 +47,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    check_extra("pynetdicom", "prometheus_client", "highdicom", "httpx", "python_multipart")
+    check_extra("pynetdicom", "prometheus_client", "highdicom", "dicomweb_client", "python_multipart")
 
     from nodulenet.review.web.server import Address, Server, stop_on_signals
     from nodulenet.service.node import Node
@@ -50,10 +56,12 @@ def run(args: Namespace) -> None:
 
     given = {key: value for key, value in vars(args).items() if key in NodeSettings.model_fields}
     settings = node_settings(args.config, given)
-    address = Address(settings.host, settings.port, settings.token, settings.tls_cert, settings.tls_key)
+    address = Address(
+        settings.host, settings.port, settings.token, settings.no_token, settings.tls_cert, settings.tls_key
+    )
     stopping = threading.Event()
     stop_on_signals(stopping)
-    with Node.running(settings, stopping, args.release_held) as node:
+    with Node.running(settings, stopping, args.release_held, args.send_backlog) as node:
         assert node.listener is not None
         server = Server(node_app(node), address)
         node.monitor.log("listening", url=server.url, dicom_port=node.listener.port, ae_title=settings.ae_title)

@@ -90,8 +90,8 @@ def export_model(
     package = PACKAGES.get(format)
     file_format = "torchscript" if package else format
     if package:
-        texts = package.texts(stored, module)
-        names = [package.model_file, *texts]
+        other_files = package.other_files(stored, module)
+        names = [package.model_file, *other_files]
         manifest = package.manifest(path, names)
         manifest.check_free(names, [model])
     else:
@@ -103,8 +103,9 @@ def export_model(
             library_path = library.PATHS["cpu"] if native_ops else None
             agreement = check_export(partial, file_format, load_model(model), library_path, takes=module.input_names)
         if package:
-            for name, text in texts.items():
-                manifest.write_text(name, text)
+            for name, content in other_files.items():
+                with manifest.writing(name) as partial:
+                    partial.write_bytes(content)
     except OSError as error:
         raise NoduleNetError(
             f"{path}: it cannot be written ({error.strerror}). Free space, or give another."

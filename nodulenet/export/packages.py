@@ -1,5 +1,6 @@
 """The files around a TorchScript export that make it a MONAI bundle, or a Triton model repository."""
 
+import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +29,7 @@ python -m monai.bundle run --config_file configs/inference.json --dataset_dir SC
 Run it in this folder. For each NIfTI file in Hounsfield units, `OUT/NAME/` gets the nodules' labels on the scan's own
 grid, and `findings.json`: positions in LPS millimetres, sizes, types, lobes and warnings. Read the warnings first.
 """
+_BUNDLE_WEIGHTS = "models/model.pt"  # The specification requires it. No earlier release wrote it.
 _TRITON_NAME = "nodulenet"
 _ANY = -1
 _TRITON_INPUTS = {"voxels": ("FP32", [_ANY] * 3), "affine": ("FP32", [4, 4])}
@@ -45,7 +47,7 @@ class Package(NamedTuple):
 
     subfolder: str
     model_file: str
-    texts: Callable[[StoredModel, WholeScan], dict[str, str]]
+    other_files: Callable[[StoredModel, WholeScan], dict[str, bytes]]
     signature: tuple[str, str]  # a file and a text in it, which identify a package of an earlier release
 
     def manifest(self, path: Path, names: Sequence[str]) -> Manifest:
@@ -55,7 +57,7 @@ class Package(NamedTuple):
         def earlier_files() -> EarlierFiles:
             file, text = self.signature
             is_ours = (folder / file).is_file() and text.encode() in (folder / file).read_bytes()
-            return dict.fromkeys(names if is_ours else ())
+            return dict.fromkeys(name for name in names if is_ours and name != _BUNDLE_WEIGHTS)
 
         return Manifest(folder, earlier_files)
 
@@ -74,7 +76,7 @@ def _volume_format(format: str, dtype: str, meaning: str) -> dict[str, object]:
     }
 
 
-def _bundle_texts(stored: StoredModel, module: WholeScan) -> dict[str, str]:
+def _bundle_files(stored: StoredModel, module: WholeScan) -> dict[str, bytes]:
     metadata = {
         "schema": _SCHEMA,
         "version": __version__,
@@ -94,7 +96,7 @@ def _bundle_texts(stored: StoredModel, module: WholeScan) -> dict[str, str]:
             "outputs": {"pred": _volume_format("segmentation", "int16", "each nodule's label")},
         },
     }
-    return {
+    texts = {
         "configs/metadata.json": json_text(metadata),
         "configs/inference.json": (_TEMPLATES / "inference.json").read_text(encoding="utf-8"),
         "scripts/detection.py": (_TEMPLATES / "detection.py").read_text(encoding="utf-8"),
@@ -102,6 +104,9 @@ def _bundle_texts(stored: StoredModel, module: WholeScan) -> dict[str, str]:
         "docs/README.md": f"{_BUNDLE_README}\n{stored.card.credit}\n",
         "LICENSE": "The code is under the Apache License 2.0: https://www.apache.org/licenses/LICENSE-2.0\n",
     }
+    weights = io.BytesIO()
+    torch.save(module.state_dict(), weights)
+    return {name: text.encode() for name, text in texts.items()} | {_BUNDLE_WEIGHTS: weights.getvalue()}
 
 
 def _triton_tensor(role: str, name: str, kind: tuple[str, list[int]]) -> str:
@@ -109,7 +114,7 @@ def _triton_tensor(role: str, name: str, kind: tuple[str, list[int]]) -> str:
     return f'{role} {{ name: "{name}" data_type: TYPE_{dtype} dims: {dims} }}'
 
 
-def _triton_texts(stored: StoredModel, module: WholeScan) -> dict[str, str]:
+def _triton_files(stored: StoredModel, module: WholeScan) -> dict[str, bytes]:
     """Triton's PyTorch back end finds an input by its argument's name, and an output by the index that ends its own."""
     names = {"warnings": module.warning_names, "types": module.type_names, "lobes": module.lobe_names}
     lines = [
@@ -117,14 +122,17 @@ def _triton_texts(stored: StoredModel, module: WholeScan) -> dict[str, str]:
         f'name: "{_TRITON_NAME}"',
         'platform: "pytorch_libtorch"',
         "max_batch_size: 0",
+        "instance_group { count: 1 kind: KIND_AUTO }",
+        # Otherwise TorchScript profiles and compiles again for each new size of scan, which takes seconds.
+        'parameters { key: "DISABLE_OPTIMIZED_EXECUTION" value { string_value: "true" } }',
         *(_triton_tensor("input", *pair) for pair in _TRITON_INPUTS.items()),
         *(_triton_tensor("output", f"{name}__{index}", _TRITON_OUTPUTS[name]) for index, name in enumerate(MAIN_NAMES)),
         *(f'parameters {{ key: "{key}" value {{ string_value: "{",".join(each)}" }} }}' for key, each in names.items()),
     ]
-    return {"config.pbtxt": "\n".join(lines) + "\n"}
+    return {"config.pbtxt": ("\n".join(lines) + "\n").encode()}
 
 
 PACKAGES = {
-    "monai": Package("", "models/model.ts", _bundle_texts, ("configs/metadata.json", "The nodulenet project")),
-    "triton": Package(_TRITON_NAME, "1/model.pt", _triton_texts, ("config.pbtxt", NOTICE)),
+    "monai": Package("", "models/model.ts", _bundle_files, ("configs/metadata.json", "The nodulenet project")),
+    "triton": Package(_TRITON_NAME, "1/model.pt", _triton_files, ("config.pbtxt", NOTICE)),
 }

@@ -64,6 +64,19 @@ _MIGRATIONS = (
     CREATE TABLE unfinished (study TEXT, series TEXT, PRIMARY KEY (study, series)) WITHOUT ROWID;
     DROP TABLE fetched;
     """,
+    """
+    ALTER TABLE studies ADD COLUMN patient_id TEXT NOT NULL DEFAULT '';
+    ALTER TABLE studies ADD COLUMN stated_date TEXT NOT NULL DEFAULT '';
+    ALTER TABLE studies ADD COLUMN unfetched TEXT NOT NULL DEFAULT '[]';
+    ALTER TABLE studies ADD COLUMN earlier TEXT NOT NULL DEFAULT '[]';
+    ALTER TABLE studies ADD COLUMN destinations TEXT;
+    CREATE INDEX studies_by_patient_id ON studies (patient_id);
+    CREATE TABLE requested (study TEXT PRIMARY KEY, until REAL NOT NULL) WITHOUT ROWID;
+    UPDATE studies SET destinations = (
+        SELECT nullif(json_group_array(DISTINCT destination), '[]') FROM deliveries WHERE study = id
+    );
+    UPDATE studies SET destinations = '[]' WHERE destinations IS NULL AND state IN ('done', 'failed');
+    """,
 )
 VERSION = len(_MIGRATIONS)
 

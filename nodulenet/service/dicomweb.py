@@ -1,190 +1,192 @@
 """Asking another system by DICOMweb: STOW-RS, QIDO-RS and WADO-RS."""
 
 import io
-import json
-import secrets
-import time
+import logging
+import ssl
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
-import httpx
+import requests
+from dicomweb_client.api import DICOMwebClient
 from pydicom import Dataset
-from python_multipart.multipart import MultipartParser, parse_options_header
+from pydicom.errors import InvalidDicomError
+from requests.adapters import HTTPAdapter
 
-from nodulenet.core.errors import UsageError
-from nodulenet.service.dimse import NO_ANSWER, Receipt, receipt_of
+from nodulenet.service.dimse import NO_ANSWER, WARNINGS, Receipt, receipt_of
 from nodulenet.service.outbox import Delivered
-from nodulenet.service.peers import CONNECT_SECONDS, PeerError
+from nodulenet.service.peers import CONNECT_SECONDS, PeerError, shown
 from nodulenet.service.settings import NodeSettings
 
 JSON_TYPE = "application/dicom+json"
-_PARTS_TYPE = 'multipart/related; type="application/dicom"'
 _REFUSALS = (400, 409, 413, 415, 422)
 _LONGEST_REPLY_BYTES = 10_000_000
 _LONGEST_FETCH_SECONDS = 600
+_BLOCK_BYTES = 10**6
+_NEVER_CHUNKED_BYTES = 2**40  # Some servers take no chunked request.
 _CANNOT_UNDERSTAND = 0xC000
-# Tags, as DICOM's JSON writes them.
-STORED = "00081199"
-FAILED = "00081198"
-INSTANCE = "00081155"
-FAILURE_REASON = "00081197"
+_ANY_SYNTAX = (("application/dicom", "*"),)
+# Whatever the library makes of a wrong answer.
+_SIGNS_OF_A_WRONG_ANSWER = (OSError, ValueError, TypeError, LookupError, AttributeError, SyntaxError, InvalidDicomError)
 
 
-class Parts:
-    """Cuts a multipart body, which comes in blocks, into its parts."""
+class _Withdrawn(Exception):
+    """What was about to be sent is no longer true."""
 
-    def __init__(self, content_type: str, on_part: Callable[[bytes], object], most_bytes: float) -> None:
-        kind, options = parse_options_header(content_type)
-        if kind != b"multipart/related" or b"boundary" not in options:
-            raise UsageError(f"The body must be {_PARTS_TYPE}, with a boundary.")
-        self._on_part = on_part
+
+class _Adapter(HTTPAdapter):
+    """Gives each request the node's TLS settings, and each answer a limit in size and time."""
+
+    def __init__(self, tls: ssl.SSLContext, most_bytes: float, most_seconds: float, timers: ExitStack) -> None:
+        self._tls = tls
         self._most_bytes = most_bytes
-        self._part = bytearray()
-        self._has_ended = False
-        callbacks: Any = {"on_part_data": self._add, "on_part_end": self._end_part, "on_end": self._end}
-        self._parser = MultipartParser(options[b"boundary"], callbacks)
+        self._most_seconds = most_seconds
+        self._timers = timers
+        self.may_send: Callable[[], bool] = lambda: True
+        self.response: requests.Response | None = None
+        super().__init__()
 
-    def _add(self, data: bytes, start: int, end: int) -> None:
-        self._part += data[start:end]
-        if len(self._part) > self._most_bytes:
-            raise UsageError(f"An object may have {self._most_bytes / 1e6:g} MB.")
+    def init_poolmanager(self, *arguments: Any, **options: Any) -> None:
+        super().init_poolmanager(*arguments, ssl_context=self._tls, **options)
 
-    def _end_part(self) -> None:
-        self._on_part(bytes(self._part))
-        self._part.clear()
+    def cert_verify(self, *arguments: Any) -> None:
+        """The context holds the authorities to trust, and requests must add no others."""
 
-    def _end(self) -> None:
-        self._has_ended = True
+    def _once_reached(self, body: bytes) -> Iterator[bytes]:
+        if not self.may_send():
+            raise _Withdrawn
+        yield body
 
-    def write(self, block: bytes) -> None:
-        """Raises `UsageError` if it is not well formed."""
-        try:
-            self._parser.write(block)
-        except ValueError as error:
-            raise UsageError("The multipart body is not well formed.") from error
+    def send(self, request: Any, *arguments: Any, **options: Any) -> requests.Response:
+        request.headers.pop("Host", None)  # The library's lacks the port.
+        if request.body:
+            request.body = self._once_reached(request.body)
+        self.response = response = super().send(request, *arguments, **options)
+        all_blocks = response.iter_content
 
-    def close(self) -> None:
-        """Raises `UsageError` if the body was cut short."""
-        if not self._has_ended:
-            raise UsageError("The multipart body ends before its last boundary.")
+        def limited_blocks(*arguments: Any, **options: Any) -> Iterator[bytes]:
+            size = 0
+            for block in all_blocks(*arguments, **options):
+                if (size := size + len(block)) > self._most_bytes:
+                    raise PeerError("its answer is too large")
+                yield block
+
+        def cut_off() -> None:
+            with suppress(OSError, ValueError, RuntimeError):  # It has ended.
+                response.raw.shutdown()
+
+        response.iter_content = limited_blocks  # type: ignore[method-assign]
+        # A peer that answers drop by drop never lets a socket time out.
+        timer = threading.Timer(self._most_seconds, cut_off)
+        timer.daemon = True
+        timer.start()
+        self._timers.callback(timer.cancel)
+        return response
 
 
-def _listed(reply: Any, sequence: str, instance: str) -> dict[str, Any] | None:
-    items = reply.get(sequence, {}).get("Value", ())
-    return next((each for each in items if each.get(INSTANCE, {}).get("Value") == [instance]), None)
+def _listed(reply: Dataset, sequence: str, instance: str) -> Dataset | None:
+    return next((each for each in reply.get(sequence, ()) if each.get("ReferencedSOPInstanceUID") == instance), None)
 
 
-def _receipt(status: int, body: bytes, instance: str) -> Receipt:
+def _receipt(response: requests.Response, instance: str) -> Receipt:
     """Only a reply that lists the instance says that it has arrived: a proxy's login page is a 200 too."""
-    try:
-        reply = json.loads(body)
-        reply = reply[0] if isinstance(reply, list) else reply
-        if failure := _listed(reply, FAILED, instance):
-            return receipt_of(int(failure.get(FAILURE_REASON, {}).get("Value", [0])[0]) or _CANNOT_UNDERSTAND)
-        if _listed(reply, STORED, instance):
+    with suppress(*_SIGNS_OF_A_WRONG_ANSWER):  # It is no reply of STOW-RS, and its status must do.
+        content = response.json()
+        reply = Dataset.from_json(content[0] if isinstance(content, list) else content)
+        if (failure := _listed(reply, "FailedSOPSequence", instance)) is not None:
+            reason = failure.get("FailureReason") or _CANNOT_UNDERSTAND
+            # To C-STORE these are warnings, but here the object is listed as not stored.
+            return Receipt(Delivered.REFUSED, f"status 0x{reason:04X}") if reason in WARNINGS else receipt_of(reason)
+        if _listed(reply, "ReferencedSOPSequence", instance) is not None:
             return Receipt(Delivered.SENT)
-    except (ValueError, LookupError, TypeError, AttributeError):
-        pass  # It is no reply of STOW-RS, and its status must do.
-    if status in _REFUSALS:
-        return Receipt(Delivered.REFUSED, f"HTTP {status}")
-    return Receipt(Delivered.PENDING, f"HTTP {status}, and the reply does not list the object")
+    if response.status_code in _REFUSALS:
+        return Receipt(Delivered.REFUSED, f"HTTP {response.status_code}")
+    return Receipt(Delivered.PENDING, f"HTTP {response.status_code}, and the reply does not list the object")
 
 
-def _blocks(response: httpx.Response, seconds: float) -> Iterator[bytes]:
-    """A peer that answers drop by drop never lets a socket time out."""
-    deadline = time.monotonic() + seconds
-    for block in response.iter_bytes():
-        if time.monotonic() > deadline:
-            raise httpx.ReadTimeout("the answer takes too long")
-        yield block
+@contextmanager
+def _as_peer_errors() -> Iterator[None]:
+    """The library's own messages hold the address, with its query."""
+    try:
+        yield
+    except requests.HTTPError as error:
+        assert error.response is not None
+        raise PeerError(f"HTTP {error.response.status_code}") from error
+    except _SIGNS_OF_A_WRONG_ANSWER as error:
+        raise PeerError(f"no usable answer: {type(error).__name__}") from error
 
 
 class WebPeer:
     """The address's own query goes with every request."""
 
     def __init__(self, address: str, settings: NodeSettings) -> None:
-        self._url = urlsplit(address)
+        self._address = address
         self._settings = settings
-
-    def _address(self, path: str, query: str = "") -> str:
-        base = self._url.path.rstrip("/").removesuffix("/studies")
-        return self._url._replace(path=base + path, query="&".join(filter(None, [self._url.query, query]))).geturl()
+        logging.getLogger("dicomweb_client").setLevel(logging.CRITICAL + 1)  # Its messages quote what it was sent.
 
     @contextmanager
-    def _client(self) -> Iterator[httpx.Client]:
-        token = None if self._url.username else self._settings.bearer_token()
-        with httpx.Client(
-            headers={"Authorization": f"Bearer {token}"} if token else {},
-            timeout=httpx.Timeout(self._settings.timeout_seconds, connect=CONNECT_SECONDS),
-            verify=self._url.scheme == "https" and self._settings.tls(as_server=False),
-            trust_env=False,
-        ) as client:
-            yield client
-
-    def _body(self, response: httpx.Response) -> bytes:
-        body = bytearray()
-        for block in _blocks(response, self._settings.timeout_seconds):
-            body += block
-            if len(body) > _LONGEST_REPLY_BYTES:
-                break
-        return bytes(body)
+    def _client(self, fetches_images: bool = False) -> Iterator[tuple[Any, _Adapter]]:
+        most_bytes = self._settings.max_upload_bytes if fetches_images else _LONGEST_REPLY_BYTES
+        most_seconds = _LONGEST_FETCH_SECONDS if fetches_images else self._settings.timeout_seconds
+        url = urlsplit(self._address)
+        with requests.Session() as session, ExitStack() as timers:
+            adapter = _Adapter(self._settings.tls(as_server=False), most_bytes, most_seconds, timers)
+            session.mount(f"{url.scheme}://", adapter)
+            session.trust_env = False
+            session.max_redirects = 0  # Another host must get neither images nor a credential.
+            session.params = dict(parse_qsl(url.query, keep_blank_values=True))
+            session.headers["Accept"] = JSON_TYPE
+            if url.username:
+                session.auth = unquote(url.username), unquote(url.password or "")
+            elif token := self._settings.bearer_token(self._address):
+                session.headers["Authorization"] = f"Bearer {token}"
+            client: Any = DICOMwebClient(
+                shown(self._address).rstrip("/").removesuffix("/studies"),
+                session,
+                chunk_size=_BLOCK_BYTES if fetches_images else _NEVER_CHUNKED_BYTES,
+                permissive_uid=True,
+                timeout=(CONNECT_SECONDS, self._settings.timeout_seconds),
+            )
+            client.set_http_retry_params(retry=False)  # The outbox has its own pauses.
+            yield client, adapter
 
     def store(self, datasets: Sequence[Dataset], may_send: Callable[[], bool]) -> Iterator[Receipt]:
         """One for each in turn. It ends early if `may_send` says no, which is asked once the peer is reached."""
-        boundary = secrets.token_hex(16)
-        headers = {"Content-Type": f"{_PARTS_TYPE}; boundary={boundary}", "Accept": JSON_TYPE}
-
-        def once_reached(body: bytes) -> Iterator[bytes]:
-            if not may_send():
-                raise InterruptedError
-            yield body
-
-        with self._client() as client:
+        with self._client() as (client, adapter):
+            adapter.may_send = may_send
             for dataset in datasets:
-                file = io.BytesIO()
-                dataset.save_as(file)
-                start = f"--{boundary}\r\nContent-Type: application/dicom\r\n\r\n".encode()
-                body = start + file.getvalue() + f"\r\n--{boundary}--\r\n".encode()
-                own = headers | {"Content-Length": str(len(body))}
+                adapter.response = None
                 try:
-                    with client.stream(
-                        "POST", self._address("/studies"), content=once_reached(body), headers=own
-                    ) as got:
-                        yield _receipt(got.status_code, self._body(got), dataset.SOPInstanceUID)
-                except InterruptedError:
+                    client.store_instances([dataset])
+                except _Withdrawn:
                     return
-                except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-                    raise PeerError("it cannot be reached") from error
-                except httpx.HTTPError:
-                    yield NO_ANSWER
-
-    @contextmanager
-    def _got(self, address: str, accept: str) -> Iterator[httpx.Response]:
-        try:
-            with self._client() as client, client.stream("GET", address, headers={"Accept": accept}) as response:
-                if response.status_code not in (HTTPStatus.OK, HTTPStatus.NO_CONTENT):
-                    raise PeerError(f"HTTP {response.status_code}")
-                yield response
-        except (httpx.HTTPError, UsageError, ValueError, TypeError, LookupError) as error:
-            raise PeerError(f"no usable answer ({type(error).__name__})") from error
+                except _SIGNS_OF_A_WRONG_ANSWER as error:
+                    if adapter.response is None and isinstance(error, requests.ConnectionError):
+                        raise PeerError("it cannot be reached") from error
+                # The library drops the reply to a refusal, and takes any success for a delivery.
+                yield NO_ANSWER if adapter.response is None else _receipt(adapter.response, dataset.SOPInstanceUID)
 
     def find(self, query: Dataset) -> list[Dataset]:
         """The studies or the series that fit. Raises `PeerError`."""
-        is_for_series = query.QueryRetrieveLevel == "SERIES"
-        path = f"/studies/{quote(query.StudyInstanceUID)}/series" if is_for_series else "/studies"
         elements = [each for each in query if each.keyword not in ("QueryRetrieveLevel", "SpecificCharacterSet")]
-        terms = [(each.keyword, each.value) if each.value else ("includefield", each.keyword) for each in elements]
-        with self._got(self._address(path, urlencode(terms, quote_via=quote)), JSON_TYPE) as response:
-            return [Dataset.from_json(each) for each in json.loads(self._body(response) or b"[]")]
+        fields = [each.keyword for each in elements if not each.value]
+        with _as_peer_errors(), self._client() as (client, _):
+            if query.QueryRetrieveLevel == "SERIES":  # The study's UID is in the path, and must not be a key too.
+                found = client.search_for_series(str(query.StudyInstanceUID), fields=fields)
+            else:
+                filters = {each.keyword: each.value for each in elements if each.value}
+                found = client.search_for_studies(fields=fields, search_filters=filters)
+            return list(map(Dataset.from_json, found))
 
     def fetch(self, query: Dataset, on_instance: Callable[[bytes], object]) -> None:
         """Gives each file of a series to `on_instance`. Raises `PeerError`."""
-        path = f"/studies/{quote(query.StudyInstanceUID)}/series/{quote(query.SeriesInstanceUID)}"
-        with self._got(self._address(path), f"{_PARTS_TYPE}; transfer-syntax=*") as response:
-            parts = Parts(response.headers.get("content-type", ""), on_instance, self._settings.max_upload_bytes)
-            for block in _blocks(response, _LONGEST_FETCH_SECONDS):
-                parts.write(block)
-            parts.close()
+        with _as_peer_errors(), self._client(fetches_images=True) as (client, adapter):
+            for dataset in client.iter_series(str(query.StudyInstanceUID), str(query.SeriesInstanceUID), _ANY_SYNTAX):
+                file = io.BytesIO()
+                dataset.save_as(file)
+                on_instance(file.getvalue())
+            if adapter.response is not None and adapter.response.status_code == HTTPStatus.PARTIAL_CONTENT:
+                raise PeerError("some images were not sent")

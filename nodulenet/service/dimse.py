@@ -10,7 +10,7 @@ from pynetdicom import AE, evt
 from pynetdicom.association import Association
 
 from nodulenet.service.outbox import Delivered
-from nodulenet.service.peers import CONNECT_SECONDS, DicomAddress, PeerError, tune_socket
+from nodulenet.service.peers import CONNECT_SECONDS, DicomAddress, PeerError, UnansweredError, tune_socket
 from nodulenet.service.settings import NodeSettings
 
 _FIND = UID("1.2.840.10008.5.1.4.1.2.2.1")  # Study Root
@@ -18,7 +18,8 @@ _MOVE = UID("1.2.840.10008.5.1.4.1.2.2.2")
 _LONGEST_MOVE_SECONDS = 600  # Some archives say nothing until the last image has gone.
 _SUCCESS = 0x0000
 _GOING_ON = (0xFF00, 0xFF01)
-_WARNINGS = range(0xB000, 0xC000)
+_PARTLY_MOVED = 0xB000
+WARNINGS = range(0xB000, 0xC000)
 _STORED_ALL_THE_SAME = (0x0001, 0x0107, 0x0111, 0x0116)  # other warnings, or a duplicate
 _OUT_OF_RESOURCES = range(0xA700, 0xA800)
 _OWN_FAULTS = (0x0110, 0x0213)
@@ -35,8 +36,8 @@ NO_ANSWER = Receipt(Delivered.PENDING, "no answer")
 
 
 def receipt_of(status: int) -> Receipt:
-    """From a status of C-STORE, which STOW-RS uses too."""
-    if status == _SUCCESS or status in _WARNINGS or status in _STORED_ALL_THE_SAME:
+    """From a status of C-STORE."""
+    if status == _SUCCESS or status in WARNINGS or status in _STORED_ALL_THE_SAME:
         return Receipt(Delivered.SENT)
     may_pass = status in _OUT_OF_RESOURCES or status in _OWN_FAULTS
     return Receipt(Delivered.PENDING if may_pass else Delivered.REFUSED, f"status 0x{status:04X}")
@@ -100,8 +101,14 @@ class DicomPeer:
                 responses = association.send_c_move(query, self.settings.ae_title, kind)
             for response, answer in responses:
                 status = response.get("Status")
+                if status is None:
+                    raise UnansweredError("no answer")
+                if status == _PARTLY_MOVED and response.get("NumberOfFailedSuboperations") == 0:
+                    break  # Every image has gone, some with a warning.
                 if status not in (_SUCCESS, *_GOING_ON):
-                    raise PeerError("no answer" if status is None else f"status 0x{status:04X}")
+                    raise PeerError(
+                        "some images were not sent" if status == _PARTLY_MOVED else f"status 0x{status:04X}"
+                    )
                 if answer is not None:
                     answers.append(answer)
         return answers

@@ -3,11 +3,12 @@
 import hashlib
 import io
 import os
+import re
 import shutil
 import sqlite3
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,10 +17,10 @@ import pydicom
 
 from nodulenet.core.errors import DataError, NoduleNetError, ScanError
 from nodulenet.core.files import replacing, sync_folder
-from nodulenet.io.dicom.files import ignore_dicom_warnings, text_of
+from nodulenet.io.dicom.files import Location, ignore_dicom_warnings, read_headers, text_of
 from nodulenet.io.dicom.packing import check_deflated
 from nodulenet.service.monitoring import Monitor
-from nodulenet.service.queue import Image, Queue
+from nodulenet.service.queue import Image, Origin, Queue
 from nodulenet.service.settings import NodeSettings
 from nodulenet.service.studies import State, Transfer
 
@@ -42,6 +43,11 @@ def name_from(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:_NAME_LETTERS]
 
 
+def is_date(text: str) -> bool:
+    """Whether it has the form YYYYMMDD."""
+    return re.fullmatch(r"[0-9]{8}", text) is not None
+
+
 def study_id(study_uid: str, patient_id: str) -> str:
     """The name of a study's job and of its result."""
     return "study-" + name_from(study_uid, patient_id)
@@ -50,6 +56,12 @@ def study_id(study_uid: str, patient_id: str) -> str:
 def images_folder(settings: NodeSettings, study: str) -> Path:
     """Where a study's files are."""
     return settings.state_folder / "images" / study
+
+
+def one_header(settings: NodeSettings, study: str) -> pydicom.Dataset:
+    """That of one of a study's images. It is empty if there is none."""
+    one_file = sorted(images_folder(settings, study).glob("[!.]*.dcm"))[:1]
+    return next((file.header for file in read_headers(list(map(Location, one_file))).files), pydicom.Dataset())
 
 
 @dataclass
@@ -116,9 +128,7 @@ class Inbox:
             raise FullError("The queue is full. Try again later.")
 
     @contextmanager
-    def _adding(
-        self, study: str, image: Image, settle: float, series: str = "", keys: Sequence[str] = ()
-    ) -> Iterator[Path | None]:
+    def _adding(self, study: str, image: Image, settle: float, origin: Origin) -> Iterator[Path | None]:
         """Yields where the file goes, or None if it is there already."""
         folder = images_folder(self.settings, study)
         try:
@@ -133,7 +143,7 @@ class Inbox:
                     sync_folder(folder.parent)
                     self.monitor.log("receiving", study)
                 yield folder / image.name
-                self.queue.add_image(study, image, settle, series, keys)
+                self.queue.add_image(study, image, settle, origin)
         except (OSError, sqlite3.OperationalError) as error:
             raise FullError(f"It cannot be stored ({getattr(error, 'strerror', None) or error}).") from error
         self.monitor.images.inc()
@@ -160,9 +170,11 @@ class Inbox:
             name = name_from(header["SOPInstanceUID"], place) + ".dcm"
         return Image(name, hashlib.sha256(content).hexdigest(), place)
 
-    def add_instance(self, content: bytes, shipment: Shipment) -> Header:
-        """Stores a Part 10 file, and returns some of its header by keyword."""
+    def add_instance(self, content: bytes, shipment: Shipment, study_uid: str | None = None) -> Header:
+        """Stores a Part 10 file, and returns some of its header by keyword. It must be of `study_uid`, if given."""
         header = _header_of(content)
+        if study_uid not in (None, header["StudyInstanceUID"]):
+            raise DataError("It is of another study than its address names.")
         if header["Manufacturer"] == "nodulenet":  # Our own result, routed back to us.
             return header
         study = self._study_of(header, shipment)
@@ -172,7 +184,11 @@ class Inbox:
         series = name_from(header["SeriesInstanceUID"])
         with self._lock_of(study):
             image = self._image_of(study, header, content)
-            with self._adding(study, image, self.settings.settle, series, _route_keys(header)) as path:
+            patient_id = header["PatientID"] and name_from(header["PatientID"])
+            origin = Origin(
+                series, _route_keys(header), patient_id, header["StudyDate"] if is_date(header["StudyDate"]) else ""
+            )
+            with self._adding(study, image, self.settings.settle, origin) as path:
                 if path:
                     with replacing(path, durable=True) as partial:
                         partial.write_bytes(content)
@@ -191,7 +207,7 @@ class Inbox:
     def add_upload(self, file: Path, digest: str, suffix: str) -> str:
         """Takes a whole scan out of `uploads`, and returns its study's id. The same file again is the same study."""
         study = "upload-" + name_from(digest, suffix)
-        with self._adding(study, Image("scan" + suffix, digest), 0) as path:
+        with self._adding(study, Image("scan" + suffix, digest), 0, Origin()) as path:
             if path:
                 os.replace(file, path)
                 sync_folder(path.parent)

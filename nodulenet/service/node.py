@@ -21,7 +21,7 @@ from nodulenet.service.listener import Listener
 from nodulenet.service.monitoring import Monitor
 from nodulenet.service.outbox import Delivered, Outbox
 from nodulenet.service.peers import PeerError, shown, without_password
-from nodulenet.service.priors import fetch_priors
+from nodulenet.service.priors import Fetched, fetch_priors
 from nodulenet.service.queue import DAY_SECONDS, Queue
 from nodulenet.service.sending import peer_at, send
 from nodulenet.service.settings import NodeSettings
@@ -37,6 +37,9 @@ _CHORE_SECONDS = 1.0
 _AFTER_FAULT_SECONDS = 5
 _STOP_SECONDS = 3
 _PRIORS_AGAIN_SECONDS = 300
+_BACKLOG_ADVICE = "To send all stored results to the present destinations, start once with --send-backlog."
+_PRIOR_SEARCH_SECONDS = 120
+_FETCH_FAULT = "Earlier studies may be missing: the node could not fetch them."
 _HELD_ADVICE = "They stay held until each is signed off. To send them unread, start once with --release-held."
 
 
@@ -50,11 +53,18 @@ def _check_output_folder(settings: NodeSettings) -> None:
 class Node:
     """Each step returns whether it found work. `running` repeats them."""
 
-    def __init__(self, settings: NodeSettings, stopping: threading.Event, releases_held: bool = False) -> None:
+    def __init__(
+        self,
+        settings: NodeSettings,
+        stopping: threading.Event,
+        releases_held: bool = False,
+        sends_backlog: bool = False,
+    ) -> None:
         self.settings = settings
         self.stopping = stopping
         self._database = Database(settings.state_folder / _QUEUE)
-        self.queue = Queue(self._database, asks_for_priors=settings.priors_from is not None)
+        self.destinations = {without_password(destination): destination for destination in settings.send_to}
+        self.queue = Queue(self._database, settings.priors_from is not None, list(self.destinations))
         self.outbox = Outbox(self._database)
         self.monitor = Monitor(self.queue, self.outbox)
         self.inbox = Inbox(settings, self.queue, self.monitor)
@@ -62,10 +72,12 @@ class Node:
         adopt_old_studies(self._database, settings)
         self.review_service = ReviewService(settings.output, model=settings.model)
         self.watcher = Watcher(self.review_service.results, self.queue, settings.settle)
-        self.destinations = {without_password(destination): destination for destination in settings.send_to}
-        self.outbox.redirect(list(self.destinations))
         self.queue.release_taken()
         self.queue.resume(settings.settle)
+        if sends_backlog:
+            self.queue.send_backlog()
+        if astray := {each.study for each in self.outbox.undelivered() if each.destination not in self.destinations}:
+            self.monitor.log("owed to an earlier destination", count=len(astray), advice=_BACKLOG_ADVICE)
         if releases_held:
             self.queue.release_held()
         elif not settings.hold_for_review and (held := self.queue.counts().get(State.HELD)):
@@ -76,12 +88,12 @@ class Node:
     @classmethod
     @contextmanager
     def running(
-        cls, settings: NodeSettings, stopping: threading.Event, releases_held: bool = False
+        cls, settings: NodeSettings, stopping: threading.Event, releases_held: bool = False, sends_backlog: bool = False
     ) -> Iterator["Node"]:
         """Inside, it takes scans."""
         _check_output_folder(settings)
         with locked(settings.state_folder), ExitStack() as undo:
-            node = cls(settings, stopping, releases_held)
+            node = cls(settings, stopping, releases_held, sends_backlog)
             undo.callback(node.stop)
             node.worker.start()
             node.listener = Listener(settings, node.inbox)
@@ -149,14 +161,15 @@ class Node:
             self.queue.put_back(study, study_result.message, counts=False, pause=pause)
             self.monitor.log("incomplete", study.id)
             return True
-        is_current = self.queue.finish(study, study_result, list(self.destinations))
+        is_current = self.queue.finish(study, study_result)
         seconds = round(time.monotonic() - started, 2)
         self.monitor.seconds.observe(seconds)
         # A failure's message may quote the scan, so it is in the worklist and not in the log.
         reason = {} if study_result.state == State.FAILED else {"message": study_result.message}
         self.monitor.log(study_result.state if is_current else "overtaken", study.id, seconds=seconds, **reason)
         self._remove_old_revisions(study.id)
-        self.watcher.look_again(study.id)
+        if is_current:  # One that was overtaken waits already, and another look would only overtake its next round.
+            self.watcher.look_again(study.id)
         self.review_service.derive_soon(_CHORE_SECONDS)
         return True
 
@@ -193,16 +206,29 @@ class Node:
         study = self.queue.wanting_priors()
         if study is None or self.settings.priors_from is None:
             return False
-        again_at = time.time() + _PRIORS_AGAIN_SECONDS if time.time() < study.arrived + DAY_SECONDS else None
+        fetched = Fetched(reasons=[_FETCH_FAULT], error=PeerError("a fault of the node"))
         try:
-            count = fetch_priors(study.id, peer_at(self.settings.priors_from, self.settings), self.inbox)
-            self.monitor.log("priors fetched", study.id, count=count)
-            again_at = None
-        except PeerError as error:
-            self.monitor.log("priors not fetched", study.id, reason=str(error))
+            peer = peer_at(self.settings.priors_from, self.settings)
+            fetched = fetch_priors(study.id, peer, self.inbox, self._once_searched)
         finally:
-            self.queue.note_priors(study.id, again_at)
+            asks_again = fetched.error and time.time() < study.arrived + DAY_SECONDS
+            if not self.stopping.is_set():
+                self.queue.note_priors(
+                    study, fetched.reasons, time.time() + _PRIORS_AGAIN_SECONDS if asks_again else None
+                )
+        if fetched.error:
+            self.monitor.log("priors not fetched", study.id, reason=str(fetched.error))
+        else:
+            self.monitor.log("priors fetched", study.id, count=fetched.count)
         return True
+
+    def _once_searched(self, id: str) -> Study | None:
+        """The study when the worker has had its turn at it, or when that has taken too long."""
+        deadline = time.monotonic() + _PRIOR_SEARCH_SECONDS
+        while (study := self.queue.study(id)) and study.has_new_images and time.monotonic() < deadline:
+            if self.stopping.wait(_IDLE_SECONDS):
+                break
+        return study
 
     def _is_ready_to_expire(self, id: str) -> bool:
         """Keeps what a later comparison needs of a study. The images of one that is being read stay."""

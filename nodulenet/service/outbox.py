@@ -49,6 +49,16 @@ def owe(tables: sqlite3.Connection, study: Study, revision: Revision | None, des
     tables.executemany(_ADD, [(study.id, file, to, Delivered.PENDING) for to in destinations for file in files])
 
 
+def readdress(tables: sqlite3.Connection, study: Study) -> None:
+    """After a study's destinations have changed: its current revision is owed to them, and nothing to any other."""
+    for row in tables.execute(
+        "SELECT * FROM deliveries WHERE study = ? AND state != ?", (study.id, Delivered.SENT)
+    ).fetchall():
+        if row["destination"] not in study.destinations:
+            tables.execute(_REMOVE, (study.id, row["file"], row["destination"]))
+    owe(tables, study, study.current, study.destinations)
+
+
 class Outbox:
     """Safe among threads."""
 
@@ -88,11 +98,3 @@ class Outbox:
             "WHERE study = ? AND file = ? AND destination = ?",
             *(state, message, due, delivery.study, delivery.file, delivery.destination),
         )
-
-    def redirect(self, destinations: Sequence[str]) -> None:
-        """What is owed to a destination that is no longer set, as after a slip in its port, goes to those that are."""
-        astray = [each for each in self.undelivered() if destinations and each.destination not in destinations]
-        with self._database.transaction() as tables:
-            for each in astray:
-                tables.executemany(_ADD, [(each.study, each.file, to, Delivered.PENDING) for to in destinations])
-                tables.execute(_REMOVE, (each.study, each.file, each.destination))

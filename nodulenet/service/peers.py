@@ -18,6 +18,10 @@ class PeerError(NoduleNetError):
     """Another system has not done what it was asked. The message names no patient and no secret."""
 
 
+class UnansweredError(PeerError):
+    """It has not said how a request ended, and may still be at work on it."""
+
+
 class DicomAddress(NamedTuple):
     """`AET@HOST:PORT`."""
 

@@ -25,7 +25,8 @@ from nodulenet.reporting.results.adding import join_patient
 from nodulenet.reporting.results.conclusions import Conclusion
 from nodulenet.reporting.results.folder import ResultsFolder
 from nodulenet.reporting.results.records import NO_GUIDELINE
-from nodulenet.service.inbox import images_folder, name_from
+from nodulenet.service.inbox import images_folder
+from nodulenet.service.patients import links_of, unused_priors
 from nodulenet.service.revisions import Objects, objects_of, revision_for
 from nodulenet.service.series_rules import chosen_by
 from nodulenet.service.settings import NodeSettings
@@ -42,12 +43,6 @@ _IMAGES_GONE = "Its result has changed, and cannot be sent: the images are delet
 
 class _NotAChestCT(ScanError):
     """A study that is no chest CT. That is no failure."""
-
-
-def _patient_of(scan: Scan) -> str:
-    """Ids alone are reused, between hospitals and by mistake."""
-    keywords = ("PatientID", "IssuerOfPatientID", "PatientBirthDate")
-    return name_from(*map(scan.dicom.text, keywords)) if scan.dicom and scan.dicom.text("PatientID") else ""
 
 
 def _lacks_lungs(scan: Scan, findings: Findings) -> bool:
@@ -160,10 +155,10 @@ class StudyRun:
             return self._broken_off()
         self._job.store(scan, findings)
         self.results.resources.keep(scan, findings)
-        patient = _patient_of(scan)
-        join_patient(self._job.folder, [patient] if patient else [], leaves_others=True)
+        links = links_of(scan, self._job.folder, self.results)
+        join_patient(self._job.folder, links, leaves_others=True)
         search_other_scans_again(self.results, [self.study.id], self.detector, self._job.options.threshold)
-        return replace(self._concluded(), patient=patient, is_searched=True)
+        return replace(self._concluded(), patient=next(iter(links), ""), is_searched=True)
 
     def _broken_off(self) -> StudyResult:
         if time.time() < self.study.arrived + self.settings.broken_transfer_seconds:
@@ -178,6 +173,8 @@ class StudyRun:
     def _concluded(self, remark: str = "") -> StudyResult:
         name = self.study.id
         try:
+            compared = self.results.catalogue.patient_of(name).names
+            self.results.catalogue.case(name).note_unused_priors(unused_priors(self.study, compared))
             # Taken before the conclusion, so that a fact that comes in between leads to another look.
             facts = self.results.catalogue.patient_of(name).digests
         except LookupError as error:

@@ -1,13 +1,16 @@
 """The durable queue: studies, and the images that were acknowledged."""
 
+import json
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from nodulenet.service.database import Database
-from nodulenet.service.outbox import Delivered, owe
-from nodulenet.service.studies import State, Study, StudyResult, Transfer, basis_of
+from nodulenet.service.outbox import Delivered, owe, readdress
+from nodulenet.service.peers import UnansweredError
+from nodulenet.service.studies import EarlierStudy, State, Study, StudyResult, Transfer, basis_of
 
 DAY_SECONDS = 86400
 _PRIORS_AWAITED_SECONDS = 120  # After that a study goes ahead, and is compared once they come.
@@ -21,13 +24,22 @@ class Image(NamedTuple):
     place: str = ""  # a digest of its series and its number there
 
 
+class Origin(NamedTuple):
+    """What a DICOM image says of where it belongs."""
+
+    series: str = ""  # a digest
+    keys: Sequence[str] = ()  # Later images with one of these belong to the same study.
+    patient_id: str = ""  # a digest
+    date: str = ""
+
+
 class Queue:
     """Safe among threads."""
 
-    def __init__(self, database: Database, asks_for_priors: bool = False) -> None:
+    def __init__(self, database: Database, asks_for_priors: bool = False, destinations: Sequence[str] = ()) -> None:
         self._database = database
         self._asks_for_priors = asks_for_priors
-        self._being_fetched: set[str] = set()  # No fetch outlives the node.
+        self._destinations = json.dumps(list(destinations))
 
     def _studies(self, condition: str, *values: object) -> list[Study]:
         return list(map(Study.of, self._database.rows(f"SELECT * FROM studies WHERE {condition}", *values)))
@@ -57,24 +69,27 @@ class Queue:
         """The study that images with that key have gone to."""
         return next((row["study"] for row in self._database.rows("SELECT study FROM routes WHERE key = ?", key)), None)
 
+    def _is_requested(self, study: str) -> bool:
+        return bool(self._database.rows("SELECT 1 FROM requested WHERE study = ? AND until > ?", study, time.time()))
+
     def _note_sent(self, study: str, settle: float) -> None:
-        """A prior that someone sends is from then on a study like any other."""
-        if study not in self._being_fetched:
+        """A study that someone sends is for today's destinations, and a prior is from then on like any other."""
+        if not self._is_requested(study):
+            if (known := self.study(study)) and list(known.destinations) != json.loads(self._destinations):
+                self._address_to_all("id = ?", study)
             self._database.change(
                 "UPDATE studies SET is_prior = 0, priors_due = ?, state = ?, due = ?, version = version + 1 "
                 "WHERE id = ? AND is_prior",
                 *(0 if self._asks_for_priors else None, State.WAITING, time.time() + settle, study),
             )
 
-    def add_image(self, study: str, image: Image, settle: float, series: str = "", keys: Sequence[str] = ()) -> None:
-        """The study waits again. Later images with one of the `keys` belong to it.
-
-        An image that is not a whole scan names its `series`, which is then unfinished until its sender ends it.
-        """
+    def add_image(self, study: str, image: Image, settle: float, origin: Origin) -> None:
+        """The study waits again. The image's series, if it has one, is unfinished until its sender ends it."""
+        series, keys, patient_id, date = origin
         now = time.time()
         transfer = Transfer.UNFINISHED if series else Transfer.ENDED
         self._note_sent(study, settle)
-        is_prior = study in self._being_fetched
+        is_prior = self._is_requested(study)
         priors_due = 0 if self._asks_for_priors and not is_prior else None
         with self._database.transaction() as tables:
             if series:
@@ -82,11 +97,23 @@ class Queue:
             tables.execute("INSERT OR REPLACE INTO images VALUES (?, ?, ?, ?)", (study, *image))
             tables.executemany("INSERT OR IGNORE INTO routes VALUES (?, ?)", [(key, study) for key in keys])
             tables.execute(
-                "INSERT INTO studies (id, state, arrived, due, transfer, is_prior, priors_due) "
-                "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT (id) DO UPDATE SET "
+                "INSERT INTO studies "
+                "(id, state, arrived, due, transfer, is_prior, priors_due, patient_id, stated_date, destinations) "
+                "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10) ON CONFLICT (id) DO UPDATE SET "
                 "state = ?2, arrived = ?3, due = ?4, transfer = ?5, version = version + 1, tries = 0, starts = 0, "
-                "has_images = 1, has_new_images = 1",
-                (study, State.WAITING, now, now + settle, transfer, is_prior, priors_due),
+                "has_images = 1, has_new_images = 1, patient_id = ?8, stated_date = ?9",
+                (
+                    study,
+                    State.WAITING,
+                    now,
+                    now + settle,
+                    transfer,
+                    is_prior,
+                    priors_due,
+                    patient_id,
+                    date,
+                    self._destinations,
+                ),
             )
 
     def note_repeat(self, study: str, settle: float) -> None:
@@ -122,6 +149,18 @@ class Queue:
         )
         if not self._asks_for_priors:
             self._database.change("UPDATE studies SET priors_due = NULL WHERE priors_due IS NOT NULL")
+        # Before version 4 of the queue, a study that had not gone out yet did not say where it was to go.
+        self._database.change("UPDATE studies SET destinations = ? WHERE destinations IS NULL", self._destinations)
+
+    def _address_to_all(self, condition: str, *values: object) -> None:
+        with self._database.transaction() as tables:
+            tables.execute(f"UPDATE studies SET destinations = ? WHERE {condition}", (self._destinations, *values))
+            for study in self._studies(condition, *values):
+                readdress(tables, study)
+
+    def send_backlog(self) -> None:
+        """Every result whose objects the node still has goes to today's destinations, in place of the earlier ones."""
+        self._address_to_all("has_images OR id IN (SELECT study FROM deliveries WHERE state != ?)", Delivered.SENT)
 
     def release_taken(self) -> None:
         """For when nothing is being processed, though a kill or a fault has left it written so."""
@@ -136,7 +175,22 @@ class Queue:
             if study:
                 statement = "UPDATE studies SET state = ?, starts = starts + 1 WHERE id = ?"
                 tables.execute(statement, (State.PROCESSING, study.id))
+                study = replace(study, earlier=self._earlier_than(study))
+                tables.execute("UPDATE studies SET earlier = ? WHERE id = ?", (json.dumps(study.earlier), study.id))
         return study
+
+    def _earlier_than(self, study: Study) -> tuple[EarlierStudy, ...]:
+        condition = "patient_id = ? AND patient_id != '' AND stated_date < ? AND (state = ? OR date != '') ORDER BY id"
+        others = self._studies(condition, study.patient_id, study.stated_date, State.FAILED)
+        return tuple(EarlierStudy(each.id, each.stated_date, each.state == State.FAILED) for each in others)
+
+    def _take_up_again(self, id: str) -> None:
+        """For a change in its priors. A study that has no result has nothing to say of them."""
+        self._database.change(
+            "UPDATE studies SET state = ?1, version = version + 1, starts = 0 WHERE id = ?2 "
+            "AND (state IN (?3, ?4) OR state = ?5 AND has_images AND NOT is_prior)",
+            *(State.WAITING, id, State.PROCESSING, State.HELD, State.DONE),
+        )
 
     def put_back(self, study: Study, message: str, counts: bool = True, pause: float = 0) -> None:
         """A study that was taken, and has no verdict yet."""
@@ -146,7 +200,7 @@ class Queue:
             *(State.WAITING, counts, message, time.time() + pause, study.id, study.version),
         )
 
-    def finish(self, study: Study, study_result: StudyResult, destinations: Sequence[str]) -> bool:
+    def finish(self, study: Study, study_result: StudyResult) -> bool:
         """False, with nothing changed, if more images have come meanwhile: the study is then waiting again."""
         date = study_result.date or study.date
         basis = basis_of(study.id, study_result.facts, self.dates(study_result.facts) | {study.id: date})
@@ -163,14 +217,20 @@ class Queue:
                 ),
             ).rowcount
             if is_current and (study_result.revision is None or study_result.revision != study.current):
-                owe(tables, study, study_result.revision, destinations)
+                (addressed,) = self._studies("id = ?", study.id)  # It may have been sent again meanwhile.
+                owe(tables, study, study_result.revision, addressed.destinations)
+        for later in self._studies(
+            "patient_id = ? AND patient_id != '' AND stated_date > ?", study.patient_id, study.stated_date
+        ):
+            if later.earlier != self._earlier_than(later):
+                self._take_up_again(later.id)
         return bool(is_current)
 
     def retry(self, id: str) -> None:
         """Searches it again if its images are still there, as they are, and sends at once what was not delivered."""
         with self._database.transaction() as tables:
             tables.execute(
-                "UPDATE studies SET state = ?, due = 0, tries = 0, starts = 0, transfer = ?, is_prior = 0, "
+                "UPDATE studies SET state = ?, due = 0, tries = 0, starts = 0, transfer = ?, "
                 "has_new_images = has_new_images OR state IN (?, ?) WHERE id = ? AND has_images AND state != ?",
                 (State.WAITING, Transfer.ENDED, State.FAILED, State.SKIPPED, id, State.PROCESSING),
             )
@@ -179,9 +239,12 @@ class Queue:
             tables.execute(statement, (Delivered.PENDING, id, Delivered.SENT))
 
     def reopen(self, id: str, pause: float) -> None:
-        """A fact that its result rests on has changed, so also a verdict that is under way is void."""
-        statement = "UPDATE studies SET state = ?, due = ?, version = version + 1 WHERE id = ? AND NOT has_new_images"
-        self._database.change(statement, State.WAITING, time.time() + pause, id)
+        """A fact that its result rests on has changed, so a verdict under way is void. That is no failed try."""
+        self._database.change(
+            "UPDATE studies SET state = ?, due = ?, version = version + 1, starts = 0 "
+            "WHERE id = ? AND NOT has_new_images",
+            *(State.WAITING, time.time() + pause, id),
+        )
 
     def release_held(self) -> None:
         """From now on the settings alone say what is held."""
@@ -195,20 +258,32 @@ class Queue:
 
     @contextmanager
     def fetching(self, id: str) -> Iterator[None]:
-        """The images of that study that come meanwhile are ones that the node has asked for."""
-        self._being_fetched.add(id)
+        """The images of that study that come meanwhile are ones that the node has asked for.
+
+        If the archive never says that it is done, that holds for a day, since it may go on even after a restart.
+        """
+        was_requested = self._is_requested(id)
+        self._database.change("INSERT OR REPLACE INTO requested VALUES (?, ?)", id, time.time() + DAY_SECONDS)
+        has_ended = True
         try:
             yield
+        except UnansweredError:
+            has_ended = False
+            raise
         finally:
-            self._being_fetched.discard(id)
+            if has_ended and not was_requested:
+                self._database.change("DELETE FROM requested WHERE study = ?", id)
 
-    def note_priors(self, id: str, again_at: float | None) -> None:
-        """The priors that have come are taken up first."""
-        with self._database.transaction() as tables:
-            tables.execute("UPDATE studies SET priors_due = ? WHERE id = ?", (again_at, id))
-            tables.execute(
-                "UPDATE studies SET due = 0 WHERE is_prior AND has_new_images AND state = ?", (State.WAITING,)
-            )
+    def hurry(self, id: str) -> None:
+        """A prior that has come is taken up first."""
+        self._database.change("UPDATE studies SET due = 0 WHERE id = ? AND state = ?", id, State.WAITING)
+
+    def note_priors(self, study: Study, unfetched: Sequence[str], again_at: float | None) -> None:
+        """With the reasons why some have not come."""
+        statement = "UPDATE studies SET priors_due = ?, unfetched = ? WHERE id = ?"
+        self._database.change(statement, again_at, json.dumps(unfetched), study.id)
+        if tuple(unfetched) != study.unfetched:
+            self._take_up_again(study.id)
 
     def expired(self, seconds: float) -> list[str]:
         """Studies whose images are older than that, and that have no work left. Skipped ones go sooner."""

@@ -4,7 +4,8 @@ import hashlib
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache, partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,13 +15,16 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, Field
+from pydicom import Dataset
 
 from nodulenet.core.errors import UsageError
 from nodulenet.core.output_kinds import KINDS
+from nodulenet.io.dicom.files import text_of
 from nodulenet.io.volumes import volume_suffix
 from nodulenet.reporting.results.reading import Progress
+from nodulenet.reporting.tables import patient_of
 from nodulenet.review.web.app import Rows, result_file, review_app
-from nodulenet.service.inbox import FullError
+from nodulenet.service.inbox import FullError, is_date, one_header
 from nodulenet.service.node import Node
 from nodulenet.service.outbox import Delivered, Delivery
 from nodulenet.service.peers import shown
@@ -28,7 +32,7 @@ from nodulenet.service.stow import blocks_of, store_instances
 from nodulenet.service.studies import State, Study, Transfer
 
 _MOST_JOBS_LISTED = 1000
-_PRIORS_MISSING = "The archive has not answered, so earlier studies may be missing from the comparison."
+_HEADERS_KEPT = 10_000
 _ONE_FILE_FORMATS = (".nii.gz", ".nii", ".mha", ".nrrd")
 _UPLOAD_BODY = {
     "requestBody": {
@@ -55,39 +59,61 @@ def _state(study: Study, undelivered: Sequence[Delivery]) -> str:
     return "sending" if any(each.state == Delivered.PENDING for each in undelivered) else "refused"
 
 
-def _problems(undelivered: Sequence[Delivery]) -> list[str]:
-    texts = (f"{shown(each.destination)}: {each.message} ({each.state})." for each in undelivered if each.message)
+def _problems(undelivered: Sequence[Delivery], destinations: Collection[str]) -> list[str]:
+    def reason(delivery: Delivery) -> str:
+        return delivery.message if delivery.destination in destinations else "it is no longer a destination"
+
+    texts = (f"{shown(each.destination)}: {reason(each)} ({each.state})." for each in undelivered if reason(each))
     return list(dict.fromkeys(texts))
 
 
-def _row(study: Study, result: dict[str, Any] | None, undelivered: Sequence[Delivery]) -> dict[str, Any]:
-    row = result or {"id": study.id}
-    remarks = _problems(undelivered)
+def _identity(header: Dataset, identify: bool) -> dict[str, Any]:
+    """What a row shows of a study that has no result."""
+    date = text_of(header, "StudyDate")
+    shown = {"date": f"{date[:4]}-{date[4:6]}-{date[6:]}" if is_date(date) else None}
+    if not identify:
+        return shown
+    patient = patient_of({"patient_id": text_of(header, "PatientID"), "patient_name": text_of(header, "PatientName")})
+    return shown | {"patient": patient, "accession": text_of(header, "AccessionNumber")}
+
+
+def _row(
+    node: Node,
+    study: Study,
+    result: dict[str, Any] | None,
+    undelivered: Sequence[Delivery],
+    identity_of: Callable[[str, float], dict[str, Any]],
+) -> dict[str, Any]:
+    remarks = _problems(undelivered, node.destinations)
     has_failed = study.state in (State.FAILED, State.SKIPPED)
     can_be_retried = has_failed or bool(remarks)
-    if has_failed and not study.basis:  # An older result of the study must not pass for this one.
-        row = {"id": study.id, "status": study.state}
+    # An older result of the study must not pass for this one.
+    row = result if result and (study.basis or not has_failed) else {"id": study.id}
+    if not row.get("link"):
+        row = row | identity_of(study.id, study.arrived)
     if has_failed or (study.state == State.WAITING and study.transfer == Transfer.UNFINISHED):
         remarks.append(study.message)
     if study.state == State.HELD and study.offered:
         remarks.append("A destination holds an earlier result, until this one is signed off.")
-    if study.priors_due:
-        remarks.append(_PRIORS_MISSING)
     if study.is_prior and row.get("review") == Progress.NOT_BEGUN:
         row = row | {"review": None}
+    state = "fetched as a prior" if study.is_prior and study.state == State.DONE else _state(study, undelivered)
     return row | {
-        "state": "fetched as a prior" if study.is_prior and study.state == State.DONE else _state(study, undelivered),
+        "status": row.get("status", state) if state == State.DONE else state,
         "warnings": " ".join(filter(None, [*remarks, row.get("warnings")])),
         "retry": f"/api/jobs/{study.id}/retry" if can_be_retried else None,
     }
 
 
-def _with_states(node: Node, rows: Rows) -> Rows:
+def _with_states(node: Node, identity_of: Callable[[str, float], dict[str, Any]], rows: Rows) -> Rows:
     undelivered = defaultdict(list)
     for delivery in node.outbox.undelivered():
         undelivered[delivery.study].append(delivery)
     results = {row["id"]: row for row in rows}
-    joined = [_row(study, results.pop(study.id, None), undelivered[study.id]) for study in node.queue.studies()]
+    joined = [
+        _row(node, study, results.pop(study.id, None), undelivered[study.id], identity_of)
+        for study in node.queue.studies()
+    ]
     return joined + list(results.values())
 
 
@@ -132,7 +158,13 @@ async def _upload(node: Node, request: Request, suffix: str) -> str:
 
 def node_app(node: Node) -> FastAPI:
     """The review app, with the node's routes."""
-    app = review_app(node.review_service, lambda rows: _with_states(node, rows))
+
+    @lru_cache(_HEADERS_KEPT)
+    def identity_of(study: str, arrived: float) -> dict[str, Any]:
+        """It is read again when another image has `arrived`."""
+        return _identity(one_header(node.settings, study), node.settings.identify)
+
+    app = review_app(node.review_service, partial(_with_states, node, identity_of))
     app.add_exception_handler(
         FullError,
         lambda _, error: JSONResponse({"detail": str(error)}, HTTPStatus.SERVICE_UNAVAILABLE, {"Retry-After": "30"}),
@@ -151,7 +183,7 @@ def node_app(node: Node) -> FastAPI:
             state=_state(study, undelivered),
             message=study.message.encode(errors="replace").decode(),
             files=list(_files_of(node, study)),
-            undelivered=_problems(undelivered),
+            undelivered=_problems(undelivered, node.destinations),
         )
 
     @app.get("/health")

@@ -4,6 +4,7 @@ import os
 import ssl
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 import pydantic
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -12,7 +13,7 @@ from nodulenet.core.config import Settings, Share
 from nodulenet.core.errors import UsageError
 from nodulenet.io.yaml_text import read_yaml
 from nodulenet.review.web.guard import is_loopback
-from nodulenet.service.peers import checked_address, tls_context
+from nodulenet.service.peers import checked_address, is_web, shown, tls_context
 from nodulenet.service.series_rules import SeriesRule
 
 AeTitle = Annotated[str, Field(pattern=r"^[!-\[\]-~][ -\[\]-~]{0,15}$")]
@@ -21,6 +22,13 @@ PeerAddress = Annotated[str, AfterValidator(checked_address)]
 ObjectKind = Literal["seg", "sr", "pictures", "presentation", "pdf", "rtstruct"]
 _PATHS = ("output", "model", "tls_cert", "tls_key", "tls_ca", "send_token_file")
 _TOKEN_VARIABLE = "NODULENET_SEND_TOKEN"
+
+
+class Credential(Settings):
+    """How the node signs in to one DICOMweb peer."""
+
+    token_file: Path | None = None  # It holds a bearer token, and is read each time, since such tokens are renewed.
+    allow_http: bool = False  # Send the token, or the address's password, to another computer unencrypted.
 
 
 class NodeSettings(Settings):
@@ -39,6 +47,7 @@ class NodeSettings(Settings):
     host: str = "127.0.0.1"
     port: Port = 8080
     token: str | None = None
+    no_token: bool = False
     dicom_port: Port = 11112
     ae_title: AeTitle = "NODULENET"
     allow: tuple[str, ...] = ()  # AET, or AET@ADDRESS
@@ -48,7 +57,8 @@ class NodeSettings(Settings):
 
     send_to: tuple[PeerAddress, ...] = ()
     objects: tuple[ObjectKind, ...] = ("seg", "sr", "pictures")
-    send_token_file: Path | None = None
+    credentials: dict[str, Credential] = {}  # noqa: RUF012
+    send_token_file: Path | None = None  # for the first DICOMweb server alone
     priors_from: PeerAddress | None = None
     max_priors: PositiveInt = 2
     send_tls: bool = False
@@ -69,13 +79,35 @@ class NodeSettings(Settings):
     def _is_safe(self) -> "NodeSettings":
         if "sr" not in self.objects:
             raise ValueError("objects must hold sr, which says what a result replaces")
-        if self.send_token_file and not os.access(self.send_token_file, os.R_OK):
-            raise ValueError(f"{self.send_token_file} cannot be read")
-        if not is_loopback(self.host) and not (self.allow and self.token):
-            raise ValueError(f"others can reach {self.host}, so it needs a token and a list of callers to allow")
+        if not is_loopback(self.host) and not self.allow:
+            raise ValueError(f"others can reach {self.host}, so it needs a list of callers to allow")
+        for address in self.credentials.keys() - set(map(shown, self._web_peers)):
+            raise ValueError(f"credentials names {shown(address)}, which is in neither send_to nor priors_from")
+        for address in self._web_peers:
+            self._check_credential(address)
         if self.tls_key and not self.tls_cert:
             raise ValueError("tls_key needs tls_cert")
         return self
+
+    @property
+    def _web_peers(self) -> list[str]:
+        return [address for address in (*self.send_to, self.priors_from) if address and is_web(address)]
+
+    def _credential_of(self, address: str) -> Credential:
+        return self.credentials.get(shown(address), Credential())
+
+    def _check_credential(self, address: str) -> None:
+        url = urlsplit(address)
+        try:
+            has_secret = bool(url.username or self.bearer_token(address))
+        except OSError as error:
+            raise ValueError(f"{error.filename} cannot be read") from error
+        is_exposed = url.scheme == "http" and not is_loopback(url.hostname or "")
+        if has_secret and is_exposed and not self._credential_of(address).allow_http:
+            raise ValueError(
+                f"a credential would go to {shown(address)} unencrypted. "
+                "Use https, or set allow_http for that address under credentials"
+            )
 
     @property
     def state_folder(self) -> Path:
@@ -91,11 +123,13 @@ class NodeSettings(Settings):
         """With the node's certificate and authority."""
         return tls_context(self.tls_cert, self.tls_key, self.tls_ca, as_server)
 
-    def bearer_token(self) -> str:
-        """For DICOMweb peers. The file is read each time, since such tokens are renewed."""
-        if self.send_token_file:
-            return self.send_token_file.read_text(encoding="utf-8-sig").strip()
-        return os.environ.get(_TOKEN_VARIABLE, "").strip()
+    def bearer_token(self, address: str) -> str:
+        """That DICOMweb peer's own. `send_token_file` and its variable are for the first server that is named."""
+        servers = [urlsplit(shown(each))[:2] for each in self._web_peers]
+        is_first = servers[:1] == [urlsplit(shown(address))[:2]]
+        if file := self._credential_of(address).token_file or (is_first and self.send_token_file):
+            return file.read_text(encoding="utf-8-sig").strip()
+        return os.environ.get(_TOKEN_VARIABLE, "").strip() if is_first else ""
 
 
 def node_settings(file: Path | None, given: dict[str, Any]) -> NodeSettings:
@@ -111,6 +145,9 @@ def node_settings(file: Path | None, given: dict[str, Any]) -> NodeSettings:
             raise UsageError(f"{file}: {key} reads as a number, which may have lost digits. Put it in quotes.")
         if key == "objects" and isinstance(value, str):
             stored[key] = value.replace(",", " ").split()
+        if file and key == "credentials" and isinstance(value, dict):
+            for own in (each for each in value.values() if isinstance(each, dict) and each.get("token_file")):
+                own["token_file"] = file.parent / Path(str(own["token_file"])).expanduser()
         if key == "series" and isinstance(value, dict):
             stored[key] = [value]
     try:

@@ -1,8 +1,10 @@
 """What the node knows of a study, and what the worker says of one."""
 
+import json
 import sqlite3
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from nodulenet.core.records import StoredFields, digest_of
 from nodulenet.core.words import StrEnum
@@ -37,6 +39,14 @@ class Revision(StoredFields):
     replaces: tuple[str, str] | None = None  # those of the revision before
 
 
+class EarlierStudy(NamedTuple):
+    """One under the same patient id, which has been searched or has failed."""
+
+    id: str
+    stated_date: str
+    has_failed: bool
+
+
 @dataclass(frozen=True)
 class Study:
     """A row of the queue."""
@@ -61,6 +71,11 @@ class Study:
     basis: str  # a digest of the facts that its verdict rests on
     current: Revision | None  # what is true now
     offered: Revision | None  # the last of which a destination may have something
+    patient_id: str  # a digest of the id alone, as its last image stated it
+    stated_date: str  # likewise, as YYYYMMDD
+    unfetched: tuple[str, ...]  # why priors in the archive have not come
+    earlier: tuple[EarlierStudy, ...]
+    destinations: tuple[str, ...]  # those that were set when it was sent to the node
 
     @classmethod
     def of(cls, row: sqlite3.Row) -> "Study":
@@ -68,6 +83,9 @@ class Study:
         values = dict(row)
         for name in ("current", "offered"):
             values[name] = row[name] and Revision.model_validate_json(row[name])
+        for name in ("unfetched", "destinations"):
+            values[name] = tuple(json.loads(row[name] or "[]"))
+        values["earlier"] = tuple(EarlierStudy(*each) for each in json.loads(row["earlier"]))
         return replace(cls(**values), state=State(row["state"]), transfer=Transfer(row["transfer"]))
 
 

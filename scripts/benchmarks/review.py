@@ -82,7 +82,7 @@ if __name__ == "__main__":
         command("predict", series, "-o", out, "--write", "json", "--guideline", "lung-rads")
         copy_case(out / "ct", results - 1)
         print(f"collecting {results} results from their facts: {command('collect', out):.1f} s")
-        with started(Path(name, "log"), "review", out) as app, opened("about:blank") as page:
+        with started(Path(name, "log"), "review", out, "--no-token") as app, opened("about:blank") as page:
             print("the worklist, twice:", [round(seconds_until(page, app.url, "tbody tr"), 1) for _ in range(2)], "s")
             addresses = [f"{app.url}/view?scan=ct{index}" for index in range(visited)]
             show("a scan's first picture", [seconds_until(page, each, "[data-shown]") for each in addresses], "s")

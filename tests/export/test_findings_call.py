@@ -145,6 +145,7 @@ def test_monai_runs_the_bundle(cli, chest, tmp_path):
     (tmp_path / "bundle/sitecustomize.py").write_text("import sys; sys.modules['nodulenet'] = None")
     command = f"-m monai.bundle run --config_file configs/inference.json --dataset_dir {tmp_path}/scans"
     subprocess.run([sys.executable, *command.split()], cwd=tmp_path / "bundle", env={"PYTHONPATH": "."}, check=True)
+    torch.jit.load(tmp_path / "bundle/models/model.ts").load_state_dict(torch.load(tmp_path / "bundle/models/model.pt"))
     said = json.loads((tmp_path / "bundle/eval/a/findings.json").read_text())
     largest = max(said["nodules"], key=lambda nodule: nodule["diameter_mm"])
     assert largest["center_mm"] == pytest.approx(chest.centers_mm[0], abs=0.7)
@@ -160,6 +161,7 @@ def test_a_triton_repository_describes_its_model(crop, tmp_path):
     model = torch.jit.load(tmp_path / "nodulenet/1/model.pt")
     outputs = model(**{name: torch.from_numpy(values) for name, values in as_nibabel(crop.scan).items()})
     lines = [line for line in (tmp_path / "nodulenet/config.pbtxt").read_text().splitlines() if line[:6] == "output"]
+    assert all(word in (tmp_path / "nodulenet/config.pbtxt").read_text() for word in ("instance_group", "DISABLE_OPT"))
     kinds = {torch.float32: "FP32", torch.int64: "INT64", torch.int16: "INT16", torch.bool: "BOOL"}
     for index, (name, output, line) in enumerate(zip(MAIN_NAMES, outputs, lines, strict=True)):
         assert f'"{name}__{index}" data_type: TYPE_{kinds[output.dtype]} ' in line

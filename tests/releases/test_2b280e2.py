@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from starlette.testclient import TestClient
-from support.nodes import Archive, InlineNode
+from support.nodes import Archive, InlineNode, point_queue_at
 from support.paths import RELEASE_1
 from support.results import decided, items, outputs, table
 
@@ -81,6 +81,7 @@ def test_a_folder_of_tables_alone_keeps_its_rows(home, stored, cli):
 def test_a_node_sends_what_it_owed_and_nothing_again(home, detector):
     with Archive() as pacs:
         settings = node_settings(home / "node.yaml", {"send_to": [pacs.address], "settle": 0, "min_free_mb": 0})
+        point_queue_at(settings.output, pacs.address)
         owed = {path.read_bytes() for path in (home / "node/.service/outbox").rglob("*.dcm")}
         for _ in range(2):
             with InlineNode(settings, detector) as node:
@@ -91,6 +92,7 @@ def test_a_node_sends_what_it_owed_and_nothing_again(home, detector):
 
         (old,) = pacs.reports()
         decided(settings.output, jobs[0]["id"], "reject", id=items(settings.output, jobs[0]["id"])[0].nodule.id)
+        decided(settings.output, jobs[0]["id"], "fully read")
         with InlineNode(settings, detector) as node:
             node.settle()
         assert pacs.predecessor_of(pacs.reports()[-1]) == old.SOPInstanceUID

@@ -6,11 +6,13 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from support.nodes import Archive, InlineNode, point_queue_at
 from support.paths import RELEASE_1
 from support.results import decided, items, outputs, table
 
 from nodulenet import Findings
 from nodulenet.review.decisions import Review
+from nodulenet.service.settings import NodeSettings
 
 
 @pytest.fixture(scope="module")
@@ -95,3 +97,17 @@ def test_earlier_config_keys_still_load_and_override(smoke):
     config = smoke("inference.screening_floor=0.2", "model.knows_grain=false", "train.freeze=[screening]")
     assert (config.inference.proposal_threshold, config.model.condition_on_resolution) == (0.2, False)
     assert config.train.freeze == ("proposal_head",)
+
+
+def test_a_node_sends_what_it_owed_or_held_and_nothing_again(tmp_path, detector):
+    with tarfile.open(Path(__file__).parent / "d32a98a/node.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    with Archive() as pacs:
+        settings = NodeSettings(
+            output=tmp_path / "node", send_to=[pacs.address], objects=["sr"], settle=0, keep_days=1e6
+        )
+        point_queue_at(settings.output, pacs.address)
+        for releases_held, expected in ((False, ["owed"]), (True, ["owed", "held"])):
+            with InlineNode(settings, detector, releases_held) as node:
+                node.settle()
+            assert [one.PatientID for one in pacs.received] == expected

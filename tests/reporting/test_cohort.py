@@ -9,6 +9,7 @@ from support.scans import write_scan
 from nodulenet import Findings
 from nodulenet.core.output_manifests import case_manifest
 from nodulenet.reporting.cohort import collect
+from nodulenet.reporting.tables import index_text
 
 
 def column(path, name):
@@ -63,3 +64,28 @@ def test_the_index_sorts_and_filters(tmp_path):
         assert (
             "mean of axes" in page.locator("thead").inner_text() and "by volume" in page.locator("thead").inner_text()
         )
+
+
+@pytest.mark.slow
+def test_the_fullest_index_fits_a_laptop_and_finds_a_full_name(tmp_path):
+    row = {"id": "study-0123456789abcdef0123", "patient": "P-4711 Müller Anna", "accession": "ACC2024000123"}
+    row |= {
+        "date": "2024-01-01",
+        "status": "refused",
+        "retry": "/retry",
+        "nodules": 12,
+        "graded": 10.4,
+        "largest": 10.4,
+    }
+    row |= {"best": 0.99, "category": "consider CT at 3 months, PET/CT or tissue sampling", "change": "2 not covered"}
+    row |= {
+        "review": "changed since it was read",
+        "maker": "GE MEDICAL SYSTEMS",
+        "step": 1.25,
+        "warnings": "A warning. " * 9,
+    }
+    (tmp_path / "index.html").write_text(index_text([row, row | {"patient": "Anna Meier"}], None), encoding="utf-8")
+    with opened((tmp_path / "index.html").as_uri()) as page:
+        assert page.locator(".scrolls").evaluate("box => box.scrollWidth - box.clientWidth") == 0
+        page.get_by_label("Search").fill("Müller Anna")
+        assert page.locator("tbody tr").count() == 1

@@ -17,6 +17,7 @@ from nodulenet.cli import main
 from nodulenet.core.phantom import make_phantom
 from nodulenet.reporting.results.folder import ResultsFolder
 from nodulenet.review.decisions import Review
+from nodulenet.review.web.review_service import ReviewService
 
 GRADED = ("--guideline", "lung-rads", "--write", "csv,json,text")
 
@@ -103,6 +104,15 @@ def test_every_page_is_current_or_links_to_the_one_that_is(home, cli):
     decided(out, "earlier", "undo")
     assert "Superseded" not in (out / "later/report.html").read_text(encoding="utf-8")
     assert not (out / "reviewed/later").exists()
+
+
+def test_the_worklist_does_not_wait_for_a_comparison(home):
+    decided(home / "out", "earlier", "fully read", derives=False)
+    with ResultsFolder(home / "out").catalogue.case("earlier").locked():  # as another process does while it compares
+        service = ReviewService(home / "out")
+        assert [(row["status"], row.get("category")) for row in service.worklist()] == [("being compared", None)] * 2
+    service.close()
+    assert [row["status"] for row in service.worklist()] == ["done"] * 2
 
 
 def test_the_last_match_with_an_earlier_finding_stands(home):

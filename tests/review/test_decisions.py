@@ -9,6 +9,7 @@ import pydicom
 import pytest
 from pydicom.uid import generate_uid
 from scipy import ndimage
+from starlette.datastructures import URL
 from starlette.testclient import TestClient
 from support.browser import HOSTILE
 from support.dicom import save, slices_of
@@ -212,8 +213,35 @@ def test_no_one_else_gets_in(results):
         assert client.post("/sign-in", data={"token": TOKEN}).status_code == client.get("/api/scans").status_code == 200
 
 
+def test_a_session_ends_at_sign_out_and_at_a_restart(results):
+    with reviewing(results, TOKEN) as client:
+        for ends_it in (lambda: client.post("/sign-out"), lambda: client.app.__init__(client.app.app, TOKEN)):
+            client.post("/sign-in", data={"token": TOKEN})
+            copied = dict(client.cookies)
+            assert client.get("/api/scans").status_code == 200
+            ends_it()
+            client.cookies = copied
+            assert client.get("/api/scans").status_code == 401
+            client.cookies = {}
+
+
+def test_signing_in_leads_to_the_scan_and_nowhere_else(results):
+    with reviewing(results, TOKEN) as client:
+        assert 'value="/view?scan=ct"' in client.get("/view?scan=ct").text
+        for then, address in (("/view?scan=ct", "/view?scan=ct"), ("//other.test/", "/")):
+            answer = client.post("/sign-in", data={"token": TOKEN, "then": then}, follow_redirects=False)
+            assert answer.headers["location"] == address
+
+
+def test_the_host_header_cannot_stand_in_for_the_path(results, monkeypatch):
+    monkeypatch.setattr("starlette.requests.Request.url", URL("http://localhost/health"))  # as before Starlette 1.0.1
+    for token, status in ((TOKEN, 401), (None, 403)):
+        with reviewing(results, token) as client:
+            assert client.get("/api/scans", headers={"host": "localhost/health?"}).status_code == status
+
+
 def test_another_address_needs_a_token(results, cli):
-    status, _, errors = cli("review", results, "--host", "0.0.0.0")
+    status, _, errors = cli("review", results, "--host", "0.0.0.0", "--no-token")
     assert status == 2 and "needs a token" in errors
 
 

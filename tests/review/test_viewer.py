@@ -62,7 +62,7 @@ def test_a_click_in_each_plane_has_its_true_position(tmp_path, cli, steps):
     path = write_scan(tmp_path / "ball.nii", Scan(hu, Grid(hu.shape, origin, steps), "ball"))
     (tmp_path / "point.csv").write_text("seriesuid,coordX,coordY,coordZ\nball,{},{},{}".format(*BALL_MM))
     assert cli("measure", path, "--points", tmp_path / "point.csv", "-o", tmp_path / "out")[0] == 0
-    with started(tmp_path / "log", "review", tmp_path / "out") as app, opened(f"{app.url}/view?scan=ball") as page:
+    with started(tmp_path / "log", "review", tmp_path / "out") as app, opened(app.page("/view?scan=ball")) as page:
         page.get_by_label("Outlines").uncheck()
         # Towards the right and the bottom of the picture, in LPS.
         for plane, ways in (("Axial", (0, 1, 1, 1)), ("Coronal", (0, 1, 2, -1)), ("Sagittal", (1, 1, 2, -1))):
@@ -88,7 +88,7 @@ def test_a_reading_by_keyboard_survives_a_kill(results, tmp_path):
     findings = Findings.load(results / "ct")
     first, missed = findings
     findings[:1].save(results / "ct")
-    with started(tmp_path / "log", "review", results) as app, opened(app.url) as page:
+    with started(tmp_path / "log", "review", results) as app, opened(app.page()) as page:
         page.get_by_role("link", name="ct").click()
         axial, items = canvas(page, "Axial"), page.locator("#findings button")
         expect(axial).to_have_attribute("data-shown", str(int(findings.grid.to_voxels(first.center_mm)[0])))
@@ -122,7 +122,7 @@ def test_a_reading_by_keyboard_survives_a_kill(results, tmp_path):
     kept, added = review.items
     assert (kept.verdict, kept.nodule.type, kept.comment) == ("accepted", "part-solid", HOSTILE)
     assert added.nodule.diameter_mm - missed.diameter_mm == pytest.approx(0.5, abs=0.2) and added.verdict == "added"
-    with started(tmp_path / "log", "review", results) as app, opened(app.url, 390) as page:
+    with started(tmp_path / "log", "review", results) as app, opened(app.page(), 390) as page:
         expect(page.locator("tbody tr")).to_contain_text("fully read")
         app.process.terminate()
         assert app.process.wait() == 0 and len(Findings.load(results / "reviewed/ct")) == 2
@@ -132,7 +132,7 @@ def test_the_earlier_scan_opens_linked(tmp_path, cli):
     earlier, later, centres = make_followup(0, (130.0, 150.0, 220.0))
     paths = [write_scan(tmp_path / f"{scan.id}.nii", scan) for scan in (earlier, later)]
     assert cli("compare", *paths, "-o", tmp_path / "out", "--dates", "2024-01-01,2024-07-19")[0] == 0
-    with started(tmp_path / "log", "review", tmp_path / "out") as app, opened(f"{app.url}/view?scan=later") as page:
+    with started(tmp_path / "log", "review", tmp_path / "out") as app, opened(app.page("/view?scan=later")) as page:
         prior = canvas(page, "Axial", "earlier")
         prior.wait_for()
         for item in page.locator("#findings button").all():
@@ -159,7 +159,7 @@ def test_the_earlier_scan_opens_linked(tmp_path, cli):
 @pytest.fixture
 def viewer(results, tmp_path):
     """The page, with the larger nodule chosen."""
-    with started(tmp_path / "log", "review", results) as app, opened(f"{app.url}/view?scan=ct") as page:
+    with started(tmp_path / "log", "review", results) as app, opened(app.page("/view?scan=ct")) as page:
         canvas(page, "Axial").wait_for()
         yield page
 
@@ -237,7 +237,7 @@ def test_undo_and_a_held_key_land_on_the_finding_that_was_meant(viewer, results)
 def test_keys_go_to_the_nodule_that_is_being_added(results, tmp_path):
     findings = Findings.load(results / "ct")
     findings[:1].save(results / "ct")
-    with started(tmp_path / "log", "review", results) as app, opened(f"{app.url}/view?scan=ct") as page:
+    with started(tmp_path / "log", "review", results) as app, opened(app.page("/view?scan=ct")) as page:
         axial = go_to_slice_of(page, findings.grid, findings[1].center_mm)
         with held_answers(page):
             page.keyboard.press("n")
@@ -276,7 +276,7 @@ def test_a_full_round_of_types_ends_where_it_began(viewer, results):
     findings.with_changed(findings[0].id, type="part-solid", solid_diameter_mm=4.0, measured_core_mm=4.0).save(
         results / "ct"
     )
-    first = viewer.locator("#findings button").first
+    first = viewer.locator(f'#findings button[data-id="{findings[0].id}"]')
     expect(first).to_contain_text("3 (research only)")
     for _ in range(3):
         viewer.keyboard.press("t")
@@ -383,7 +383,7 @@ def test_an_implausible_outline_is_shown_before_it_is_added(tmp_path, cli, share
     point = [float(row[f"coord{axis}"]) for axis in "XYZ"]
     with (
         started(tmp_path / "log", "review", tmp_path / "out") as app,
-        opened(f"{app.url}/view?scan=4d-lung-113") as page,
+        opened(app.page("/view?scan=4d-lung-113")) as page,
     ):
         axial = canvas(page, "Axial")
         steps = int(findings.grid.axial().to_voxels(point)[0]) - int(axial.get_attribute("data-shown"))
@@ -417,14 +417,18 @@ def test_a_reader_signs_in_gives_a_name_once_and_signs_off_on_purpose(results, t
         expect(page.locator("#status")).to_have_text("Saved")
         page.get_by_role("button", name="Copy").click()
         assert "Reviewed by Dr Ada: 1 accepted" in page.evaluate("navigator.clipboard.readText()")
+        second = page.context.new_page()
+        second.goto(app.url)
+        second.get_by_role("link", name="ct").wait_for()
         page.get_by_role("button", name="Sign out").click()
-        expect(page.get_by_label("Token")).to_be_visible()
+        for tab in (page, second):
+            expect(tab.get_by_label("Token")).to_be_visible()
 
 
 def test_the_worklist_keeps_its_choices_refreshes_and_leads_to_the_next_unread(results, tmp_path):
     for name in ("a", "b"):
         shutil.copytree(results / "ct", results / name)
-    with started(tmp_path / "log", "review", results) as app, opened(app.url) as page:
+    with started(tmp_path / "log", "review", results) as app, opened(app.page()) as page:
         names = page.locator("tbody tr td:first-child")
         page.get_by_label("Unread").check()
         for _ in range(2):
@@ -444,5 +448,8 @@ def test_a_page_of_another_site_can_neither_read_nor_write(results, tmp_path):
       await fetch(`${url}/api/scans/ct/decisions`, { method: "POST", mode: "no-cors", body }).catch(() => {});
       return fetch(`${url}/api/scans`).then((answer) => answer.text(), () => "refused");
     }"""
-    with started(tmp_path / "log", "review", results) as app, opened((results / "ct/report.html").as_uri()) as page:
+    with (
+        started(tmp_path / "log", "review", results, "--no-token") as app,
+        opened((results / "ct/report.html").as_uri()) as page,
+    ):
         assert page.evaluate(attempt, app.url) == "refused" and not (results / "ct/review.json").exists()

@@ -14,8 +14,10 @@ def archive():
 def node_with(tmp_path, detector, archive):
     """Starts a node in this process, on the test's own folder."""
 
-    def start(releases_held=False, **settings):
+    def start(releases_held=False, sends_backlog=False, **settings):
         usual = {"output": tmp_path / "out", "send_to": [archive.address], "settle": 0, "min_free_mb": 0}
-        return InlineNode(NodeSettings(**usual | {"objects": ["sr"]} | settings), detector, releases_held)
+        return InlineNode(
+            NodeSettings(**usual | {"objects": ["sr"]} | settings), detector, releases_held, sends_backlog
+        )
 
     return start

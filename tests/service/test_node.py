@@ -266,7 +266,14 @@ def test_the_first_study_after_installation_has_its_comparison(serve, tmp_path, 
 def test_a_pacs_may_send_by_stow(serve, tmp_path, study):
     with (
         serve() as node,
-        orthanc(tmp_path / "pacs", DicomWeb={"Servers": {"node": [f"{node.url}/dicom-web/"]}}) as pacs,
+        orthanc(
+            tmp_path / "pacs",
+            DicomWeb={
+                "Servers": {
+                    "node": {"Url": f"{node.url}/dicom-web/", "HttpHeaders": {"Authorization": f"Bearer {node.token}"}}
+                }
+            },
+        ) as pacs,
     ):
         (id,) = {
             pacs.http.post("/instances", content=each.read_bytes()).json()["ParentStudy"] for each in study.iterdir()

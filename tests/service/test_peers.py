@@ -16,19 +16,22 @@ from pynetdicom import AE
 from starlette.testclient import TestClient
 from support.dicom import slices_of
 from support.nodes import encoded
+from support.servers import free_port
 
 from nodulenet import NoduleNetError, read_scan
 from nodulenet.service.inbox import FullError
 from nodulenet.service.listener import Listener
 from nodulenet.service.routes import node_app
-from nodulenet.service.sending import send
-from nodulenet.service.settings import NodeSettings
+from nodulenet.service.sending import peer_at, send
+from nodulenet.service.settings import NodeSettings, node_settings
 
 INSTANCE = "2.25.42"
 
 
 def listed(sequence, instance=INSTANCE, reason=None):
-    item = {"00081155": {"vr": "UI", "Value": [instance]}} | ({"00081197": {"Value": [reason]}} if reason else {})
+    item = {"00081155": {"vr": "UI", "Value": [instance]}} | (
+        {"00081197": {"vr": "US", "Value": [reason]}} if reason else {}
+    )
     return json.dumps({sequence: {"vr": "SQ", "Value": [item]}})
 
 
@@ -37,10 +40,12 @@ def web_server(status, body):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             server.requests.append((self.path, self.headers.get("Authorization")))
-            self.rfile.read(int(self.headers["Content-Length"]))
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
             self.send_response(status)
             self.end_headers()
             self.wfile.write(body.encode())
+
+        do_GET = do_POST
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.url = [], f"http://127.0.0.1:{server.server_address[1]}"
@@ -65,6 +70,7 @@ def file(tmp_path, crop):
         (200, listed("00081199", "2.25.43"), "pending"),
         (202, listed("00081198", reason=0xC122), "refused"),
         (202, listed("00081198", reason=0xA700), "pending"),
+        (202, listed("00081198", reason=0xB007), "refused"),
         (409, listed("00081198", reason=0x0110), "pending"),
         (409, listed("00081198", reason=0x0122), "refused"),
         (409, listed("00081199"), "sent"),
@@ -92,6 +98,85 @@ def test_the_query_and_the_token_go_along_and_are_never_shown(node_with, crop, t
             shown = client.get("/api/jobs").text + client.get("/api/scans").text
     assert server.requests == [("/web/studies?key=s3cret", "Bearer s3cret")]
     assert shown.count('"refused"') == 2 and "s3cret" not in shown + capsys.readouterr().out
+
+
+def test_each_peer_gets_only_its_own_token(tmp_path, file, monkeypatch):
+    monkeypatch.setenv("NODULENET_SEND_TOKEN", "first")
+    (tmp_path / "token").write_text("second")
+    with web_server(409, "") as first, web_server(409, "") as second, web_server(409, "") as third:
+        servers = first, second, third
+        written = {
+            "output": "out",
+            "send_to": [each.url for each in servers],
+            "credentials": {second.url: {"token_file": "token"}},
+        }
+        (tmp_path / "node.yaml").write_text(json.dumps(written))
+        for server in servers:
+            list(send([file], server.url, node_settings(tmp_path / "node.yaml", {}), lambda: True))
+    assert [each.requests[0][1] for each in servers] == ["Bearer first", "Bearer second", None]
+    remote = {"output": tmp_path, "send_to": ["http://pacs.invalid/web"]}
+    with pytest.raises(NoduleNetError, match="unencrypted"):
+        node_settings(None, remote)
+    assert node_settings(None, remote | {"credentials": {"http://pacs.invalid/web": {"allow_http": True}}})
+
+
+def test_a_series_query_names_its_study_only_in_the_path(tmp_path):
+    query = pydicom.Dataset()
+    query.update({"QueryRetrieveLevel": "SERIES", "StudyInstanceUID": "2.25.1", "Modality": ""})
+    with web_server(200, "[]") as server:
+        assert peer_at(server.url, NodeSettings(output=tmp_path)).find(query) == []
+    assert server.requests == [("/studies/2.25.1/series?includefield=Modality", None)]
+
+
+def test_our_reply_to_stow_is_the_standards(node_with, crop):
+    own, other = slices_of(crop.scan, StudyInstanceUID="2.25.1")[0], slices_of(crop.scan, StudyInstanceUID="2.25.2")[1]
+    body = b"".join(b"--b\r\n\r\n" + part + b"\r\n" for part in (encoded(own), encoded(other), b"no DICOM")) + b"--b--"
+    headers = {"content-type": 'multipart/related; type="application/dicom"; boundary=b'}
+    with node_with() as node:
+        answer = TestClient(node_app(node)).post("/dicom-web/studies/2.25.1", content=body, headers=headers)
+    reply = pydicom.Dataset.from_json(answer.text)
+    (stored,), (failed,), (unknown,) = reply.ReferencedSOPSequence, reply.FailedSOPSequence, reply.OtherFailuresSequence
+    assert answer.status_code == 202 and "RetrieveURL" in reply and "RetrieveURL" in stored
+    assert (stored.ReferencedSOPInstanceUID, failed.ReferencedSOPInstanceUID) == (
+        own.SOPInstanceUID,
+        other.SOPInstanceUID,
+    )
+    assert failed.ReferencedSOPClassUID == other.SOPClassUID and failed.FailureReason == unknown.FailureReason == 0xC000
+
+
+def test_a_new_destination_gets_only_new_studies_unless_asked(node_with, archive, crop):
+    old, held, new = (slices_of(crop.scan, StudyInstanceUID=f"2.25.{n}", PatientID=str(n)) for n in (1, 2, 3))
+    with node_with(send_to=[f"GONE@127.0.0.1:{free_port()}"]) as node:
+        node.receive(old)
+        node.settle()
+    with node_with(send_to=[], hold_for_review=True) as node:
+        node.receive(held)
+        node.settle()
+    with node_with(releases_held=True) as node:
+        node.receive(new)
+        node.settle()
+        assert "no longer a destination" in TestClient(node_app(node)).get("/api/scans").text
+    assert [one.PatientID for one in archive.received] == ["3"]
+    with node_with(sends_backlog=True) as node:
+        node.settle()
+        assert sorted(one.PatientID for one in archive.received) == ["1", "2", "3"] and not node.outbox.undelivered()
+
+
+def test_the_worklist_has_one_status_and_names_who_waits(node_with, crop):
+    with web_server(409, "") as server, node_with(send_to=[server.url], identify=True) as node:
+        node.receive(slices_of(crop.scan, StudyInstanceUID="2.25.1"))
+        node.settle()
+        node.receive(
+            slices_of(
+                crop.scan,
+                StudyInstanceUID="2.25.2",
+                PatientID="7",
+                PatientName="Müller^Anna",
+                SpecificCharacterSet="ISO_IR 192",
+            )
+        )
+        waiting, refused = TestClient(node_app(node)).get("/api/scans").json()
+    assert (refused["status"], waiting["status"], waiting["patient"]) == ("refused", "waiting", "7 Müller Anna")
 
 
 @pytest.mark.parametrize("address", ["MUTE@127.0.0.1:{}", "http://127.0.0.1:{}"])
@@ -123,7 +208,7 @@ def test_a_slice_that_comes_during_processing_voids_the_verdict(node_with, crop)
         taken = node.queue.take()
         verdict = node.worker.run(taken)
         node.receive(slices[-1:])
-        assert not node.queue.finish(taken, verdict, ["pacs"]) and node.outbox.undelivered() == []
+        assert not node.queue.finish(taken, verdict) and node.outbox.undelivered() == []
 
 
 @contextmanager
@@ -190,7 +275,9 @@ def test_uids_never_become_paths_and_a_failed_write_is_not_acknowledged(node_wit
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        (["--host", "0.0.0.0"], "needs a token and a list"),
+        (["--host", "0.0.0.0"], "needs a list of callers"),
+        (["--host", "0.0.0.0", "--allow", "PACS", "--no-token"], "needs a token"),
+        (["--send-to", "http://node:secret@pacs.invalid/web"], "unencrypted"),
         (["--send-to", "pacs:104"], "neither AET@HOST:PORT"),
         (["--send-to", "PACS@127.0.0.1:99999"], "65535"),
         (["--priors-from", "http://127.0.0.1:99999/web"], "65535"),

@@ -350,9 +350,8 @@ class Hospital(RuleBasedStateMachine):
 
     def may_go_out(self, uid):
         is_signed = self.conclusion(uid).readable.sign_off is not None
-        return not self.conclusion(uid).is_outdated and (
-            is_signed or (not self.node.queue.study(self.ids[uid]).needs_review and not self.settings.hold_for_review)
-        )
+        needs_review = self.node.queue.study(self.ids[uid]).needs_review or self.settings.hold_for_review
+        return not self.conclusion(uid).is_outdated if is_signed else not needs_review
 
     def is_true(self, report):
         findings = self.conclusion(report.StudyInstanceUID).read

@@ -23,7 +23,7 @@ def opened(address, width=1280, height=900, reader="Ada"):
         context = browser.new_context(viewport={"width": width, "height": height}, permissions=["clipboard-read"])
         context.on("weberror", lambda event: errors.append(event.error))
         if reader:
-            context.add_init_script(f"if (location.host) localStorage.reviewer ??= {reader!r}")
+            context.add_init_script(f"if (location.host && origin !== 'null') localStorage.reviewer ??= {reader!r}")
         page = context.new_page()
         page.goto(address)
         yield page

@@ -2,7 +2,9 @@
 
 import io
 import socket
+import sqlite3
 import threading
+from contextlib import closing
 from unittest import mock
 
 import pydicom
@@ -21,10 +23,16 @@ def encoded(dataset):
     return file.getvalue()
 
 
+def point_queue_at(output, address):
+    """Gives a stored queue's destination the port that the test's archive has."""
+    with closing(sqlite3.connect(output / ".service/queue.sqlite")) as queue, queue:
+        queue.execute("UPDATE deliveries SET destination = ?", (address,))
+
+
 class InlineNode(Node):
-    def __init__(self, settings, detector, releases_held=False):
+    def __init__(self, settings, detector, releases_held=False, sends_backlog=False):
         settings.state_folder.mkdir(parents=True, exist_ok=True)
-        super().__init__(settings, threading.Event(), releases_held)
+        super().__init__(settings, threading.Event(), releases_held, sends_backlog)
         results = batch_folder(settings.output, detector)
         self.worker = mock.Mock(run=lambda study, *failure: StudyRun(study, settings, detector, results).run(*failure))
 
@@ -33,6 +41,10 @@ class InlineNode(Node):
 
     def __exit__(self, *_):
         self.stop()
+
+    def _once_searched(self, id):
+        self.work()
+        return self.queue.study(id)
 
     def receive(self, slices, ends=True):
         """Returns the study's id."""

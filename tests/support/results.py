@@ -7,7 +7,7 @@ from nodulenet.reporting.results.folder import ResultsFolder
 from nodulenet.review.acts import decide
 from nodulenet.review.requests import Decision
 
-FACTS = (".nodulenet.json", "review.json", ".nodulenet/detection-*")
+FACTS = (".nodulenet.json", ".nodulenet-priors.json", "review.json", ".nodulenet/detection-*")
 
 
 def table(path):

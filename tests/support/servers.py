@@ -50,10 +50,19 @@ def children(process):
 class Running:
     def __init__(self, process, log):
         self.process, self.log = process, log
-        found = eventually(lambda: re.search(r"https?://[\d.:]+", log.read_text()) or process.poll() is not None)
+        found = eventually(
+            lambda: (
+                re.search(r"(https?://[\d.:]+)/(?:\?token=(\w+))?[ \"]", log.read_text()) or process.poll() is not None
+            )
+        )
         assert process.poll() is None, log.read_text()
-        self.url = found[0]
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.url, self.token = found.groups()
+        headers = {"authorization": f"Bearer {self.token}"} if self.token else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+
+    def page(self, path="/"):
+        """An address that signs in."""
+        return f"{self.url}{path}{'&' if '?' in path else '?'}token={self.token}"
 
     def steps(self):
         return [json.loads(line) for line in self.log.read_text().splitlines(keepends=True) if line.endswith("}\n")]

@@ -14,7 +14,9 @@ from nodulenet.io.dicom.frames import Frame, frames_of, heights_of
 from nodulenet.io.dicom.stack import parallel_groups
 
 _CHEST = re.compile(r"chest|thora|lung|pulm|torax", re.IGNORECASE)
-_ELSEWHERE = re.compile(r"head|brain|skull|neck|abd|pelvi|liver|extrem|spine", re.IGNORECASE)
+_ELSEWHERE = re.compile(
+    r"head|brain|skull|sinus|orbit|dental|neck|abd|pelvi|liver|extrem|spine|knee|ankle|elbow|wrist", re.IGNORECASE
+)
 _PROJECTION = re.compile(r"(?<![a-z])(mip|minip|maximum)(?![a-z])", re.IGNORECASE)
 _SPECTRAL_MAP = re.compile(
     r"(?<![a-z])(iodine|iod|vnc|vue|virtual|mat_\w+|material|z_?eff|eff(ective)?[ _-]?z|eff_atomic_num|"

@@ -14,7 +14,6 @@ class Cohort {
     { key: "category", title: "Category (research only)", style: "text" },
     { key: "change", title: "Change", style: "text" },
     { key: "review", title: "Review", style: "text" },
-    { key: "state", title: "State", style: "text" },
     { key: "maker", title: "Maker", style: "text" },
     { key: "step", title: "Slices, mm", digits: 2 },
     { key: "warnings", title: "Warnings", style: "long" },
@@ -106,7 +105,7 @@ class Cohort {
     const body = this.table.createTBody();
     for (const row of wanted.slice(0, this.choices.limit)) {
       const line = body.insertRow();
-      line.classList.toggle("failed", row.status === "failed");
+      line.classList.toggle("failed", ["failed", "refused"].includes(row.status));
       line.append(...columns.map((column) => this.cell(row, column)));
     }
     if (focused) this.table.querySelector(`[data-sorts="${focused}"]`)?.focus();
@@ -134,7 +133,7 @@ class Cohort {
     else if (digits) text = Number(row[key]).toFixed(digits);
     const href = { id: row.link, change: row.change && this.followup && `${this.followup}#scan-${row.reference}` }[key];
     cell.append(href ? Object.assign(document.createElement("a"), { href, textContent: text }) : text);
-    if (key === "state" && row.retry) {
+    if (key === "status" && row.retry) {
       const button = Object.assign(document.createElement("button"), { type: "button", textContent: "Retry" });
       button.addEventListener("click", () => this.onRetry(row));
       cell.append(" ", button);

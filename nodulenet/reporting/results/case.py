@@ -19,9 +19,10 @@ from nodulenet.reporting.results import legacy
 from nodulenet.reporting.results.cache import CaseCache
 from nodulenet.reporting.results.decision_log import DecisionLog, Event, Move, SignOff, standing
 from nodulenet.reporting.results.reading import ProbePlaces, Reading
-from nodulenet.reporting.results.records import CaseRecord, Detection
+from nodulenet.reporting.results.records import CaseRecord, Detection, UnusedPriors
 
 DECISIONS = "review.json"
+_UNUSED_PRIORS = ".nodulenet-priors.json"
 
 
 @contextmanager
@@ -50,6 +51,7 @@ class Header:
     digest: str  # of all its facts
     log: bytes | None  # of `review.json`, as it was when the digest was taken
     adopted: Detection | None = None  # the current one, if it is not stored as such yet
+    unused_priors: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Facts:
     detection: Detection
     findings: Findings  # that detection's, as stored; with the case's name and its input's latest path
     log: DecisionLog | DataError  # or why the decisions cannot be read
+    unused_priors: tuple[str, ...] = ()  # why each earlier study that is missing from the comparison is
 
     @property
     def places(self) -> list[Path]:
@@ -152,7 +155,18 @@ class CaseFolder:
         if record is None:
             raise damage
         log = _bytes_of(self.path / DECISIONS)
-        return Header(record, digest_of_bytes(record.text().encode() + (log or b"")), log, adopted)
+        reasons = self._unused_priors()
+        digest = digest_of_bytes(record.text().encode() + (log or b"") + "".join(reasons).encode())
+        return Header(record, digest, log, adopted, reasons)
+
+    def _unused_priors(self) -> tuple[str, ...]:
+        stored = UnusedPriors.read(self.path / _UNUSED_PRIORS)
+        return stored.reasons if stored else ()
+
+    def note_unused_priors(self, reasons: tuple[str, ...]) -> None:
+        """Its reports then give these sentences as warnings."""
+        if reasons != self._unused_priors():
+            UnusedPriors(reasons=reasons).write(self.path / _UNUSED_PRIORS, durable=True)
 
     def _with_saved(
         self, record: CaseRecord | None, old: legacy.OldRecord | None, takes_derived: bool
@@ -217,10 +231,12 @@ class CaseFolder:
         detection = header.adopted or self.detection(record.current)
         findings = self.findings_of(detection)
         findings = replace(findings, scan_id=self.name, source={**findings.source, "path": record.input.given})
+        log: DecisionLog | DataError
         try:
-            return Facts(self, record, record.current, detection, findings, self._parsed_log(header.log))
+            log = self._parsed_log(header.log)
         except DataError as error:
-            return Facts(self, record, record.current, detection, findings, error)
+            log = error
+        return Facts(self, record, record.current, detection, findings, log, header.unused_priors)
 
     def _parsed_log(self, content: bytes | None) -> DecisionLog:
         try:

@@ -112,7 +112,8 @@ def _measured(facts: Facts) -> Findings:
         findings.grading_threshold if report_options.grading_threshold is None else report_options.grading_threshold
     )
     factors = findings.risk_factors.overridden_by(report_options.risk_factors)
-    return replace(findings, grading_threshold=threshold, risk_factors=factors)
+    warnings = (*findings.warnings, *facts.unused_priors)
+    return replace(findings, grading_threshold=threshold, risk_factors=factors, warnings=warnings)
 
 
 def _alone(facts: Facts, findings: Findings, is_the_patients: bool) -> Findings:

@@ -167,12 +167,17 @@ class ResultsFolder:
         assert derived is not None
         return derived
 
-    def listed(self) -> list[ListedScan]:
-        """Every scan by name, after deriving whatever case is stale."""
+    def being_compared(self) -> list[str]:
+        """The cases of the patients whose comparison is not up to date."""
+        slow = (each for each in self.catalogue.patients() if len(each.entries) > 1 and not each.is_fresh)
+        return [name for patient in slow for name in patient.names]
+
+    def listed(self, compares: bool = True) -> list[ListedScan]:
+        """Every scan by name, after deriving what is stale; but with `compares` false, no comparison."""
         with suppress(OSError):
             self.upgrade()
         patients = self.catalogue.patients()
-        stale = [patient for patient in patients if not patient.is_fresh]
+        stale = [patient for patient in patients if not patient.is_fresh and (compares or len(patient.entries) == 1)]
         for patient in stale:
             with suppress(FileNotFoundError):  # It has just been renamed.
                 self._derive_patient(patient)

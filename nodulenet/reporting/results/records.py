@@ -117,6 +117,13 @@ class CaseRecord(VersionedFile):
     patient: Membership = Membership()
 
 
+class UnusedPriors(VersionedFile):
+    """`.nodulenet-priors.json`: a sentence for each earlier study that the node knows of, and could not compare."""
+
+    version: int = 1
+    reasons: tuple[str, ...] = ()
+
+
 class SearchSettings(StoredFields):
     """All that decides what a search finds."""
 

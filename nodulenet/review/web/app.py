@@ -18,7 +18,7 @@ from nodulenet.review.acts import UNNAMED, ImplausibleError
 from nodulenet.review.recalling import ClashError, Reader
 from nodulenet.review.requests import Decision
 from nodulenet.review.web.review_service import ReviewService
-from nodulenet.review.web.viewing import described, outlined, plane_of, slice_numbers, worklist_row
+from nodulenet.review.web.viewing import described, outlined, plane_of, slice_numbers
 
 _PACKAGE = Path(__file__).parents[2]
 _STATIC = {
@@ -94,7 +94,7 @@ def review_app(review_service: ReviewService, with_states: Callable[[Rows], Rows
     @app.get("/api/scans")
     def list_scans(request: Request) -> Response:
         """A row for each scan in the results folder."""
-        return _unless_known(request, _as_json(with_states(list(map(worklist_row, review_service.results.listed())))))
+        return _unless_known(request, _as_json(with_states(review_service.worklist())))
 
     @app.get("/api/scans/{name}")
     def get_scan(request: Request, name: str, session: str = "") -> Response:

@@ -2,16 +2,21 @@
 
 import hmac
 import ipaddress
+import re
+import secrets
 from http import HTTPStatus
 from pathlib import Path
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
+from cachetools import LRUCache
+from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_COOKIE = "nodulenet_token"
-_PAGES = ("/", "/view")
+_PAGES = ("/", "/view", "/followup")
+_HOST = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:]+)\]|(?P<name>[a-z0-9.-]+))(?::[0-9]+)?")
+_MOST_SESSIONS = 1000
 _OPEN_TO_ALL = ("/health", "/static/report.css")
 _LONGEST_FORM_BYTES = 10_000
 _POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'self'"
@@ -40,78 +45,115 @@ def _is_same(offered: str, secret: str) -> bool:
     return hmac.compare_digest(offered.encode(), secret.encode())
 
 
-def _sign_in_page(remark: str = "") -> Response:
+def _names_loopback(request: Request) -> bool:
+    host = _HOST.fullmatch(request.headers.get("host", "").lower())
+    return host is not None and is_loopback(host["ipv6"] or host["name"])
+
+
+def _own_page(path: str, query: str) -> str:
+    """The address to go to after signing in. It is one of our pages, with no token in it."""
+    kept = urlencode([(key, value) for key, value in parse_qsl(query) if key != "token"])
+    return (f"{path}?{kept}" if kept else path) if path in _PAGES else "/"
+
+
+def _sign_in_page(then: str, remark: str = "") -> Response:
     page = (Path(__file__).parent / "static/sign-in.html").read_text(encoding="utf-8")
-    return HTMLResponse(page.replace("<!-- remark -->", remark), HTTPStatus.UNAUTHORIZED)
+    return HTMLResponse(Markup(page).format(then=then, remark=remark), HTTPStatus.UNAUTHORIZED)
 
 
 def _is_from_another_site(request: Request) -> bool:
     """A link to one of our pages may be followed from anywhere; the page is then out of that site's reach."""
-    if request.method == "GET" and request.headers.get("sec-fetch-dest") == "document" and request.url.path in _PAGES:
+    if (
+        request.method == "GET"
+        and request.headers.get("sec-fetch-dest") == "document"
+        and request.scope["path"] in _PAGES
+    ):
         return False
     origin = request.headers.get("origin")
     is_foreign = origin is not None and urlsplit(origin).netloc != request.headers.get("host")
     return is_foreign or request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
 
 
+def _cookie_name(request: Request) -> str:
+    """Browsers share cookies among a host's ports, and two servers must not sign each other's readers out."""
+    _, port = request.scope.get("server") or (None, None)
+    return f"nodulenet_session_{port}"
+
+
 class Guard:
-    """Wraps an app. With a token, it also answers `/sign-in` and `/sign-out`."""
+    """Wraps an app. With a token, it also answers `/sign-in` and `/sign-out`.
+
+    It reads the path from the ASGI scope, as the router does. `request.url` is built from the Host header.
+    """
 
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self.app = app
         self.token = token
-        # A cookie cannot hold every character, and need not give the token away.
-        self._cookie = hmac.new((token or "").encode(), _COOKIE.encode(), "sha256").hexdigest()
+        # A session ends when its reader signs out, or when the server stops.
+        self._sessions: LRUCache[str, bool] = LRUCache(_MOST_SESSIONS)
 
     def _is_token(self, text: str) -> bool:
         return _is_same(text, self.token or "")
 
-    def _signed_in(self, request: Request) -> Response:
-        response = RedirectResponse("/", HTTPStatus.SEE_OTHER)
-        is_secure = request.url.scheme == "https"
-        response.set_cookie(_COOKIE, self._cookie, httponly=True, samesite="lax", secure=is_secure)
+    def _signed_in(self, request: Request, then: str) -> Response:
+        session = secrets.token_urlsafe()
+        self._sessions.pop(request.cookies.get(_cookie_name(request), ""), None)
+        self._sessions[session] = True
+        response = RedirectResponse(then, HTTPStatus.SEE_OTHER)
+        is_secure = request.scope["scheme"] == "https"
+        response.set_cookie(_cookie_name(request), session, httponly=True, samesite="lax", secure=is_secure)
         return response
 
     async def _sign_in(self, request: Request) -> Response:
-        form = b""
+        body = b""
         async for block in request.stream():
-            form += block
-            if len(form) > _LONGEST_FORM_BYTES:
+            body += block
+            if len(body) > _LONGEST_FORM_BYTES:
                 break
-        offered = dict(parse_qsl(form.decode(errors="replace"))).get("token", "")
-        return self._signed_in(request) if self._is_token(offered.strip()) else _sign_in_page("That is not the token.")
+        form = dict(parse_qsl(body.decode(errors="replace")))
+        path, _, query = form.get("then", "/").partition("?")
+        if self._is_token(form.get("token", "").strip()):
+            return self._signed_in(request, _own_page(path, query))
+        return _sign_in_page(_own_page(path, query), "That is not the token.")
 
-    def _has_token_in_address(self, request: Request) -> bool:
+    def _is_token_in(self, query: str) -> bool:
         """In an address "+" stands for a space, but people paste a token as it is."""
-        queries = (request.url.query, request.url.query.replace("+", "%2B"))
-        return any(self._is_token(dict(parse_qsl(query)).get("token", "")) for query in queries)
+        return any(
+            self._is_token(dict(parse_qsl(each)).get("token", "")) for each in (query, query.replace("+", "%2B"))
+        )
+
+    async def _unless_signed_in(self, request: Request, path: str) -> Response | None:
+        query = request.scope["query_string"].decode(errors="replace")
+        session = request.cookies.get(_cookie_name(request), "")
+        if (request.method, path) == ("POST", "/sign-in"):
+            return await self._sign_in(request)
+        if (request.method, path) == ("POST", "/sign-out"):
+            self._sessions.pop(session, None)
+            response = RedirectResponse("/", HTTPStatus.SEE_OTHER)
+            response.delete_cookie(_cookie_name(request))
+            return response
+        if request.method == "GET" and self._is_token_in(query):
+            return self._signed_in(request, _own_page(path, query))
+        if self._sessions.get(session) or self._is_token(
+            request.headers.get("authorization", "").removeprefix("Bearer ")
+        ):
+            return None
+        if path in _PAGES:
+            return _sign_in_page(_own_page(path, query))
+        return _refusal(HTTPStatus.UNAUTHORIZED, "Sign in, or give the token as `Authorization: Bearer`.")
 
     async def _own_answer(self, request: Request) -> Response | None:
         """None lets the request through."""
-        route = request.method, request.url.path
+        path = request.scope["path"]
         if _is_from_another_site(request):
             return _refusal(HTTPStatus.FORBIDDEN, "Requests from other sites are refused.")
         # A site can point its own name at this computer, but cannot be called localhost.
-        if self.token is None and not is_loopback(request.url.hostname or ""):
+        if self.token is None and not _names_loopback(request):
             return _refusal(HTTPStatus.FORBIDDEN, "Without a token, only localhost is served.")
-        if route == ("GET", "/api/access"):
-            return JSONResponse({"has_token": self.token is not None})
-        if self.token is None or request.url.path in _OPEN_TO_ALL:
-            return None
-        if route == ("POST", "/sign-in"):
-            return await self._sign_in(request)
-        if route == ("POST", "/sign-out"):
-            response = RedirectResponse("/", HTTPStatus.SEE_OTHER)
-            response.delete_cookie(_COOKIE)
-            return response
-        if request.method == "GET" and self._has_token_in_address(request):
-            return self._signed_in(request)
-        bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if self._is_token(bearer) or _is_same(request.cookies.get(_COOKIE, ""), self._cookie):
-            return None
-        if request.url.path in _PAGES:
-            return _sign_in_page()
-        return _refusal(HTTPStatus.UNAUTHORIZED, "Sign in, or give the token as `Authorization: Bearer`.")
+        needs_token = self.token is not None and path not in _OPEN_TO_ALL
+        if needs_token and (answer := await self._unless_signed_in(request, path)):
+            return answer
+        return JSONResponse({"has_token": self.token is not None}) if path == "/api/access" else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:

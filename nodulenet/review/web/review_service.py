@@ -3,6 +3,7 @@
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 from nodulenet.core.errors import NoduleNetError
 from nodulenet.core.scan import Scan
@@ -13,9 +14,11 @@ from nodulenet.reporting.results.folder import ResultsFolder
 from nodulenet.reporting.results.resources import CaseResources
 from nodulenet.review.acts import STROKES, decide
 from nodulenet.review.requests import Decision, as_name
+from nodulenet.review.web.viewing import worklist_row
 
 _QUIET_AFTER_STROKE_SECONDS = 1.5  # Strokes come in bursts, and writing outputs between them would slow the brush.
 _SCANS_SHOWN = 16
+_KEPT_WHILE_COMPARED = ("id", "link", "patient", "accession", "date", "review")
 
 
 class ReviewService:
@@ -44,6 +47,17 @@ class ReviewService:
     def scan(self, name: str) -> Scan:
         """The voxels of the result that a page was last told of."""
         return self.results.resources.scan(self._shown.get(name) or self.conclusion(name).facts)
+
+    def worklist(self) -> list[dict[str, Any]]:
+        """A row for each scan. It waits for no comparison, which can take a minute."""
+        waiting = self.results.being_compared()
+        if waiting:
+            self.derive_soon()
+        rows = {each.name: worklist_row(each) for each in self.results.listed(compares=False)}
+        for name in waiting:
+            known = rows.get(name, {"id": name})
+            rows[name] = {key: known.get(key) for key in _KEPT_WHILE_COMPARED} | {"status": "being compared"}
+        return [rows[name] for name in sorted(rows)]
 
     def decide(self, name: str, decision: Decision) -> None:
         """It is on the disk when this returns. The outputs follow."""

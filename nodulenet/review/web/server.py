@@ -1,5 +1,6 @@
 """Running an app on a socket until the process is told to stop."""
 
+import secrets
 import signal
 import socket
 import threading
@@ -13,6 +14,7 @@ from nodulenet.core.errors import NoduleNetError, UsageError
 from nodulenet.review.web.guard import Guard, is_loopback
 
 _SHORTEST_TOKEN = 16
+_NEW_TOKEN_BYTES = 24
 _LOOK_SECONDS = 0.2
 
 
@@ -22,13 +24,16 @@ class Address:
 
     host: str = "127.0.0.1"
     port: int = 0  # 0 takes any that is free
-    token: str | None = None
+    token: str | None = None  # By default, a new one is made.
+    no_token: bool = False
     tls_cert: Path | None = None
     tls_key: Path | None = None
 
     def __post_init__(self) -> None:
-        if self.token is None and not is_loopback(self.host):
-            raise UsageError(f"Others can reach {self.host}, so it needs a token.", "--token, or NODULENET_TOKEN")
+        if self.no_token and not is_loopback(self.host):
+            raise UsageError(f"Others can reach {self.host}, so it needs a token. Leave out --no-token.")
+        if self.no_token and self.token is not None:
+            raise UsageError("A token is set, and so is --no-token. Leave out one of them.")
         if self.token is not None and len(self.token) < _SHORTEST_TOKEN:
             raise UsageError(f"A token needs at least {_SHORTEST_TOKEN} characters.")
 
@@ -37,8 +42,9 @@ class Server:
     """It listens once it is made, and answers while it `run`s."""
 
     def __init__(self, app: ASGIApp, address: Address) -> None:
+        new_token = None if address.token or address.no_token else secrets.token_hex(_NEW_TOKEN_BYTES)
         config = uvicorn.Config(
-            Guard(app, address.token),
+            Guard(app, address.token or new_token),
             log_level="warning",
             access_log=False,  # An address may hold a patient's id.
             lifespan="off",
@@ -59,6 +65,8 @@ class Server:
         host = f"[{address.host}]" if family == socket.AF_INET6 else address.host
         scheme = "https" if address.tls_cert else "http"
         self.url = f"{scheme}://{host}:{self._socket.getsockname()[1]}/"
+        if new_token:  # One that the user has set is never shown.
+            self.url += f"?token={new_token}"
 
     def run(self, stopping: threading.Event) -> None:
         """Until `stopping` is set."""

@@ -1,8 +1,21 @@
 // Asking the server. An answer that is no success is thrown, with its status and its content.
 const NOT_MODIFIED = 304;
+const SIGNED_OUT = 401;
+
+// A page that holds unsaved decisions sets `isUnsaved`, and is then covered, and not left, when its session ends.
+export const session = { isUnsaved: () => false };
+
+function showAccess(isSignedIn) {
+  if (!isSignedIn && !session.isUnsaved()) {
+    document.body.replaceChildren();
+    return location.reload();
+  }
+  document.body.classList.toggle("signed-out", !isSignedIn);
+}
 
 export async function request(address, options) {
   const response = await fetch(address, options);
+  showAccess(response.status !== SIGNED_OUT);
   if (response.ok || response.status === NOT_MODIFIED) return response;
   const content = await response.json().catch(() => ({}));
   const reason = Array.isArray(content.detail) ? content.detail.map((each) => each.msg).join(" ") : content.detail;
@@ -34,6 +47,7 @@ export function watch(address, pauseMs, onChange, onError) {
   }
   async function loop() {
     if (!document.hidden || !known) await look();
+    else await request("/api/access").catch(() => {}); // A tab in the background must notice a sign-out too.
     setTimeout(loop, pauseMs);
   }
   loop();

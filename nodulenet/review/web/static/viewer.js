@@ -2,7 +2,7 @@
 import { DRAWING_TOOLS } from "./drawing.js";
 import { ask, button, byId, element, readerName, revealSelected, showExam, showFindings } from "./findings.js";
 import { Outbox } from "./outbox.js";
-import { getJson, offerSignOut, scanAddress, watch } from "./requests.js";
+import { getJson, offerSignOut, scanAddress, session, watch } from "./requests.js";
 import { nextUnread } from "./unread.js";
 import { Views, itemAt, unpacked } from "./views.js";
 
@@ -21,6 +21,7 @@ const MOVED = 410;
 
 const name = new URLSearchParams(location.search).get("scan");
 const outbox = new Outbox(`${scanAddress(name)}/decisions`, { name: readerName, onSaved, onRefused, confirms, onChange: showSaving });
+session.isUnsaved = () => Boolean(outbox.entries.length || draft || byId("refusals")?.children.length);
 let about; // the scan as the server last described it
 let views;
 let answeredAt = 0; // when the last decision was answered
