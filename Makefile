@@ -6,7 +6,7 @@ READY := $(VENV)/.nodulenet-installed
 # One thread for each of two test processes is faster than two threads for one.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: install demo wheel test test-slow test-model test-release test-all test-oldest lint
+.PHONY: install demo wheel test test-slow test-model test-release test-all test-oldest lint bench docs
 
 install: $(READY)
 
@@ -55,6 +55,13 @@ test-oldest: $(READY)
 		&& $$uv "setuptools>=77" pytest pytest-xdist grimp hypothesis httpx dcmqi playwright && $$uv --no-build-isolation --no-deps --editable . \
 		&& NODULENET_TEST_DATA=$${NODULENET_TEST_DATA:-$(abspath ../shared/data)} OMP_NUM_THREADS=1 \
 		.venv/bin/python -m pytest -n 2 -m "not (slow or release) or lowest_versions"
+
+# make bench SCAN=ct/ AGAINST=../other-checkout. Both are optional.
+bench: $(READY)
+	$(BIN)/python scripts/benchmarks/predict.py $(SCAN) $(if $(AGAINST),--against $(AGAINST))
+
+docs: $(READY)
+	$(BIN)/mkdocs build
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -54,31 +54,37 @@ def toolkit_version() -> int:
     return int(release[1])
 
 
+def cpu_command(torch_root: Path) -> list[str]:
+    # The kernels have their own vectors; the compiler would only bloat their scalar tails.
+    arithmetic = ["-fno-tree-vectorize", "-ffp-contract=fast", "-fno-math-errno"]
+    common = [TORCH_ABI, f"-I{torch_root / 'include'}", "-Wno-psabi", *CPU.sources]
+    if sys.platform == "win32":
+        # cl.exe lacks the vector extension that the kernels use. clang-cl has it, with MSVC's flags, headers and ABI.
+        msvc = ["/std:c++17", "/O2", "/EHsc", "/MD", "/LD", "/utf-8", "/DNOMINMAX"]
+        clang = [f"/clang:{flag}" for flag in (*arithmetic, "--rtlib=compiler-rt")]  # for __builtin_cpu_supports
+        return [os.environ.get("CXX", "clang-cl"), *msvc, *clang, *common, str(torch_root / "lib/torch_cpu.lib")]
+    compiler = os.environ.get("CXX", "c++").split()
+    flags = ["-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", *arithmetic]
+    # No rpath: torch is loaded first, and it may not be the copy that this was built against.
+    return [*compiler, *flags, *common, f"-L{torch_root / 'lib'}", "-ltorch_cpu"]
+
+
+def cuda_command(torch_root: Path) -> list[str]:
+    host = "/MD,/EHsc" if sys.platform == "win32" else "-fPIC,-fvisibility=hidden"
+    flags = ["-std=c++17", "-O3", "-shared", "-DUSE_CUDA", "--expt-relaxed-constexpr", f"-Xcompiler={host}"]
+    torch_flags = [TORCH_ABI, f"-I{torch_root / 'include'}", f"-L{torch_root / 'lib'}", "-ltorch_cpu", "-ltorch_cuda"]
+    return [find_nvcc(), *flags, *architecture_flags(toolkit_version()), *CUDA.sources, *torch_flags]
+
+
 def compile_command(extension: Extension) -> list[str]:
     import torch
 
     root = Path(torch.__file__).parent
-    common = ["-std=c++17", "-O3", "-shared", TORCH_ABI, f"-I{root / 'include'}", *extension.sources]
-    # No rpath: torch is loaded first, and it may not be the copy that this was built against.
-    common += [f"-L{root / 'lib'}", "-ltorch_cpu"]
     if extension.name == CPU.name:
-        compiler = os.environ.get("CXX", "c++").split()
-        # The kernels have their own vectors; the compiler would only bloat their scalar tails.
-        return [
-            *compiler,
-            "-fno-tree-vectorize",
-            "-ffp-contract=fast",  # as GCC does unasked
-            "-fPIC",
-            "-fvisibility=hidden",
-            "-fno-math-errno",
-            "-Wno-psabi",
-            *common,
-        ]
+        return cpu_command(root)
     if torch.version.cuda is None:
         raise BuildSkipped("it was built against a torch without CUDA")
-    host = "-Xcompiler=-fPIC,-fvisibility=hidden"
-    nvcc, toolkit = find_nvcc(), toolkit_version()
-    return [nvcc, "-DUSE_CUDA", "--expt-relaxed-constexpr", host, *architecture_flags(toolkit), *common, "-ltorch_cuda"]
+    return cuda_command(root)
 
 
 class BuildLibraries(build_ext):

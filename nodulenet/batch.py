@@ -86,7 +86,7 @@ def _check_ids(what: str, listed: Sequence[str], ids: set[str]) -> None:
     slips = nearly_known(listed, ids)
     if slips or ids.isdisjoint(listed):
         names = listing(slips or list(listed)) or "no scan"
-        raise DataError(f"The {what} are for {names}, and the scans' ids are {listing(sorted(ids))}. Mend the ids.")
+        raise DataError(f"The {what} are for {names}, and the scans' ids are {listing(sorted(ids))}. Correct the ids.")
 
 
 def check_tables(options: Options, cases: Sequence[Case]) -> None:

@@ -189,7 +189,7 @@ def compare_batch(
                 elif is_cohort and not patient[0].case.patient:
                     names = listing([job.case.id for job in patient])
                     comparison.warnings.append(
-                        f"{names} name no patient, and were taken for one patient's by their folder."
+                        f"{names} name no patient, and were treated as one patient's because they share a folder."
                     )
                 if len(searched) < 2 and _link_by_id(searched) is None:
                     continue

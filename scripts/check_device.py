@@ -8,10 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
-from nodulenet import Detector
+from nodulenet import Detector, NoduleNet
 from nodulenet.core.phantom import make_phantom
 from nodulenet.export import export_model
+from nodulenet.export.agreement import as_nibabel
 from nodulenet.inference.measuring import volume_tensors
 from nodulenet.ops import layernorm, nms, roi_align
 
@@ -39,6 +41,9 @@ def export(device: str) -> None:
         module = torch.jit.load(Path(folder, "model.pt"), map_location=device)
     with torch.no_grad():
         boxes = module(*(tensor.to(device) for tensor in volume_tensors(phantom.scan)))[0][:2].cpu().numpy()
+        found = module.findings(*(torch.from_numpy(values).to(device) for values in as_nibabel(phantom.scan).values()))
+    np.testing.assert_allclose(sorted(found["center_mm"].tolist()), sorted(phantom.centers_mm.tolist()), atol=1)
+    assert not found["warnings"].any() and len(found["mask"].unique()) == 1 + len(phantom.centers_mm)
     centres = phantom.scan.grid.to_world((boxes[:, :3] + boxes[:, 3:]) / 2)
     np.testing.assert_allclose(sorted(centres.tolist()), sorted(phantom.centers_mm.tolist()), atol=1)
 
@@ -46,7 +51,7 @@ def export(device: str) -> None:
 def timing(device: str) -> None:
     large = {"extent_mm": (350, 420, 420), "spacing_zyx": (2.5, 420 / 512, 420 / 512)}
     scan = (make_phantom(*CHEST) if device == "cpu" else make_phantom(**large)).scan  # The CPU only rehearses.
-    models = (Detector.load(device=device, precision=name) for name in ("float32", "auto"))
+    models = (Detector.load(device=device, precision=name) for name in ("float32", "bfloat16"))
     for precision, model in {model.precision: model for model in models}.items():
         seconds = []
         for _ in range(3):
@@ -54,6 +59,20 @@ def timing(device: str) -> None:
             model(scan)
             seconds.append(time.perf_counter() - started)
         print(f"{precision}: {statistics.median(seconds):.2f} s a scan in memory; the first {seconds[0]:.2f} s")
+
+
+def collectives(device: str) -> None:
+    """A step of DDP and the gathering that training uses, through NCCL. One rank is enough to run its kernels."""
+    with tempfile.TemporaryDirectory() as folder:
+        backend = "nccl" if device == "cuda" else "gloo"
+        torch.distributed.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
+        model = DistributedDataParallel(NoduleNet().to(device))
+        images = torch.randn(2, 1, 32, 32, 32, device=device) * 300 - 500
+        sum(model(images, [{"boxes": torch.tensor([[12.0, 12, 12, 20, 20, 20]])}] * 2).values()).backward()
+        gathered = [None]
+        torch.distributed.all_gather_object(gathered, "rank 0")
+        assert gathered == ["rank 0"] and all(each.grad.isfinite().all() for each in model.module.backbone.parameters())
+        torch.distributed.destroy_process_group()
 
 
 def operators(device: str) -> None:
@@ -78,4 +97,4 @@ def operators(device: str) -> None:
 
 
 if __name__ == "__main__":
-    {step.__name__: step for step in (detector, export, timing, operators)}[sys.argv[1]](sys.argv[2])
+    {step.__name__: step for step in (detector, export, timing, collectives, operators)}[sys.argv[1]](sys.argv[2])

@@ -46,9 +46,10 @@ for amp in off bf16 fp16; do
   step "training with amp=$amp" 90 "$python" -m nodulenet train --config configs/smoke.yaml -o "run-$amp" \
     "device=$device" "train.amp=$amp" "data.cache=$work/cache" train.steps=12 train.mine_every=6
 done
+step "DDP and its collectives" 60 "$python" scripts/check_device.py collectives "$device"
 step "verify" 120 "$python" -m nodulenet verify --device "$device" \
   --backends fallback,torchscript,recompute,cuda,autocast-ops,autocast
-step "a TorchScript export on the device" 120 "$python" scripts/check_device.py export "$device"
+step "a TorchScript export and its findings" 120 "$python" scripts/check_device.py export "$device"
 step "a scan's time" 90 "$python" scripts/check_device.py timing "$device"
 if [[ $device == cuda ]]; then
   for tool in memcheck racecheck; do

@@ -16,6 +16,7 @@ FOLDER = ROOT / "scripts/benchmarks"
 # Each one's arguments, and the start of the last figure that it prints.
 RUNS = {
     "anatomy": ("{chest}", "half of a scan"),
+    "calcification": ("{data}", "rated as likely malignant"),
     "clinic": ("{data}", "outside the body"),
     "compilers": (f"{ROOT}/nodulenet/ops/libnodulenet_cpu.so --rounds 1", "geometric mean"),
     "exports": ("{crop} --formats native --findings --rounds 1", "native:"),
@@ -26,7 +27,7 @@ RUNS = {
     "node": ("{chest} --tiny", "GB in all"),
     "ops": ("--tiny", "NMS of"),
     "precision": ("{data}", "volume, as a share"),
-    "predict": ("{chest} --tiny", "warm, writing"),
+    "predict": ("{chest} --tiny", "a warm call"),
     "recompute": (f"--config {CONFIGS}/smoke.yaml --segments 2 --steps 1", "s = 2"),
     "review": ("{chest} --tiny", "after "),
     "sizes": ("{data} --tiny", "solid cores"),
@@ -57,7 +58,7 @@ def inputs(tmp_path_factory):
 
 
 def test_none_is_left_out():
-    assert {path.stem for path in FOLDER.glob("*.py")} == {*RUNS, "timing"}
+    assert {path.stem for path in FOLDER.glob("*.py")} == {*RUNS, "timing", "stages"}
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -12,7 +12,9 @@ import pytest
 from support.dicom import save, slices_of
 from support.paths import ROOT
 
-from nodulenet.cli import _parse
+from nodulenet import __version__
+from nodulenet.cli import _parse, main
+from nodulenet.reporting.nifti import write_nifti
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -22,8 +24,9 @@ def blocks(page, language):
 
 
 def with_examples():
-    slow = dict.fromkeys(["export.md", "library.md"], pytest.mark.slow)
-    return [pytest.param(page, id=page.name, marks=slow.get(page.name, ())) for page in PAGES if blocks(page, "python")]
+    slow = dict.fromkeys(["exported-models.md", "library.md"], pytest.mark.slow)
+    pages = [page for page in PAGES if blocks(page, "python") and page.name != "export.md"]
+    return [pytest.param(page, id=page.name, marks=slow.get(page.name, ())) for page in pages]
 
 
 @pytest.mark.parametrize("page", with_examples())
@@ -33,6 +36,39 @@ def test_python_examples(page, tmp_path, monkeypatch, crop):
     names = {}
     for block in blocks(page, "python"):
         exec(block, names)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        pytest.param(["model.pt"], marks=pytest.mark.slow),
+        pytest.param(["model.pt", "model.onnx", "model.pt2"], marks=pytest.mark.release),
+    ],
+)
+def test_the_export_guide_has_an_example_for_each_format(files, tmp_path, monkeypatch, crop):
+    monkeypatch.chdir(tmp_path)
+    write_nifti(tmp_path / "ct.nii.gz", crop.scan.hu, crop.scan.grid)
+    names = {}
+    for file, block in zip(files, blocks(ROOT / "docs/export.md", "python")):
+        assert main(["export", "-o", file, *["--findings"] * (file != "model.pt")]) == 0
+        exec(block, names)
+    assert len(names["found"]["center_mm"]) > 0
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs(tmp_path):
+    import nbformat
+    from nbclient import NotebookClient
+
+    notebook = nbformat.read(ROOT / "examples/tutorial.ipynb", 4)
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    assert (
+        sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())) == 2
+    )
+
+
+def test_the_citation_is_of_this_version():
+    assert f"\nversion: {__version__}\n" in (ROOT / "CITATION.cff").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -51,9 +87,10 @@ def test_docstring_examples():
     assert sum(result.attempted for result in results) > 5 and not any(result.failed for result in results)
 
 
-def test_the_config_reference_is_current():
-    made = subprocess.check_output([sys.executable, ROOT / "scripts/config_reference.py"], text=True)
-    assert made == (ROOT / "docs/config.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("name", ["config", "cli"])
+def test_generated_pages_are_current(name):
+    made = subprocess.check_output([sys.executable, ROOT / f"scripts/{name}_reference.py"], text=True)
+    assert made == (ROOT / f"docs/{name}.md").read_text(encoding="utf-8")
 
 
 def test_every_name_in_the_manual_imports():

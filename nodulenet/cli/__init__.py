@@ -30,7 +30,7 @@ from nodulenet.core.errors import NoduleNetError
 
 _SCAN_BYTES = 450 << 20  # less than any chest takes
 _INTERRUPTED = 130  # the exit status that shells give after Ctrl-C
-_COMMANDS = {
+COMMANDS = {
     command.__name__.split(".")[-1]: command
     for command in (
         demo,
@@ -54,7 +54,7 @@ _COMMANDS = {
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """A command has a parser of its own, since only that lets scans and overrides stand on both sides of an option."""
-    listing = "\n".join(f"  {name:10}{command.__doc__}" for name, command in _COMMANDS.items())
+    listing = "\n".join(f"  {name:10}{command.__doc__}" for name, command in COMMANDS.items())
     parser = argparse.ArgumentParser(
         "nodulenet",
         description="Finds lung nodules in chest CT. Research software, not a medical device.",
@@ -63,11 +63,11 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=f"nodulenet {__version__}")
     parser.add_argument("--debug", action="store_true", help="show tracebacks")
-    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
     parser.add_argument("words", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS).required = False
     chosen = parser.parse_args(argv)
 
-    command = _COMMANDS[chosen.command]
+    command = COMMANDS[chosen.command]
     own = argparse.ArgumentParser(f"nodulenet {chosen.command}", description=command.__doc__)
     command.add_arguments(own)
     own.add_argument("--debug", action="store_true", help="show tracebacks")

@@ -1,4 +1,4 @@
-"""Bring everything in a results folder up to date, with its tables and index.html."""
+"""Update every output in a results folder, including its tables and index.html."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

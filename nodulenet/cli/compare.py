@@ -1,4 +1,4 @@
-"""Follow nodules through two or more scans of a patient, or through a cohort's."""
+"""Match the nodules in each patient's scans over time, and measure their growth."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: ArgumentParser) -> None:
     predict.add_arguments(parser)
-    parser.add_argument("--dates", metavar="D1,D2,...", help="each scan's date, such as 2024-02-29, in their order")
+    parser.add_argument(
+        "--dates", metavar="D1,D2,...", help="the scans' dates, such as 2024-02-29, in the order of the scans"
+    )
 
 
 def show_comparison(comparison: "Comparison", output: Path) -> int:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a results folder with reviews")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="FOLDER", help="the folder for the training set"
+    )
     parser.add_argument(
         "--model", type=Path, metavar="FILE", help="the model to fine-tune (default: the bundled model)"
     )

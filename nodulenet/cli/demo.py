@@ -15,7 +15,12 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "-o", "--output", type=Path, default=Path("out/demo"), metavar="DIR", help="default: %(default)s"
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("out/demo"),
+        metavar="DIR",
+        help="the folder for the results (default: %(default)s)",
     )
 
 
@@ -37,7 +42,7 @@ def _follow_up(output: Path, detector: "Detector") -> int:
     paths = [output / f"{scan.id}.nii.gz" for scan in scans]
     for path, scan in zip(paths, scans):
         _write_scan(path, scan)
-    say("\nA generated follow-up, in which one nodule doubles, one stays, one goes and one comes:")
+    say("\nA generated follow-up, in which one nodule doubles, one is stable, one resolves and one is new:")
     options = Options(guideline="lung-rads")
     return show_comparison(compare_batch(paths, output, detector, options, ["2024-01-15", "2024-07-15"]), output)
 

@@ -11,10 +11,21 @@ from nodulenet.io.collections import COLLECTIONS
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("collections", nargs="+", choices=COLLECTIONS, metavar="COLLECTION", help=", ".join(COLLECTIONS))
+    add(
+        "collections",
+        nargs="+",
+        choices=COLLECTIONS,
+        metavar="COLLECTION",
+        help=f"one or more of {', '.join(COLLECTIONS)}",
+    )
     add("-o", "--output", type=Path, metavar="DIR", help="the folder to download into; run again to resume")
-    add("--patients", type=int, metavar="N", help="only the first N patients of each collection")
-    add("--series", type=Path, metavar="LIST", help="only these CT series: a list of UIDs, or a table of seriesuid")
+    add("--patients", type=int, metavar="N", help="download only the first N patients of each collection")
+    add(
+        "--series",
+        type=Path,
+        metavar="LIST",
+        help="download only the CT series in this list of UIDs, or in this table's seriesuid column",
+    )
     add("--dry-run", action="store_true", help="show the series, size and licence, and download nothing")
 
 

@@ -25,29 +25,62 @@ def _columns(text: str) -> dict[str, str]:
 
 def add_columns_argument(parser: ArgumentParser) -> None:
     """As `measure` has it too."""
-    help = "the tables' own names, such as seriesuid=LNDbID,coordX=x; diameter_mm=w+h+d is the mean of a box's sides"
-    parser.add_argument("--columns", type=_columns, default={}, metavar="OURS=THEIRS,...", help=help)
+    parser.add_argument(
+        "--columns",
+        type=_columns,
+        default={},
+        metavar="OURS=THEIRS,...",
+        help="map column names, as in seriesuid=LNDbID,coordX=x; diameter_mm=w+h+d takes the mean of three",
+    )
 
 
 def add_labels_argument(parser: ArgumentParser) -> None:
     """As `train` and `preview` have it too."""
-    parser.add_argument("--labels", metavar="REGEX", help="which labels are lesions, by their names or values")
+    parser.add_argument(
+        "--labels", metavar="REGEX", help="a pattern for the names or values of the labels that are lesions"
+    )
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    marks = "a results folder, or a table of seriesuid, coordX, coordY, coordZ, probability"
-    add("predictions", type=Path, nargs="+", metavar="RESULTS", help=f"{marks}; several are compared")
-    add("--data", type=Path, metavar="FOLDER", help="the labelled scans, in any layout that train takes")
+    add(
+        "predictions",
+        type=Path,
+        nargs="+",
+        metavar="RESULTS",
+        help="a results folder, or a table of seriesuid, coordX, coordY, coordZ and probability; give several to "
+        "compare them",
+    )
+    add("--data", type=Path, metavar="FOLDER", help="the labelled scans, in any layout that train reads")
     add_labels_argument(parser)
-    add("--partly-labelled", action="store_true", help="only some lesions are labelled, so no mark counts as false")
-    add("--threshold", type=float, default=0.0, metavar="P", help="with --data, leave out less probable marks")
-    add("--annotations", type=Path, metavar="CSV", help="the true nodules")
-    add("--excluded", type=Path, metavar="CSV", help="findings that are neither hits nor false positives")
+    add("--partly-labelled", action="store_true", help="only some lesions are labelled, so count no false positives")
+    add(
+        "--threshold",
+        type=float,
+        default=0.0,
+        metavar="P",
+        help="with --data, ignore predictions below this probability",
+    )
+    add("--annotations", type=Path, metavar="CSV", help="a table of the true nodules, in place of --data")
+    add(
+        "--excluded",
+        type=Path,
+        metavar="CSV",
+        help="a table of findings that count neither as hits nor as false positives",
+    )
     add("--scans", type=Path, metavar="LIST", help="the ids of the scans that were run, such as predict's status.csv")
-    add("--against", type=Path, action="append", default=[], metavar="RESULTS", help="one more model to compare with")
+    add(
+        "--against",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="RESULTS",
+        help="the results of one more model to compare with",
+    )
     add_columns_argument(parser)
-    add("-o", "--output", type=Path, metavar="DIR", help="write the curve, the figures and the errors here")
+    add(
+        "-o", "--output", type=Path, metavar="DIR", help="the folder for the FROC curve, the figures and the error page"
+    )
     add("--json", action="store_true", help="print JSON instead of a table")
 
 
@@ -85,7 +118,7 @@ def _against_data(args: Namespace, results: list[Path]) -> dict[str, Any]:
     try:
         data = DataConfig(root=args.data, cases=args.scans, **given)
     except ValidationError as error:
-        raise UsageError(f"'{args.labels}' is no regular expression.", "--labels") from error
+        raise UsageError(f"'{args.labels}' is not a valid regular expression.", "--labels") from error
     with showing_progress() as progress:
         analyses = [analyse(path, data, args.threshold, progress) for path in results]
         seen = {name for analysis in analyses for name in analysis.seen.values()}

@@ -1,4 +1,4 @@
-"""Show versions and which compiled ops loaded, or a model's card."""
+"""Show the versions and the compiled operators, or a model's settings."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -8,7 +8,10 @@ from pathlib import Path
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument(
-        "--model", type=Path, metavar="FILE", help="show this model's card; `bundled` is the bundled one"
+        "--model",
+        type=Path,
+        metavar="FILE",
+        help="show the settings of this model file, or of the bundled model if FILE is 'bundled'",
     )
 
 

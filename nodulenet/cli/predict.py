@@ -18,35 +18,75 @@ if TYPE_CHECKING:
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "scans", nargs="+", metavar="SCAN", help="a DICOM folder, zip or file; NIfTI, MHD, MHA, NRRD; a folder of these"
+        "scans",
+        nargs="+",
+        metavar="SCAN",
+        help="a DICOM folder, zip or file, a NIfTI, MetaImage or NRRD file, or a folder of scans",
     )
-    add("-o", "--output", type=Path, required=True, metavar="DIR", help="where the results go")
-    models = "a model file (default: the bundled model); several make an ensemble"
-    add("--model", type=Path, action="append", metavar="FILE", help=models)
-    add("--views", type=int, choices=(1, 2, 4, 8), help="mirrored views of each candidate (default: the model's)")
+    add("-o", "--output", type=Path, required=True, metavar="DIR", help="the folder for the results")
+    add(
+        "--model",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help="a model file (default: the bundled model); repeat it for an ensemble",
+    )
+    add(
+        "--views",
+        type=int,
+        choices=(1, 2, 4, 8),
+        help="the number of mirrored views for test-time augmentation (default: the model's)",
+    )
     point = parser.add_mutually_exclusive_group().add_argument
     point("--threshold", type=float, metavar="P", help="the lowest probability to report (default: the model's)")
-    point("--false-positives", type=float, metavar="N", help="the threshold for about N a scan, from 0.125 to 8")
+    point(
+        "--false-positives",
+        type=float,
+        metavar="N",
+        help="use the threshold that gives about N false positives per scan, from 0.125 to 8",
+    )
     add(
         "--write",
         default=",".join(DEFAULT_OUTPUTS),
         metavar="LIST",
-        help=f"of {','.join(KINDS)} (default: %(default)s)",
+        help=f"the files to write, from {', '.join(KINDS)} (default: %(default)s)",
     )
     add("--whole-volume", action="store_true", help="search outside the lungs too")
-    add("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N")
+    add("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:N (default: auto)")
     add(
         "--precision",
         default="auto",
         metavar="P",
-        help="of the proposal stage: auto, float32, bfloat16, float16 or int8",
+        help="the precision of the proposal stage: auto, float32, bfloat16, float16 or int8 (default: auto)",
     )
     add("--series", metavar="UID", help="the DICOM series to read (default: the best axial chest CT)")
-    add("--identify", action="store_true", help="name the patient in the tables, the JSON and report.html")
-    add("--guideline", choices=("lung-rads", "fleischner", "none"), help="give each nodule and scan its category")
-    add("--grading-threshold", type=float, metavar="P", help="the lowest probability that is graded (default: 0.2)")
-    add("--patients", type=Path, metavar="CSV", help="seriesuid or patient; age, sex, family_history, emphysema")
-    add("--name", metavar="TEMPLATE", help="for the ids, such as {parent}_{name} or {PatientID}_{StudyDate}")
+    add(
+        "--identify",
+        action="store_true",
+        help="include the patient's name and id in the tables, the JSON and the report",
+    )
+    add(
+        "--guideline",
+        choices=("lung-rads", "fleischner", "none"),
+        help="assign each nodule and each scan a category by this guideline",
+    )
+    add(
+        "--grading-threshold",
+        type=float,
+        metavar="P",
+        help="the lowest probability that gets a category and a risk (default: the model's)",
+    )
+    add(
+        "--patients",
+        type=Path,
+        metavar="CSV",
+        help="a table of age, sex, family_history and emphysema by seriesuid or patient, for the Brock risk",
+    )
+    add(
+        "--name",
+        metavar="TEMPLATE",
+        help="a template for the scans' ids, such as {parent}_{name} or {PatientID}_{StudyDate}",
+    )
 
 
 def predict_and_show(scans: list[str], output: Path, detector: "Detector", options: "Options", debug: bool) -> int:

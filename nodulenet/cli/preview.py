@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=Path,
         default=Path(),
         metavar="PNG",
-        help="a file, or a folder for preview.png (default: .)",
+        help="the picture to write, or a folder for preview.png (default: .)",
     )
 
 

@@ -51,7 +51,7 @@ def warn(text: str) -> None:
 def warn_of_numbered_ids(outcomes: Iterable["Outcome"]) -> None:
     """If any input's name was taken."""
     if any(outcome.is_renamed for outcome in outcomes):
-        advice = "--name '{parent}_{name}' or --name '{PatientID}_{StudyDate}' gives ids that say whose they are."
+        advice = "For clearer ids, use --name '{parent}_{name}' or --name '{PatientID}_{StudyDate}'."
         warn(f"some inputs have the same name, and their ids got numbers. {advice}")
 
 
@@ -72,7 +72,8 @@ def _track_row(track: "Track", offset: int) -> list[object]:
         gain = f"{signed(growth.volume_change_percent)} ({low} to {high})"
         basis = " (all scans)" if growth.doubling_scans > 2 else ""
         doubling = growth.doubling_days and f"{growth.doubling_days:.0f}{basis}"
-    return [offset + track.number, last.change, last.nodule and last.nodule.category, sizes, gain, doubling]
+    label, category = (last.nodule.label or None, last.nodule.category) if last.nodule else (None, None)
+    return [offset + track.number, label, last.change, category, sizes, gain, doubling]
 
 
 def show_followup(followup: "FollowUp", offset: int) -> None:
@@ -84,9 +85,9 @@ def show_followup(followup: "FollowUp", offset: int) -> None:
         for warning in (*findings.warnings, *findings.since_review):
             say(f"  {findings.scan_id}: {warning}")
     if followup.tracks:
-        header = ("track", "change", "category", "mean diameter, mm", "volume, %", "doubling, days")
+        header = ("track", "nodule", "change", "category", "mean diameter, mm", "volume, %", "doubling, days")
         tracks = sorted(followup.tracks, key=lambda track: track.rank())
-        show_table(header, [_track_row(track, offset) for track in tracks], text_columns=3)
+        show_table(header, [_track_row(track, offset) for track in tracks], text_columns=4)
     else:
         say("  No nodule was found in any of them.")
     _show_assessment(followup.findings[-1].assessment)
@@ -148,8 +149,8 @@ def show_evaluation(summary: dict[str, Any]) -> None:
     show_table(("FP/scan", "sens.", "95%", "threshold", *names), rows)
     say("\nCPM {:.6f} (95% interval {:.3f} to {:.3f})".format(summary["cpm"], *summary["cpm_interval"]))
     say(
-        "{scans} scans, {marks} marks: {true_positives} true positives, {false_positives} false positives, "
-        "{false_negatives} missed, {marks_on_excluded} on excluded findings, {double_detections} doubles".format(
+        "{scans} scans, {marks} predictions: {true_positives} true positives, {false_positives} false positives, "
+        "{false_negatives} missed, {marks_on_excluded} on excluded findings, {double_detections} duplicates".format(
             **summary
         )
     )

@@ -13,22 +13,26 @@ def add_address_arguments(parser: ArgumentParser) -> None:
     """Those that `serve` has too."""
     add = parser.add_argument
     add("--host", help="the address to listen on (default: 127.0.0.1)")
-    add("--port", type=int, metavar="N", help="default: 8080; 0 takes any that is free")
+    add("--port", type=int, metavar="N", help="the HTTP port, or 0 for any free one (default: 8080)")
     add(
         "--token",
         default=os.environ.get("NODULENET_TOKEN"),
-        help="what readers sign in with; safer as NODULENET_TOKEN (default: a new one, printed with the address)",
+        help="the token for signing in; NODULENET_TOKEN is a safer way to set it (default: a new one)",
     )
-    add("--no-token", action="store_true", default=None, help="let every user of this computer in")
+    add(
+        "--no-token", action="store_true", default=None, help="need no token, which lets every user of this computer in"
+    )
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a results folder")
     add_address_arguments(parser)
     parser.add_argument(
-        "--reviewer", default="", metavar="NAME", help="whose decisions these are (default: the page asks)"
+        "--reviewer", default="", metavar="NAME", help="the reader's name (default: the page asks for it)"
     )
-    parser.add_argument("--model", type=Path, metavar="FILE", help="the results' model, if the folder lacks it")
+    parser.add_argument(
+        "--model", type=Path, metavar="FILE", help="the model that made the results, if the folder has no copy of it"
+    )
     parser.set_defaults(host="127.0.0.1", port=8080)
 
 

@@ -12,38 +12,74 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "-o", "--output", type=Path, metavar="DIR", help="the results folder, which also holds the queue and the images"
     )
-    add("--config", type=Path, metavar="YAML", help="these settings and more, such as limits; docs/pacs.md lists them")
+    add("--config", type=Path, metavar="YAML", help="a file with these settings and more; docs/node.md lists them")
     add_address_arguments(parser)
     add("--model", type=Path, metavar="FILE", help="a model file (default: the bundled model)")
-    add("--dicom-port", type=int, metavar="N", help="default: 11112")
-    add("--ae-title", metavar="AET", help="default: NODULENET")
-    add("--allow", action="append", metavar="AET[@ADDRESS]", help="a caller to let in; needed beyond loopback")
-    add("--send-to", action="append", metavar="AET@HOST:PORT", help="or a DICOMweb address; may be repeated")
-    objects = "of seg,sr,pictures,presentation,pdf,rtstruct (default: the first three)"
-    add("--objects", type=lambda text: text.split(","), metavar="LIST", help=f"what is sent, {objects}")
-    add("--priors-from", metavar="AET@HOST:PORT", help="or a DICOMweb address: where to fetch earlier chest CTs")
-    add("--settle", type=float, metavar="SECONDS", help="the quiet after which a study is taken up (default: 10)")
+    add("--dicom-port", type=int, metavar="N", help="the port for DICOM (default: 11112)")
+    add("--ae-title", metavar="AET", help="the node's AE title (default: NODULENET)")
+    add(
+        "--allow",
+        action="append",
+        metavar="AET[@ADDRESS]",
+        help="a caller that may send; repeat it for several, and give it whenever --host is not loopback",
+    )
+    add(
+        "--send-to",
+        action="append",
+        metavar="AET@HOST:PORT",
+        help="a destination for the results, or a DICOMweb address; repeat it for several",
+    )
+    add(
+        "--objects",
+        type=lambda text: text.split(","),
+        metavar="LIST",
+        help="the objects to send, from seg, sr, pictures, presentation, pdf, rtstruct (default: seg,sr,pictures)",
+    )
+    add(
+        "--priors-from",
+        metavar="AET@HOST:PORT",
+        help="an archive from which to fetch earlier chest CTs, or a DICOMweb address",
+    )
+    add(
+        "--settle",
+        type=float,
+        metavar="SECONDS",
+        help="how long to wait for more images before processing a study (default: 10)",
+    )
     add(
         "--hold-for-review",
         action="store_true",
         default=None,
-        help="send a result only once it is marked as fully read",
+        help="send a result only after a reader has signed it off",
     )
-    add("--release-held", action="store_true", help="send what an earlier run has held, read or not")
+    add(
+        "--release-held",
+        action="store_true",
+        help="send the results that are held for review, even if they are not signed off",
+    )
     add("--send-backlog", action="store_true", help="send the stored results to new destinations too")
-    add("--keep-days", type=float, metavar="N", help="how long images are kept (default: 400)")
-    add("--guideline", choices=("lung-rads", "fleischner"))
+    add("--keep-days", type=float, metavar="N", help="how many days to keep images (default: 400)")
+    add(
+        "--guideline",
+        choices=("lung-rads", "fleischner"),
+        help="assign each nodule and each scan a category by this guideline",
+    )
     add("--threshold", type=float, metavar="P", help="the lowest probability to report (default: the model's)")
     add(
         "--grading-threshold",
         type=float,
         metavar="P",
-        help="the lowest probability that is graded (default: the model's)",
+        help="the lowest probability that gets a category and a risk (default: the model's)",
     )
-    add("--device", metavar="D", help="auto, cpu, cuda or cuda:N")
-    add("--identify", action="store_true", default=None, help="name the patient in the worklist and the pages")
-    add("--tls-cert", type=Path, metavar="PEM", help="use TLS on both ports")
-    add("--tls-key", type=Path, metavar="PEM")
+    add("--device", metavar="D", help="auto, cpu, cuda or cuda:N (default: auto)")
+    add(
+        "--identify",
+        action="store_true",
+        default=None,
+        help="show the patient's name and id in the worklist and the reports",
+    )
+    add("--tls-cert", type=Path, metavar="PEM", help="a certificate, which turns on TLS for both ports")
+    add("--tls-key", type=Path, metavar="PEM", help="the certificate's private key")
 
 
 def run(args: Namespace) -> None:

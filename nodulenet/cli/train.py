@@ -13,8 +13,12 @@ if TYPE_CHECKING:
 
 def add_config_arguments(parser: ArgumentParser) -> None:
     """As `preview` has them too."""
-    parser.add_argument("--config", type=Path, required=True, metavar="YAML")
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as data.root=FOLDER")
+    parser.add_argument(
+        "--config", type=Path, required=True, metavar="YAML", help="a training config, such as configs/starter.yaml"
+    )
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="overrides for keys of the config, such as data.root=FOLDER"
+    )
     add_labels_argument(parser)
 
 
@@ -28,11 +32,15 @@ def config_of(args: Namespace) -> "Config":
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: runs/<the config's name>")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="DIR", help="the folder for the run (default: runs/ and the config's name)"
+    )
     existing = parser.add_mutually_exclusive_group().add_argument
-    existing("--resume", action="store_true", help="go on from the last checkpoint, if there is one")
+    existing("--resume", action="store_true", help="continue from the last checkpoint, if there is one")
     existing("--overwrite", action="store_true", help="replace the run in DIR")
-    parser.add_argument("--cross-validate", action="store_true", help="train every fold, and pool them into one FROC")
+    parser.add_argument(
+        "--cross-validate", action="store_true", help="train every fold, and pool their predictions into one FROC curve"
+    )
 
 
 def run(args: Namespace) -> None:

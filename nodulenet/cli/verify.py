@@ -15,13 +15,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--inputs", type=Path, metavar="NPZ", help="the graph's inputs, by node id")
     add("--weights", type=Path, metavar="NPZ", help="the graph's weights, as ID.weight and so on (default: random)")
-    add("--device", default="auto", metavar="D", help="the GPU to compare with the CPU, or cpu for none")
+    add("--device", default="auto", metavar="D", help="the GPU to compare with the CPU, or cpu to use none")
     add(
         "--backends",
         metavar="LIST",
-        help="of fallback,torchscript,compile,recompute,cuda,autocast-ops,autocast,findings",
+        help="the back ends to check, from fallback, torchscript, compile, recompute, cuda, autocast-ops, "
+        "autocast, findings (default: all)",
     )
-    add("--tolerance", type=float, default=1e-3, metavar="R", help="relative, for float32 (default: %(default)s)")
+    add(
+        "--tolerance",
+        type=float,
+        default=1e-3,
+        metavar="R",
+        help="the relative tolerance for float32 (default: %(default)s)",
+    )
     add("--json", action="store_true", help="print JSON")
 
 

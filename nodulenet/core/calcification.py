@@ -17,6 +17,7 @@ _PEAK_FROM_HU = 500  # Enhancing tissue and noise pass 200 HU, but not this.
 _TISSUE_HU = 40
 _BLURRED_RIM_MM = 1.7  # Even a wholly calcified nodule has an edge that reads as soft tissue.
 _MOST_OFFSET = 0.3  # of the calcium's centre from the nodule's, in the nodule's radii
+_SLICE_POSITION_ERROR = 0.25  # of a slice, on average: calcium anywhere in a thick slice appears at its middle
 _LEAST_CENTRAL_WIDTH = 0.3  # of the nodule's diameter, which is a tenth of its cross-section
 _MOST_SPREAD = 1.25  # of the calcium, over that of a ball of its volume
 _BALL_SPREAD = 0.6**0.5  # the root mean square distance of a ball's points from its centre, in radii
@@ -29,7 +30,9 @@ def _radius(chosen: np.ndarray, scan: Scan) -> float:
 
 
 def _is_centred(calcium: np.ndarray, mask: np.ndarray, scan: Scan) -> bool:
-    offset = (np.argwhere(calcium).mean(0) - np.argwhere(mask).mean(0)) * scan.grid.spacing
+    spacing = scan.grid.spacing
+    offset = np.abs(np.argwhere(calcium).mean(0) - np.argwhere(mask).mean(0)) * spacing
+    offset = (offset - _SLICE_POSITION_ERROR * (spacing - spacing.min())).clip(0)
     return float(np.linalg.norm(offset)) <= _MOST_OFFSET * _radius(mask, scan)
 
 

@@ -24,7 +24,7 @@ def _checked_pattern(pattern: Any) -> Any:
     try:
         return re.compile(str(pattern)).pattern if isinstance(pattern, str | int) else pattern
     except re.error as error:
-        raise ValueError(f"it is no regular expression ({error})") from error
+        raise ValueError(f"it is not a valid regular expression ({error})") from error
 
 
 Pattern = Annotated[str, BeforeValidator(_checked_pattern)]
@@ -50,22 +50,35 @@ class DataConfig(Settings):
     """Where the labelled scans are, and how they are split."""
 
     format: Literal["auto", "folder", "lidc", "monai", "nndetection", "decathlon", "dicom", "phantoms"] = _key(
-        "auto", "The data set's layout; `auto` tells from the files. `folder` covers LUNA16, and `decathlon` nnU-Net."
+        "auto",
+        "The data set's layout, which `auto` recognises from its files. Use `folder` for LUNA16, and "
+        "`decathlon` for nnU-Net.",
     )
     root: Path | None = _key(None, "The data set's folder.")
     annotations: Path | None = _key(None, "The nodule table, if it is not `annotations.csv` in the root.")
-    excluded: Path | None = _key(None, "Findings to ignore, if not `annotations_excluded.csv` in the root.")
-    rejected: Path | None = _key(None, "Known false marks, if not `annotations_rejected.csv` in the root.")
-    cases: Path | None = _key(None, "The case list, if not `cases.csv`: `seriesuid`, `patient`, `split`, `fold`.")
-    partly_labelled: bool = _key(False, "The lungs may hold unlisted nodules. A column of the case list overrides it.")
+    excluded: Path | None = _key(
+        None, "The table of findings to ignore, if it is not `annotations_excluded.csv` in the root."
+    )
+    rejected: Path | None = _key(
+        None, "The table of known false positives, if it is not `annotations_rejected.csv` in the root."
+    )
+    cases: Path | None = _key(
+        None, "The table of scans, with their patients, splits and folds, if it is not `cases.csv` in the root."
+    )
+    partly_labelled: bool = _key(
+        False, "Whether the lungs may contain unlabelled nodules. A column of `cases.csv` overrides this."
+    )
     labels: Pattern | None = _key(None, "Which labels are lesions: a regular expression for their names or values.")
-    columns: dict[str, str] = _key({}, "The tables' own names for columns, such as `{seriesuid: LNDbID, coordX: x}`.")
-    ball_masks: bool = _key(False, "Learn from nnDetection labels that are perfect balls, which are usually stand-ins.")
+    columns: dict[str, str] = _key({}, "Your tables' names for the columns, such as `{seriesuid: LNDbID, coordX: x}`.")
+    ball_masks: bool = _key(
+        False,
+        "Whether nnDetection labels that are perfect spheres train the mask head. They are usually not real outlines.",
+    )
     datalist: Path | None = _key(None, "A MONAI datalist; its images are relative to the root.")
     box_frame: Literal["lps", "ras"] = _key("lps", "The frame of a MONAI datalist's boxes.")
-    min_readers: PositiveInt = _key(3, "LIDC readers who must outline a nodule; the other marks are ignored.")
+    min_readers: PositiveInt = _key(3, "How many LIDC readers must have outlined a nodule. Other marks are ignored.")
     fold: NonNegativeInt | None = _key(None, "The fold to validate on; by default the data's own split, or fold 0.")
-    folds: int = _key(5, "How many folds to make, by patient, of data that has none.", ge=2)
+    folds: int = _key(5, "The number of folds to make, by patient, if the data defines none.", ge=2)
     phantoms: int = _key(6, "How many scans `format: phantoms` generates.", ge=2)
     cache: Path | None = _key(None, "Where preprocessed scans are kept; by default `~/.cache/nodulenet`.")
 
@@ -73,30 +86,38 @@ class DataConfig(Settings):
 class ModelConfig(Settings):
     """The network's architecture."""
 
-    spacing_mm: PositiveFloat = _key(1.0, "The voxel size that the network works at.")
+    spacing_mm: PositiveFloat = _key(1.0, "The voxel size to which scans are resampled.")
     window_hu: tuple[float, float] = _key((-1000.0, 600.0), "Values are clipped to this range.")
-    backbone: str | dict[str, Any] = _key("unet", "`unet`; a JSON graph, as a file or in place; or `module:Class`.")
+    backbone: str | dict[str, Any] = _key("unet", "`unet`, a JSON graph (as a file or inline), or `module:Class`.")
     widths: tuple[PositiveInt, ...] = _key((16, 32, 64), "U-Net channels at strides 2, 4, 8 and so on.", min_length=2)
-    depths: tuple[PositiveInt, ...] = _key((2, 2, 1), "Residual blocks at each of those strides.")
-    decoder_depth: PositiveInt = _key(1, "Residual blocks at each stride on the way back up to 4.")
-    roi_size: int = _key(12, "Cells a side that a candidate is pooled to.", ge=4, multiple_of=4)
-    roi_widths: tuple[PositiveInt, PositiveInt, PositiveInt] = _key((32, 64, 96), "Channels of the second stage.")
-    roi_depths: tuple[NonNegativeInt, NonNegativeInt] = _key((1, 1), "Its residual blocks at the first two widths.")
-    largest_box: PositiveFloat | None = _key(
-        None, "Voxels; the heads see a larger candidate zoomed out to this. By default 5/3 of `roi_size`."
+    depths: tuple[PositiveInt, ...] = _key((2, 2, 1), "The number of residual blocks at each of those strides.")
+    decoder_depth: PositiveInt = _key(1, "The number of residual blocks at each level of the decoder.")
+    roi_size: int = _key(12, "The side of the RoI head's ROIAlign output, in cells.", ge=4, multiple_of=4)
+    roi_widths: tuple[PositiveInt, PositiveInt, PositiveInt] = _key(
+        (32, 64, 96), "The RoI head's channels at each of its three resolutions."
     )
-    mask_size: int = _key(16, "Cells a side of each box's mask.", ge=4, multiple_of=2)
-    mask_width: PositiveInt = _key(16, "Channels of the mask head at full resolution.")
+    roi_depths: tuple[NonNegativeInt, NonNegativeInt] = _key(
+        (1, 1), "The RoI head's residual blocks at its first two resolutions."
+    )
+    largest_box: PositiveFloat | None = _key(
+        None,
+        "A candidate with more voxels per side is downsampled to this size for the heads. The default is 5/3 "
+        "of `roi_size`.",
+    )
+    mask_size: int = _key(16, "The side of the predicted mask, in cells.", ge=4, multiple_of=2)
+    mask_width: PositiveInt = _key(16, "The mask head's channels at full resolution.")
     outputs: tuple[str, ...] = _key(
         ("calcified", "spiculated"), "Columns of the nodule table to learn, besides `type`."
     )
-    output_width: NonNegativeInt = _key(32, "Channels that outputs learn from the outline; 0 uses density alone.")
+    output_width: NonNegativeInt = _key(32, "The channels of the output head. With 0, it uses only densities.")
     condition_on_resolution: bool = _key(
-        True, "Tell the heads how far an image is zoomed out, and how thick its slices are."
+        True, "Whether the heads are conditioned on the voxel size and the slice thickness."
     )
-    dropout: float = _key(0.2, "Dropout before the second stage's outputs.", ge=0, lt=1)
-    layer_norm: Literal["fused", "torch", "apex"] = _key("fused", "Whose LayerNorm the heads use.")
-    recompute_segment: NonNegativeInt = _key(0, "Keep only every s-th block's input and replay the rest; 0 is off.")
+    dropout: float = _key(0.2, "The dropout before the outputs of the RoI head.", ge=0, lt=1)
+    layer_norm: Literal["fused", "torch", "apex"] = _key("fused", "The implementation of LayerNorm in the heads.")
+    recompute_segment: NonNegativeInt = _key(
+        0, "Gradient checkpointing: keep only the input of every s-th block. 0 turns it off."
+    )
 
     @validator(mode="after")
     def _agree(self) -> "ModelConfig":
@@ -110,26 +131,40 @@ class ModelConfig(Settings):
 class InferenceConfig(Settings):
     """How a trained network searches a scan."""
 
-    max_candidates: PositiveInt = _key(200, "The most candidates that the proposal stage hands on, at each scale.")
+    max_candidates: PositiveInt = _key(200, "The maximum number of proposals at each scale.")
     proposal_threshold: float = _key(0.15, "The objectness below which a candidate is dropped.", gt=0, lt=1)
-    proposal_weight: Share = _key(0.3, "The proposal head's share of the final logit; the second stage has the rest.")
-    nms_iou: Share = _key(0.1, "Of two boxes that overlap by more, the worse is dropped.")
-    views: Literal[1, 2, 4, 8] = _key(4, "Mirrored views of a candidate that the heads average over.")
+    proposal_weight: Share = _key(0.3, "The proposal head's weight in the final logit. The RoI head has the rest.")
+    nms_iou: Share = _key(0.1, "The IoU threshold of non-maximum suppression.")
+    views: Literal[1, 2, 4, 8] = _key(4, "The number of mirrored views for test-time augmentation.")
     window: PositiveInt | None = _key(
-        None, "Voxels a side of a candidate's window; by default all that the heads can see, up to `train.patch_size`."
+        None,
+        "The side of the window around a candidate, in voxels. The default is the heads' receptive field, up "
+        "to `train.patch_size`.",
     )
-    mass_zoom: NonNegativeFloat = _key(2.3, "Search again, this much coarser, for masses; 0 is off.")
-    mass_scales: PositiveInt = _key(2, "How many times to do so, each `mass_zoom` coarser than the last.")
-    smallest_mass_mm: PositiveFloat = _key(16.0, "The smallest candidate of the first such pass.")
-    recenter_steps: NonNegativeInt = _key(5, "Times that a finding's window is centred again on its mask.")
-    merge_parts: bool = _key(True, "Drop findings that lie inside a larger one, if that improves validation.")
-    rescore_masses: bool = _key(True, "Score a mass again at its outline, and by how much of that is dense lung.")
+    mass_zoom: NonNegativeFloat = _key(
+        2.3, "The factor between the voxel sizes of the scales at which masses are searched. 0 turns that search off."
+    )
+    mass_scales: PositiveInt = _key(2, "The number of such coarser scales.")
+    smallest_mass_mm: PositiveFloat = _key(16.0, "The smallest candidate that the first coarser scale proposes.")
+    recenter_steps: NonNegativeInt = _key(5, "How many times a finding's window is centred again on its mask.")
+    merge_parts: bool = _key(
+        True,
+        "Whether a finding inside a larger one is merged into it. Training turns this off unless it improves "
+        "validation.",
+    )
+    rescore_masses: bool = _key(
+        True,
+        "Whether masses are scored again by their outline and density. Training turns this off unless it "
+        "improves validation.",
+    )
     tile: tuple[PositiveInt, PositiveInt, PositiveInt] = _key(
-        (320, 320, 384), "The largest tile, in voxels: z, y, x; but no less than three margins."
+        (320, 320, 384), "The largest tile, in voxels (z, y, x). A tile is always at least three times `tile_margin`."
     )
 
     tile_margin: PositiveInt | None = _key(
-        None, "Voxels that a tile reaches beyond its own part. The default, the backbone's reach, leaves no seam."
+        None,
+        "The overlap on each side of a tile, in voxels. The default is the backbone's receptive field, with "
+        "which tiling changes no result.",
     )
 
     @property
@@ -147,33 +182,44 @@ class InferenceConfig(Settings):
 class AugmentConfig(Settings):
     """How training patches are varied."""
 
-    shift: float = _key(0.1875, "How far a patch is off its target, as a share of its side.", ge=0, lt=0.5)
-    rotate: Share = _key(0.65, "Share of patches turned and scaled; the others are only flipped and shifted.")
-    tumble: Share = _key(0.3, "Share of those turned about any axis, and not mainly about z.")
+    shift: float = _key(0.1875, "The largest translation, as a share of the patch's side.", ge=0, lt=0.5)
+    rotate: Share = _key(
+        0.65, "The share of patches that are rotated and scaled. The others are only mirrored and translated."
+    )
+    tumble: Share = _key(0.3, "The share of rotations that are about any axis, and not mainly about z.")
     scale: tuple[PositiveFloat, PositiveFloat] = _key((0.8, 1.25), "The range of scaling.")
-    stretch: NonNegativeFloat = _key(0.1, "The standard deviation of each axis's own log scale, in those patches.")
-    flip: bool = _key(True, "Mirror along each axis at random.")
+    stretch: NonNegativeFloat = _key(
+        0.1, "The standard deviation of the log scale of each axis, for anisotropic stretching."
+    )
+    flip: bool = _key(True, "Whether patches are mirrored at random along each axis.")
     noise_hu: NonNegativeFloat = _key(70.0, "The largest standard deviation of added noise.")
-    blur: Share = _key(0.35, "Share of patches blurred or sharpened in plane, as by another kernel.")
-    thick_slices: Share = _key(0.3, "Share of patches averaged into slices of 2 to 5.6 mm.")
-    edge: Share = _key(0.06, "Share of patches in which the scan ends, through the nodule if there is one.")
-    crop: Share = _key(0.25, "Share of patches cut from a small crop of the scan, beyond which its edge repeats.")
-    aeration: Share = _key(0.15, "Share of patches whose lung is made emptier or denser, as by emphysema or a breath.")
-    intensity_hu: NonNegativeFloat = _key(40.0, "The largest shift of air's and of tissue's value.")
-    paste: Share = _key(0.2, "Share of nodules warped and pasted into another lung, large ones often as masses.")
-    generate: Share = _key(0.35, "Share of nodules that are generated: of every type and shape, from 4 to 125 mm.")
+    blur: Share = _key(0.35, "The share of patches that are blurred or sharpened in plane, to imitate other kernels.")
+    thick_slices: Share = _key(0.3, "The share of patches that are averaged into slices of 2 to 5.6 mm.")
+    edge: Share = _key(0.06, "The share of patches through which the scan's edge passes.")
+    crop: Share = _key(0.25, "The share of patches that come from a small crop of the scan, with edge padding.")
+    aeration: Share = _key(
+        0.15, "The share of patches whose lung is made less or more dense, as by emphysema or breathing out."
+    )
+    intensity_hu: NonNegativeFloat = _key(40.0, "The largest shift in the values of air and of tissue.")
+    paste: Share = _key(
+        0.2,
+        "The share of nodules that are warped and pasted into another lung. Large ones are often enlarged to masses.",
+    )
+    generate: Share = _key(
+        0.35, "The share of nodules that are synthetic. They have every type and shape, and sizes of 4 to 125 mm."
+    )
 
 
 class LossConfig(Settings):
-    """The weight of each loss in the total. docs/library.md gives the formulas."""
+    """The weight of each loss in the total. docs/methods.md gives the formulas."""
 
     proposal: NonNegativeFloat = _key(1.0, "The focal loss of the proposal head's objectness.")
-    box: NonNegativeFloat = _key(0.5, "The smooth L1 loss of its boxes.")
+    box: NonNegativeFloat = _key(0.5, "The smooth L1 loss of the proposal head's boxes.")
     roi: NonNegativeFloat = _key(2.0, "The cross-entropy of the RoI head.")
     mask: NonNegativeFloat = _key(1.0, "The mask loss: soft Dice, plus the next two terms.")
     mask_cross_entropy: NonNegativeFloat = _key(3.0, "Within the mask loss, the cross-entropy of the cells.")
     mask_volume: NonNegativeFloat = _key(0.5, "Within the mask loss, the error in log volume.")
-    agreement: NonNegativeFloat = _key(1.0, "The difference in log volume between the pairs of `train.twins`.")
+    agreement: NonNegativeFloat = _key(1.0, "The consistency loss between the volumes of the pairs of `train.twins`.")
     outputs: NonNegativeFloat = _key(0.3, "The loss of the type, and that of each further output.")
     criterion: str | None = _key(
         None, "Your own subclass of `nodulenet.model.losses.NoduleNetLoss`, as `module:Class`."
@@ -183,49 +229,67 @@ class LossConfig(Settings):
 class TrainConfig(Settings):
     """The optimiser, the schedule, mining and validation."""
 
-    steps: PositiveInt = _key(6000, "Optimiser steps.")
+    steps: PositiveInt = _key(6000, "The number of optimiser steps.")
     epochs: PositiveInt | None = _key(None, "If set, replaces `steps`: an epoch shows each nodule once on average.")
-    batch_size: PositiveInt = _key(32, "Patches in a forward pass, on each rank.")
-    accumulate: PositiveInt = _key(1, "Forward passes in a step.")
-    patch_size: int = _key(32, "Voxels a side of a patch.", ge=16, multiple_of=8)
-    nodule_share: Share = _key(0.5, "Share of patches centred on a nodule.")
-    mined_share: Share = _key(0.75, "Share of the other patches centred on a mined false positive.")
-    missed_weight: float = _key(4.0, "How many times as often a nodule is shown if mining missed it.", ge=1)
-    negative_rois: NonNegativeInt = _key(20, "The hardest false candidates of a batch that the second stage sees.")
-    mask_rois: NonNegativeInt = _key(14, "The most nodules of a batch that the mask head sees.")
-    twins: NonNegativeInt = _key(0, "Nodules of a batch that are added again, as by a second scan, to agree in volume.")
-    optimizer: Literal["adamw", "sgd"] = _key("adamw", "`sgd` has momentum 0.9.")
-    learning_rate: PositiveFloat = _key(2e-3, "The peak, reached after the warm-up; then a cosine to zero.")
-    warmup: Share = _key(0.03, "Share of the run spent warming up.")
-    weight_decay: NonNegativeFloat = _key(0.05, "On the weights of convolutions and linear layers.")
-    clip_norm: PositiveFloat | None = _key(5.0, "The largest gradient norm.")
-    ema_decay: float = _key(0.999, "Decay of the EMA of the weights, which is validated and saved.", ge=0, lt=1)
-    roi_start: Share = _key(0.02, "Share of the run after which the second stage trains.")
-    mask_start: Share = _key(0.04, "Share of the run after which the mask head trains.")
-    amp: Literal["auto", "off", "bf16", "fp16"] = _key("auto", "`auto` is bf16 where hardware has it, else GPU fp16.")
+    batch_size: PositiveInt = _key(32, "The number of patches in a forward pass, on each rank.")
+    accumulate: PositiveInt = _key(1, "Gradient accumulation: the number of forward passes in a step.")
+    patch_size: int = _key(32, "The side of a patch, in voxels.", ge=16, multiple_of=8)
+    nodule_share: Share = _key(0.5, "The share of patches that are centred near a nodule.")
+    mined_share: Share = _key(0.75, "The share of the other patches that are centred on a hard negative.")
+    missed_weight: float = _key(4.0, "How many times more often a nodule is sampled if the model misses it.", ge=1)
+    negative_rois: NonNegativeInt = _key(20, "The number of false proposals in a batch that the RoI head trains on.")
+    mask_rois: NonNegativeInt = _key(14, "The maximum number of nodules in a batch that the mask head trains on.")
+    twins: NonNegativeInt = _key(
+        0, "The number of nodules in a batch that get a second augmented view, for the `agreement` loss."
+    )
+    optimizer: Literal["adamw", "sgd"] = _key("adamw", "The optimiser. `sgd` has a momentum of 0.9.")
+    learning_rate: PositiveFloat = _key(2e-3, "The peak learning rate, which is followed by a cosine decay to zero.")
+    warmup: Share = _key(0.03, "The share of the steps that are a linear warm-up.")
+    weight_decay: NonNegativeFloat = _key(0.05, "The weight decay of convolutions and linear layers.")
+    clip_norm: PositiveFloat | None = _key(5.0, "Gradients are clipped to this norm.")
+    ema_decay: float = _key(
+        0.999,
+        "The decay of the exponential moving average (EMA) of the weights, which is what is validated and saved.",
+        ge=0,
+        lt=1,
+    )
+    roi_start: Share = _key(0.02, "The share of the steps after which the RoI head starts training.")
+    mask_start: Share = _key(0.04, "The share of the steps after which the mask head starts training.")
+    amp: Literal["auto", "off", "bf16", "fp16"] = _key(
+        "auto",
+        "Mixed precision. `auto` is bf16 if the hardware supports it, and otherwise fp16 on a GPU and off on a CPU.",
+    )
     init_from: Path | Literal["bundled"] | None = _key(None, "A model file to fine-tune, or `bundled`.")
-    segmenters: Path | None = _key(None, "A model file whose lung and lobe segmenters to use in place of the bundled.")
-    freeze: tuple[NetworkPart, ...] = _key((), "Parts that keep their weights and their norms' statistics.")
-    mine_every: NonNegativeInt = _key(1000, "Steps between searches for hard negatives; 0 is off.")
-    mine_cases: PositiveInt = _key(400, "The most training cases searched each time, whole chests first.")
-    validate_every: PositiveInt = _key(1000, "Steps between validations.")
-    false_positives: Literal[1, 2, 4] = _key(1, "About how many a scan the default threshold gives.")
+    segmenters: Path | None = _key(
+        None, "A model file from which to take the lung and lobe segmenters. The default is the bundled model."
+    )
+    freeze: tuple[NetworkPart, ...] = _key((), "The parts whose weights and normalisation statistics are not trained.")
+    mine_every: NonNegativeInt = _key(1000, "The steps between rounds of hard example mining. 0 turns mining off.")
+    mine_cases: PositiveInt = _key(
+        400, "The maximum number of training scans in each round of mining. Whole chests come first."
+    )
+    validate_every: PositiveInt = _key(1000, "The steps between validations.")
+    false_positives: Literal[1, 2, 4] = _key(
+        1, "The false positives per scan that the model's default threshold is fitted to."
+    )
     keep: Literal["best", "last"] = _key("best", "Which validated weights become `model.safetensors`.")
-    checkpoint_every: PositiveInt = _key(250, "Steps between checkpoints.")
-    log_every: PositiveInt = _key(50, "Steps between log records.")
-    max_bad_steps: PositiveInt = _key(20, "Non-finite steps in a row that stop the run.")
-    workers: NonNegativeInt = _key(1, "Processes that cut patches, on each rank.")
-    tap: tuple[str, ...] = _key((), "Modules, by name, whose output's gradient is printed.")
-    tap_rank: int = _key(0, "The rank that prints them; all if negative.")
+    checkpoint_every: PositiveInt = _key(250, "The steps between checkpoints.")
+    log_every: PositiveInt = _key(50, "The steps between log records.")
+    max_bad_steps: PositiveInt = _key(
+        20, "The run stops after this many consecutive steps with a non-finite loss or gradient."
+    )
+    workers: NonNegativeInt = _key(1, "The number of data-loading processes on each rank.")
+    tap: tuple[str, ...] = _key((), "The names of modules at whose outputs the gradient is printed.")
+    tap_rank: int = _key(0, "The rank that prints those gradients. A negative value means all ranks.")
 
 
 class Config(Settings):
     """A whole training config."""
 
     version: Literal[1, 2, 3] = _key(CONFIG_VERSION, "The version of this format.")
-    seed: NonNegativeInt = _key(0, "Decides the first weights and every sample.")
+    seed: NonNegativeInt = _key(0, "The random seed, for the initial weights and for sampling.")
     device: str = _key("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.")
-    credit: str = _key("", "Whose data the model was trained on; stored in the model file.")
+    credit: str = _key("", "The credit for the training data, which is stored in the model file.")
     data: DataConfig = Field(default_factory=DataConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
@@ -253,7 +317,7 @@ class Calibration(Settings):
 
     slope: PositiveFloat = 1.0
     intercept: float = 0.0
-    thresholds: dict[float, float] = Field(default_factory=dict)  # false positives a scan: the score that gives it
+    thresholds: dict[float, float] = Field(default_factory=dict)  # false positives per scan: the score that gives it
     default_threshold: Share = 0.5
     has_masks: bool = True
     has_types: bool = True

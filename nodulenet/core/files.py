@@ -91,7 +91,9 @@ def make_output_folder(path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
-        raise UsageError(f"{path}: it cannot be the output folder ({error.strerror}). Give another.", "-o") from error
+        raise UsageError(
+            f"{path}: it cannot be the output folder ({error.strerror}). Choose another path.", "-o"
+        ) from error
 
 
 @contextmanager
@@ -105,5 +107,5 @@ def locked(folder: Path) -> Iterator[None]:
             yield
     except Timeout as error:
         raise UsageError(
-            f"{folder}: another command is writing to it. Wait for that, or give another.", "-o"
+            f"{folder}: another command is writing to it. Wait for that, or choose another folder.", "-o"
         ) from error

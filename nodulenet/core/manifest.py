@@ -107,8 +107,8 @@ class Manifest:
         taken += sorted(str(parent) for parent in parents if (self.folder / parent).is_file())
         if taken:
             raise UsageError(
-                f"{self.folder}: nodulenet did not write {listing(taken)}, and will not replace what is not its own. "
-                "Move that away, or give another folder.",
+                f"{self.folder}: nodulenet did not write {listing(taken)}, and replaces only its own files. "
+                "Move yours elsewhere, or choose another folder.",
                 "-o",
             )
 
@@ -119,7 +119,7 @@ class Manifest:
         if entry is None or digest not in entry.digests:
             kept = _free_name(path, ".kept")
             path.rename(kept)
-            _logger.warning(f"{path} is not as nodulenet wrote it, so your version is kept as {kept.name}.")
+            _logger.warning(f"{path} differs from what nodulenet wrote, so your version is kept as {kept.name}.")
         elif entry.is_unverified:
             backup = _free_name(self.folder / EARLIER_RELEASE / name, "")
             backup.parent.mkdir(parents=True, exist_ok=True)

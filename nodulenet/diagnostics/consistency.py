@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nodulenet.core.errors import UsageError
 from nodulenet.diagnostics.deviations import GRADIENT, Deviation, Report, Results, Section, deviations_of
-from nodulenet.model.pipeline.devices import choose_device
+from nodulenet.model.pipeline.devices import choose_device, true_float32
 from nodulenet.model.recompute import BlockSequence, set_recompute_segment
 from nodulenet.ops import library, use_fallback_ops
 from nodulenet.ops.torch_private import is_compiler_error, tree_flatten_with_path, tree_map_only
@@ -229,8 +229,7 @@ def verify(
     sections = []
     for backend in backends or BACKENDS:
         try:
-            # TF32 would stand in for float32 in a GPU's convolutions, at a thousand times the error.
-            with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            with warnings.catch_warnings(), true_float32:
                 warnings.simplefilter("ignore")
                 section = _section(backend, module, arguments, chosen, tolerance)
         except _Unavailable as reason:

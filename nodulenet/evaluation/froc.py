@@ -8,7 +8,7 @@ import numpy as np
 
 from nodulenet.io.marks import Annotation, Prediction
 
-RATES = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # false positives a scan
+RATES = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # false positives per scan
 MAX_MARKS = 100  # a scan
 MISSED = -np.inf  # as a score
 
@@ -26,13 +26,13 @@ class ScanOutcome:
     marks: int
     on_excluded: int
     doubles: int  # marks on a nodule beyond its first
-    is_whole: bool = True  # A crop has nodules to find, but says nothing of false positives a scan.
+    is_whole: bool = True  # A crop has nodules to find, but says nothing of false positives per scan.
 
 
 class Curve(NamedTuple):
     """The points of a FROC curve, from the strictest threshold to the loosest."""
 
-    rates: np.ndarray  # false positives a scan
+    rates: np.ndarray  # false positives per scan
     sensitivities: np.ndarray
 
 
@@ -103,7 +103,7 @@ class Froc:
     def sensitivities(
         self, rates: Sequence[float] | np.ndarray = RATES, weights: np.ndarray | None = None
     ) -> np.ndarray:
-        """`[rates]`: the share of nodules found at each number of false positives a scan."""
+        """`[rates]`: the share of nodules found at each number of false positives per scan."""
         curve = self.curve(weights)
         return np.interp(rates, curve.rates, curve.sensitivities)
 

@@ -33,14 +33,18 @@ def _curves(curves: Mapping[str, Froc]) -> Figure:
         opacity = _INTERVAL_OPACITY / len(curves) ** 0.5
         axes.fill_between(rates, low, high, color=lines[-1].get_color(), alpha=opacity, linewidth=0)
     axes.set(
-        xscale="log", xlim=(RATES[0], RATES[-1]), ylim=(0, 1), xlabel="False positives a scan", ylabel="Sensitivity"
+        xscale="log",
+        xlim=(RATES[0], RATES[-1]),
+        ylim=(0, 1.02),
+        xlabel="False positives per scan",
+        ylabel="Sensitivity",
     )
     axes.set_title(f"FROC: {froc.nodules} nodules in {len(froc.outcomes)} scans, with 95% intervals")
     axes.set_xticks(RATES, [f"{rate:g}" for rate in RATES])
     axes.minorticks_off()
     axes.grid(alpha=_GRID_OPACITY)
     labels = [f"{name}{': ' * bool(name)}CPM {froc.cpm:.3f}" for name, froc in curves.items()]
-    for text in axes.legend(lines, labels, loc="best").get_texts():
+    for text in axes.legend(lines, labels, loc="lower right").get_texts():
         text.set_parse_math(False)  # A name may hold dollar signs.
     return figure
 

@@ -15,9 +15,9 @@ from nodulenet.io.marks import UNKNOWN_DIAMETER_MM, read_annotations, read_predi
 from nodulenet.io.tables import NO_ALIASES, Aliases, nearly_known, read_ids
 
 SCHEMA_VERSION = 1
-SEEN_KEY = "left_out_as_seen"  # of the scans that are not scored because the model has learnt from them
+SEEN_KEY = "left_out_as_seen"  # of the scans that are not scored because the model was trained on them
 SIZE_EDGES_MM = (0, 6, 10, 20, np.inf)
-ALL_SEEN = "the model has learnt from every one of these scans, so a score would mean nothing. Use other scans."
+ALL_SEEN = "the model was trained on every one of these scans, so a score would mean nothing. Use other scans."
 _MANY_MISSING_SHARE = 0.2  # of the scans
 
 
@@ -29,11 +29,9 @@ class ScoredTables(NamedTuple):
 
 
 def seen_warnings(names: Sequence[str]) -> list[str]:
-    """A warning that names the scans that are left out because the model has learnt from them, if there are any."""
+    """A warning that names the scans that are left out because the model was trained on them, if there are any."""
     return (
-        [f"These scans are not scored, because the model has learnt from them: {listing(list(names))}."]
-        if names
-        else []
+        [f"These scans are not scored, because the model was trained on them: {listing(list(names))}."] if names else []
     )
 
 
@@ -71,16 +69,16 @@ def score_tables(
         listed = sorted({*known, *nodules})
     if scans and (failed := read_ids(Path(scans), ("status", "failed"), columns)):
         raise DataError(
-            f"{scans}: these scans could not be processed: {listing(failed)}. Mend them, or remove their rows."
+            f"{scans}: these scans could not be processed: {listing(failed)}. Fix them, or remove their rows."
         )
     if foreign := sorted(set(marks) - set(listed)):
         raise DataError(
-            f"{predictions}: it has predictions for scans that are not in {scans}: {listing(foreign)}. Mend either."
+            f"{predictions}: it has predictions for scans that are not in {scans}: {listing(foreign)}. Check both."
         )
     if lost := nearly_known([*nodules, *ignored], set(listed) if scans else set(marks)):
         raise DataError(
             f"{annotations}: these ids differ from a scan's only in leading zeros, letter case or a suffix: "
-            f"{listing(lost)}. Mend them."
+            f"{listing(lost)}. Fix them."
         )
     left_out = [name for name in listed if name in seen]
     listed = [name for name in listed if name not in seen]
@@ -94,7 +92,7 @@ def score_tables(
     if not scans:
         warnings.append(
             f"With no list of scans, the {len(listed)} scans that have a nodule or a prediction are counted. "
-            "Any others would lower the false positives a scan."
+            "Any others would lower the false positives per scan."
         )
     if any(not nodule.has_size for own in nodules.values() for nodule in own):
         warnings.append(
@@ -102,7 +100,7 @@ def score_tables(
         )
     if excluded and ignored.keys().isdisjoint(listed):
         warnings.append(
-            f"The ignore list {excluded} names none of the scored scans, so it excluded nothing. Is it theirs?"
+            f"The ignore list {excluded} names none of the scored scans, so it excluded nothing. Check its ids."
         )
     missing = sum(name not in marks for name in listed)
     if missing > _MANY_MISSING_SHARE * len(listed):
@@ -176,7 +174,7 @@ def paired_difference(old: Froc, new: Froc) -> dict[str, Any]:
 
     Returns:
         Both CPMs, with their `difference`, its 95% `difference_interval` and its `p_value`; and under `by_rate`, the
-        same three for the sensitivity at each number of false positives a scan.
+        same three for the sensitivity at each number of false positives per scan.
     """
     samples = new.bootstrap() - old.bootstrap()
     differences = (new.sensitivities() - old.sensitivities()).tolist()
@@ -220,6 +218,6 @@ def difference_in_words(paired: Mapping[str, Any]) -> str:
     elif high < 0:
         meaning = "worse"
     else:
-        meaning = "no difference is shown"
+        meaning = "the difference is not significant"
     uncertainty = f"95% interval {low:+.3f} to {high:+.3f}, p = {paired['p_value']:.3g}"
     return f"CPM {old:.3f} to {new:.3f}, {new - old:+.3f} ({uncertainty}): {meaning}."

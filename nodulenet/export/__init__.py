@@ -1,6 +1,7 @@
 """The whole detector as one file, or as a folder that MONAI or Triton takes."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from nodulenet.core.errors import NoduleNetError, UsageError
@@ -66,6 +67,7 @@ def export_model(
     native_ops: bool = False,
     all_outputs: bool = False,
     findings: bool = False,
+    progress: Callable[[str], object] = lambda stage: None,
 ) -> Agreement:
     """Exports the whole detector. The export is written only if it agrees with `Detector`.
 
@@ -76,6 +78,7 @@ def export_model(
         native_ops: Keep the compiled operators, whose library must then be loaded first.
         all_outputs: `forward` returns a dictionary with every output of the model, and not a tuple of four.
         findings: `forward` is the whole call, which TorchScript also has as the method `findings`.
+        progress: Is called with each stage's name as it starts.
 
     Returns:
         The largest differences from `Detector` on generated scans.
@@ -96,10 +99,12 @@ def export_model(
         manifest.check_free(names, [model])
     else:
         check_not_inputs([path], [model])
+    progress("exporting")
     content = WRITERS[file_format](module, _metadata(stored, module, native_ops))
     try:
         with manifest.writing(package.model_file) if package else replacing(path) as partial:
             partial.write_bytes(content)
+            progress("checking the export against the detector")
             library_path = library.PATHS["cpu"] if native_ops else None
             agreement = check_export(partial, file_format, load_model(model), library_path, takes=module.input_names)
         if package:
@@ -108,6 +113,6 @@ def export_model(
                     partial.write_bytes(content)
     except OSError as error:
         raise NoduleNetError(
-            f"{path}: it cannot be written ({error.strerror}). Free space, or give another."
+            f"{path}: it cannot be written ({error.strerror}). Free space, or choose another folder."
         ) from error
     return agreement

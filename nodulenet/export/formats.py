@@ -12,9 +12,11 @@ import torch
 from nodulenet.core.errors import NoduleNetError, UsageError
 from nodulenet.export.whole_scan import WholeScan
 from nodulenet.model.pipeline.loops import inline_submodules
+from nodulenet.ops.torch_private import is_runtime_check
 
 METADATA_KEY = "nodulenet.json"
 GRAPH_TORCH = "2.13"  # the first that is known to export the detector as a graph
+_NOTES = ("stack_trace", "from_node", "source_fn_stack")
 _EXAMPLE_SHAPE = (21, 34, 55)  # voxels; all different, so that the exporter ties no two sides together
 
 
@@ -43,7 +45,7 @@ def _program(module: WholeScan) -> torch.export.ExportedProgram:
     sides = dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)
     example = (torch.zeros(_EXAMPLE_SHAPE), torch.eye(4) if "affine" in module.input_names else torch.ones(3))
     try:
-        return torch.export.export(module, example, dynamic_shapes=(sides, None), strict=False)
+        return _trimmed(torch.export.export(module, example, dynamic_shapes=(sides, None), strict=False))
     except RuntimeError as error:
         if torch.__version__ >= GRAPH_TORCH:
             raise
@@ -51,6 +53,24 @@ def _program(module: WholeScan) -> torch.export.ExportedProgram:
             f"torch {torch.__version__} cannot export the detector as .pt2 or ONNX. "
             f"Use torch {GRAPH_TORCH} or later, or export TorchScript."
         ) from error
+
+
+def _trimmed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Without the exporter's notes and checks. Saving and loading take time for each, and the notes hold our paths."""
+    bound = set()
+    for module in program.graph_module.modules():
+        for node in list(module.graph.nodes):
+            if is_runtime_check(node):
+                module.graph.erase_node(node)
+        module.graph.eliminate_dead_code()
+        module.recompile()
+        for node in module.graph.nodes:
+            node.meta = {key: value for key, value in node.meta.items() if key not in _NOTES}
+            bound |= {str(symbol) for symbol in node.meta.get("unbacked_bindings") or ()}
+    for symbol in list(program.range_constraints):
+        if str(symbol).startswith("u") and str(symbol) not in bound:  # Loading would warn of it.
+            del program.range_constraints[symbol]
+    return program
 
 
 @_quiet()

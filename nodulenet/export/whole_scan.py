@@ -98,7 +98,10 @@ class WholeScan(nn.Module):
 
     @torch.jit.export
     def findings(self, voxels: Tensor, affine: Tensor, threshold: float | None = None) -> dict[str, Tensor]:
-        """From `voxels[I, J, K]` in any orientation, and their `affine[4, 4]` to RAS. docs/export.md has the keys."""
+        """From `voxels[I, J, K]` in any orientation, and their `affine[4, 4]` to RAS.
+
+        docs/exported-models.md lists the keys.
+        """
         is_one_frame = voxels.dim() == 4 and voxels.size(3) == 1
         if is_one_frame:
             voxels = voxels[:, :, :, 0]

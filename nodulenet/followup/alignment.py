@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from nodulenet.core.errors import NoduleNetError
 from nodulenet.core.scan import Grid
 
-# The correlation of the lungs' vessels. docs/followup.md gives what one patient, and what two, come to.
+# The correlation of the lungs' vessels. docs/guidelines.md gives what one patient, and what two, come to.
 REFUSED_BELOW = 0.1
 DOUBTED_BELOW = 0.3
 _LATTICE = (5, 4, 5)

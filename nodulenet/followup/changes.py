@@ -14,7 +14,7 @@ from nodulenet.followup.tracks import Entry
 from nodulenet.followup.visit import Visit
 
 _CUT = "it reaches the edge of the scan, so its size is not compared"
-_OTHER_MODEL = "its outlines stem from different models, so its size is not compared; outline it again"
+_OTHER_MODEL = "its outlines come from different models, so its size is not compared; outline it again"
 _ONLY_IN_A_TWIN = "only another scan of the same day shows it"
 
 

@@ -27,7 +27,7 @@ Interval = tuple[float, float]
 
 
 class Change(StrEnum):
-    """What a scan shows of a tracked nodule. docs/followup.md defines each. The most telling come first."""
+    """What a scan shows of a tracked nodule. docs/guidelines.md defines each. The most telling come first."""
 
     GROWING = "growing"
     NEW = "new"

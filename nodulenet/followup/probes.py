@@ -39,8 +39,8 @@ class Visibility(StrEnum):
     CLEAR = "clear"
     OUTSIDE = "its place is outside the scan"
     HIDDEN = "its place holds no air"
-    UNSEEN = "its place could not be looked at, since the scan's images are not at hand"
-    NO_MODEL = "its place could not be looked at, since the scan's model is not at hand"
+    UNSEEN = "its position could not be examined, since the scan's images are not available"
+    NO_MODEL = "its position could not be examined, since the scan's model is not available"
 
 
 class Place(NamedTuple):

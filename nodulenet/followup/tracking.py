@@ -25,7 +25,7 @@ from nodulenet.followup.visit import Visit
 # It raises `RegistrationError` if it lacks what it needs of a scan.
 Align = Callable[[Visit, Visit], Alignment]
 _REJECTED = "a reader has rejected the finding there"
-_DOUBTED = "the scans register too poorly to tell its place"
+_DOUBTED = "the scans register too poorly to locate it"
 _SUMMARISED = {Change.REJECTED: "rejected by a reader"}
 _PERSONS_TRIED = 3  # for each scan, so that a folder of strangers does not take quadratic time
 
@@ -96,7 +96,7 @@ def _pair_warnings(earlier: Visit, later: Visit, alignment: Alignment) -> list[s
         if later.personal.get(keyword, mark) != mark:
             warnings.append(f"{pair} differ in {keyword}. Check that they are of one patient.")
     if earlier.day == later.day:
-        warnings.append(f"{pair} are of one day, so neither is judged against the other: they are one time point.")
+        warnings.append(f"{pair} are from the same day, so they are not compared with each other.")
     elif differences := earlier.protocol.differences(later.protocol):
         warnings.append(f"{pair} differ in {joined(differences)}, so intervals are {OTHER_PROTOCOL} times as wide.")
     return warnings

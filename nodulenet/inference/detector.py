@@ -26,10 +26,10 @@ from nodulenet.inference.measuring import axial_boxes_mm, border_warnings, measu
 from nodulenet.inference.points import same_nodule_warnings, split_measured
 from nodulenet.io.scans import read_scan
 from nodulenet.model.backbone import fold_norms
-from nodulenet.model.int8_backbone import Int8UNet
+from nodulenet.model.int8_backbone import Int8UNet, suits_int8
 from nodulenet.model.model_file import StoredModel, load_model
 from nodulenet.model.nodulenet import NoduleNet
-from nodulenet.model.pipeline.devices import choose_device, choose_precision, fastest_float
+from nodulenet.model.pipeline.devices import choose_device, choose_precision, fastest_float, true_float32
 from nodulenet.model.pipeline.lobes import LobeSegmenter
 from nodulenet.model.pipeline.point_prompts import outline_at
 from nodulenet.model.pipeline.stages import within_memory
@@ -37,7 +37,7 @@ from nodulenet.model.pipeline.stages import within_memory
 _NO_LUNGS = "No lungs were found, as in a crop, so the whole volume was searched."
 _CROWDED = "There are so many findings that some may be missing: the model keeps a limited number of candidates."
 _ONLY_POINTS = "Only the given points were measured; the lungs were not searched."
-_UNCALIBRATED = "This model was calibrated on too few whole scans, so its probabilities and thresholds mean little."
+_UNCALIBRATED = "This model was calibrated on too few whole scans, so its probabilities and thresholds are unreliable."
 _EMBEDDED_AT_ONCE = 8
 _VIEWS = (1, 2, 4, 8)
 Progress = Callable[[str], object]
@@ -78,7 +78,7 @@ class Detector:
     Args:
         model: A `NoduleNet`, whose present weights are copied. `Detector.load` reads a model file instead.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
-        precision: Of the lung segmenter and the proposal stage: `auto`, `float32`, `bfloat16`, `float16` or `int8`.
+        precision: In which candidates are chosen: `auto`, `float32`, `bfloat16`, `float16` or `int8`.
         views: How many mirrored views test-time augmentation averages: 1, 2, 4 or 8. The default is the model's.
 
     >>> findings = Detector.load()("ct/")  # doctest: +SKIP
@@ -102,11 +102,9 @@ class Detector:
         self.asked_precision = precision
         self.device = choose_device(device)
         self.pipeline = model.pipeline().to(self.device)
-        self.precision = choose_precision(precision, self.device)
+        self.precision = choose_precision(precision, self.device, suits_int8(model.network.backbone))
         floats = self.precision if self.precision.is_floating_point else fastest_float(self.device)
-        self.pipeline.use_precision(floats)
-        if self.precision == torch.int8:
-            self.pipeline.use_int8(Int8UNet(model.network.backbone))
+        self.pipeline.use_precision(floats, Int8UNet(model.network.backbone) if self.precision == torch.int8 else None)
         self.lobes = lobe_segmenter_of(model)
         if self.lobes:
             self.lobes.to(self.device).use_precision(floats)
@@ -131,7 +129,7 @@ class Detector:
             path: The file. The default is the bundled model.
             device: `auto`, `cpu`, `cuda` or `cuda:N`.
             layer_norm: Whose LayerNorm the heads use: `fused`, `torch` or `apex`.
-            precision: Of the lung segmenter and the proposal stage: `auto`, `float32`, `bfloat16`, `float16` or `int8`.
+            precision: In which candidates are chosen: `auto`, `float32`, `bfloat16`, `float16` or `int8`.
             views: How many mirrored views test-time augmentation averages: 1, 2, 4 or 8. The default is the model's.
             allow_import: The `module:Class` of the model's backbone, if that is your own class.
 
@@ -153,7 +151,7 @@ class Detector:
 
         Args:
             threshold: A probability from 0 to 1, which is checked and returned.
-            false_positives: Instead, about how many false positives a scan may have, from 0.125 to 8.
+            false_positives: Instead, about how many false positives per scan may have, from 0.125 to 8.
 
         Returns:
             The threshold; with neither argument, the model's default.
@@ -170,7 +168,7 @@ class Detector:
         rates = sorted(calibration.thresholds)
         if not rates or not rates[0] <= false_positives <= rates[-1]:
             known = f"for {rates[0]:g} to {rates[-1]:g}" if rates else "for no number of"
-            raise UsageError(f"The model has thresholds {known} false positives a scan, not {false_positives:g}.")
+            raise UsageError(f"The model has thresholds {known} false positives per scan, not {false_positives:g}.")
         return float(
             np.interp(np.log(false_positives), np.log(rates), [calibration.thresholds[rate] for rate in rates])
         )
@@ -191,7 +189,7 @@ class Detector:
             scan: Anything that `read_scan` takes, such as a path, a nibabel image or a MONAI `MetaTensor`.
             threshold: The lowest probability to report. The default is the model's.
             affine: If `scan` is an array or a tensor `[I, J, K]`, the `[4, 4]` from its indices to RAS millimetres.
-            false_positives: Instead of `threshold`, about how many false positives a scan may have.
+            false_positives: Instead of `threshold`, about how many false positives per scan may have.
             whole_volume: Also search outside the lungs.
             progress: Is called with each stage's name as it starts.
 
@@ -295,7 +293,7 @@ class Detector:
         hu, spacing = (tensor.to(self.device) for tensor in volume_tensors(scan.axial()))
         boxes = torch.from_numpy(axial_boxes_mm(scan, list(findings))).float().to(self.device)
         windows = self.pipeline.scorer.windows
-        with torch.no_grad():
+        with torch.no_grad(), true_float32:
             parts = [windows.embeddings(windows(hu, spacing, part, False)) for part in boxes.split(_EMBEDDED_AT_ONCE)]
         return torch.cat(parts).cpu().numpy()
 
@@ -338,7 +336,7 @@ class Detector:
         self, scan: Scan, stages: Callable[[Tensor, Tensor], dict[str, Tensor]], progress: Progress
     ) -> dict[str, np.ndarray]:
         _progress.set(cache(progress))  # so that it hears of each stage once
-        with torch.no_grad():
+        with torch.no_grad(), true_float32:
             hu, spacing = (tensor.to(self.device, non_blocking=True) for tensor in volume_tensors(scan.axial()))
             found = within_memory(self.pipeline, lambda: stages(hu, spacing))
             if self.lobes:

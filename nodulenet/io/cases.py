@@ -217,7 +217,7 @@ def find_cases(path: Path, series: str | None = None) -> list[Case]:
             raise ScanError("there is no such file or folder. Check the path.")
         cases = _cases_in_folder(path, series) if path.is_dir() else _cases_in_file(path, series)
         if not cases and series:
-            raise ScanError(f"it holds no DICOM series {series}. Name none, to see which is chosen.")
+            raise ScanError(f"it holds no DICOM series {series}. Leave out the series to use the default one.")
         if not cases:
             raise ScanError(f"it is not a scan, and holds none. Give DICOM, a zip of it, or {', '.join(SUFFIXES)}.")
     except (ScanError, OSError) as error:

@@ -32,7 +32,7 @@ def check_grid(grid: Grid) -> None:
     """Refuses a grid that no CT has. It needs only a header, so it runs before any voxel is allocated."""
     check_dimensions(grid.shape[::-1])
     if not (plausibility.is_finite(grid.steps) and plausibility.is_finite(grid.origin)):
-        raise ScanError("its position or spacing is not a finite number. Mend the header.")
+        raise ScanError("its position or spacing is not a finite number. Correct the header.")
     if not plausibility.has_plausible_spacing(grid.spacing):
         raise ScanError(
             f"its spacing of {sides_text(grid.spacing)} mm is implausible: "
@@ -45,7 +45,7 @@ def check_grid(grid: Grid) -> None:
             f"and {MAX_VOLUME_LITRES} litres. Check the spacing in its header."
         )
     if not plausibility.is_nearly_perpendicular(grid.steps):
-        raise ScanError("its axes are far from perpendicular. Mend the header's direction matrix.")
+        raise ScanError("its axes are far from perpendicular. Correct the header's direction matrix.")
 
 
 def grid_warnings(grid: Grid) -> tuple[str, ...]:

@@ -106,7 +106,7 @@ def plan_download(
         raise UsageError(f"There is no collection {listing(unknown)}. Choose from {', '.join(COLLECTIONS)}.")
     plans = [_planned(name, only) for name in names]
     if missing := sorted(set(only or ()) - {series.uid for plan in plans for series in plan}):
-        raise UsageError(f"These are no CT series of {', '.join(names)}: {listing(missing)}.")
+        raise UsageError(f"These are not CT series of {', '.join(names)}: {listing(missing)}.")
     chosen: dict[str, Series] = {}
     for plan in plans:
         first = set(list(dict.fromkeys(series.patient for series in plan))[:patients])
@@ -142,7 +142,7 @@ def _fetch(wanted: list[Series], root: Path) -> None:
         if (arrived := len(list((incoming / series.uid).glob("*.dcm")))) < series.files:
             raise NoduleNetError(
                 f"{series.patient}: only {arrived} of the {series.files} files of series {series.uid} arrived. "
-                "Check the connection, and run the same download again to go on."
+                "Check the connection, and run the same download again to resume."
             )
         _move_in(series, incoming / series.uid, root)
     shutil.rmtree(incoming)

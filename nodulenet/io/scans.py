@@ -28,7 +28,9 @@ def naming(source: object) -> Iterator[None]:
     except (ScanError, OSError) as error:
         raise ScanError(f"{source}: {error}") from error
     except MemoryError as error:
-        raise ScanError(f"{source}: there is not enough memory to read it. Free some, or use more.") from error
+        raise ScanError(
+            f"{source}: there is not enough memory to read it. Free some, or use a larger computer."
+        ) from error
 
 
 def _checked(scan: Scan) -> Scan:

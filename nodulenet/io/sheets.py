@@ -91,9 +91,7 @@ def _read_text(path: Path, fit: Fit) -> Sheet:
     ]
     if swallowing or end.cells != ["end"]:
         number = [*swallowing, end][0].number
-        raise DataError(
-            f"{path}, line {number}: a quote opens here, and takes in the rows after it. Close it, or remove it."
-        )
+        raise DataError(f"{path}, line {number}: a quote opens here, and is never closed. Close it, or remove it.")
     return Sheet([Line(number, [cell.strip() for cell in cells]) for number, cells in lines], header, delimiter)
 
 
@@ -133,7 +131,9 @@ def _read_workbook(path: Path, fit: Fit) -> Sheet:
     except (DataError, OSError):
         raise
     except Exception as error:  # The libraries raise whatever the broken bytes lead to.
-        raise DataError(f"{path}: it is no readable workbook, or has a password ({error}). {_HOW_TO_SAVE}") from error
+        raise DataError(
+            f"{path}: it is not a readable workbook, or has a password ({error}). {_HOW_TO_SAVE}"
+        ) from error
     shown = [sheet for sheet in values.worksheets if sheet.sheet_state == "visible"]
     sheets = {sheet.title: _worksheet_lines(path, sheet, formulas[sheet.title]) for sheet in shown}
     fits = {title: _best_row(lines, fit) for title, lines in sheets.items() if lines}

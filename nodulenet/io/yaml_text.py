@@ -70,7 +70,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         with open(path, "rb") as file:
             content = file.read(_LARGEST_BYTES + 1)
         if len(content) > _LARGEST_BYTES:
-            raise UsageError(f"{path}: it is larger than 1 MiB, so it is no config. Check the path.")
+            raise UsageError(f"{path}: it is larger than 1 MiB, so it cannot be a config. Check the path.")
         values = parse_yaml(content.decode("utf-8-sig"), path) or {}
     except UnicodeDecodeError as error:
         raise UsageError(f"{path}: this is not text in UTF-8. Save it as UTF-8.") from error

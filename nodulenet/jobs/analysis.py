@@ -34,7 +34,7 @@ from nodulenet.reporting.results.folder import ResultsFolder
 from nodulenet.reporting.results.model_store import ModelStore
 
 _SEEN_UNKNOWN = (
-    "The model's file is gone, or does not record its training scans. Make sure that it has learnt from none of these."
+    "The model's file is gone, or does not record its training scans. Make sure that it was trained on none of these."
 )
 _FIRST_CHANNEL = "_0000"
 _ALL_PARTLY = (

@@ -20,10 +20,17 @@ _IMAGE_ZERO = 128
 _IMAGE_STEPS = 127  # from 0 to 1
 
 
-def _check_fit(unet: UNet) -> None:
-    convolutions = [module for module in unet.modules() if isinstance(module, nn.Conv3d | nn.ConvTranspose3d)]
-    if any(conv.out_channels % CHANNEL_MULTIPLE for conv in convolutions):
-        raise UsageError(f"int8 needs widths that are multiples of {CHANNEL_MULTIPLE}. Use the precision auto.")
+def suits_int8(backbone: Backbone) -> bool:
+    """Whether it is the built-in U-Net, with widths that the kernel takes."""
+    convolutions = [module for module in backbone.modules() if isinstance(module, nn.Conv3d | nn.ConvTranspose3d)]
+    return type(backbone) is UNet and not any(conv.out_channels % CHANNEL_MULTIPLE for conv in convolutions)
+
+
+def _check_fit(unet: Backbone) -> None:
+    if not suits_int8(unet):
+        raise UsageError(
+            f"int8 needs the built-in U-Net, with widths in multiples of {CHANNEL_MULTIPLE}. Use the precision auto."
+        )
     if not all(values.isfinite().all() for values in unet.state_dict().values()):  # Bytes would hide that.
         raise ModelError("The model has weights that are not finite. Use another.")
 
@@ -108,9 +115,8 @@ class Int8UNet(Backbone):
     @torch.no_grad()
     def __init__(self, unet: Backbone) -> None:
         super().__init__()
-        if type(unet) is not UNet:
-            raise UsageError("int8 is for the built-in U-Net. Use the precision auto.")
         _check_fit(unet)
+        assert isinstance(unet, UNet)
         stages = [unet.stem, *(stage for stage in unet.encoder if isinstance(stage, BlockSequence))]
         ups = [stage for stage in unet.decoder if isinstance(stage, UpStage)]
         spreads = [_spreads(stage) for stage in stages]

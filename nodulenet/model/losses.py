@@ -1,4 +1,4 @@
-"""The losses. docs/library.md gives their formulas."""
+"""The losses. docs/methods.md gives their formulas."""
 
 import torch
 import torch.nn.functional as F

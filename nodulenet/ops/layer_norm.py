@@ -90,11 +90,12 @@ def layernorm(
     """Normalises the last dimensions of `input`. Statistics are float32 or wider; the result has the input's dtype.
 
     Args:
-        ln_weight, ln_bias: shaped as `normalized_shape`, flat, or None.
-        normalized_shape: an int or a tuple; by default the weight's or bias's shape, else the last dimension.
-        output: a buffer to fill and return. It is written directly, or by a copy when gradients are needed.
-        training: whether to keep each row's statistics for backward; None decides by grad mode.
-        activation: "relu", "silu" or "gelu", applied to the result.
+        ln_weight: The scale, in the shape `normalized_shape` or flat, or None.
+        ln_bias: The bias, likewise.
+        normalized_shape: An int or a tuple. The default is the weight's or bias's shape, or else the last dimension.
+        output: A buffer to fill and return. It is written directly, or by a copy when gradients are needed.
+        training: Whether to keep each row's statistics for the backward pass. With None, the grad mode decides.
+        activation: "relu", "silu" or "gelu", which is applied to the result.
 
     Returns:
         A tensor of the input's shape and dtype.

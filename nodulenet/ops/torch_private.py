@@ -43,6 +43,16 @@ def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def cpu_has_vnni() -> bool:
+    """Whether the processor multiplies bytes with AVX-512 VNNI, and torch is allowed to use AVX-512."""
+    return torch.cpu._is_vnni_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def is_runtime_check(node: torch.fx.Node) -> bool:
+    """Whether it is one of the assertions about sizes and dtypes that `torch.export` adds to a graph."""
+    return node.target in (torch.ops.aten._assert_tensor_metadata.default, torch.ops.aten._assert_scalar.default)
+
+
 def assume_at_least(size: int, lowest: int) -> None:
     """Tells `torch.export` a lower bound of a size that depends on the data."""
     if not torch.jit.is_scripting():  # noqa: SIM102

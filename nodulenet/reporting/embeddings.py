@@ -11,7 +11,7 @@ from nodulenet.reporting.result import NotWritten, Result
 def write_embeddings(result: Result, path: Path) -> None:
     """With the arrays `embeddings[K, C]`, `label[K]` and `id[K]`."""
     if result.scan is None or result.detector is None:
-        raise NotWritten("The scan or the detector is not at hand, so no embeddings were written.")
+        raise NotWritten("The scan or the detector is not available, so no embeddings were written.")
     findings = result.findings
     try:
         vectors = result.detector().embed(result.scan, findings)

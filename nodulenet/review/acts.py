@@ -67,7 +67,7 @@ def _doubt_about(nodule: Nodule, has_lungs: bool) -> str | None:
     if nodule.diameter_mm > _LARGEST_PLAUSIBLE_MM:
         return f"{size}, which is more than most masses."
     if nodule.diameter_mm > _LARGEST_DOUBTED_MM and nodule.probability < _DOUBTED_BELOW:
-        return f"{size}, and the model does not take it for a nodule."
+        return f"{size}, and the model does not consider it a nodule."
     return f"{size}, and lies outside the lungs." if has_lungs and nodule.lung is None else None
 
 
@@ -175,7 +175,7 @@ class _Act:
         earlier = self.results.conclusion(_needed(self.conclusion.prior, "an earlier scan").name).read
         centres = {nodule.id: nodule.center_mm for nodule in earlier}
         if self.asked.text and self.asked.text not in centres:
-            raise UsageError("That is no finding of the earlier scan, or it was rejected there.")
+            raise UsageError("That is not a finding of the earlier scan, or it was rejected there.")
         return {"earlier_reference": earlier.source.get("reference"), "earlier_center_mm": centres.get(self.asked.text)}
 
     def _confirm(self, doubt: str | None, nodule: Nodule) -> None:

@@ -83,7 +83,7 @@ def make_dataset(results: StrPath, output: StrPath, model: StrPath | None = None
     folder = Path(output)
     if folder.is_dir() and any(folder.iterdir()):
         raise UsageError(
-            f"{folder}: it is not empty, and an old data set must not mix with a new one. Give another.", "-o"
+            f"{folder}: it is not empty, and an old data set must not mix with a new one. Choose another path.", "-o"
         )
     make_output_folder(folder)
     reviews: dict[str, Reading] = {}
@@ -113,7 +113,7 @@ def make_dataset(results: StrPath, output: StrPath, model: StrPath | None = None
         raise DataError(" ".join([f"{store.root}: it holds no reviewed scan that can be read.", *warnings]))
     if nameless:
         warnings.append(
-            f"These scans name no patient, so each counts as one; mend cases.csv if not: {listing(nameless)}."
+            f"These scans name no patient, so each counts as one; correct cases.csv if not: {listing(nameless)}."
         )
     if len(set(patients.values())) < 2:
         warnings.append(

@@ -37,7 +37,7 @@ _AERATED_HU = -400
 _PLAIN_AIR_HU = -950  # Where there are no lungs, their outline may stray outside the body.
 _LEAST_LUNG_MM3 = 10e3
 _BROKEN_OFF = "Its transfer broke off, and part of the scan seems to be missing."
-_FEWER_SLICES = "Part of it came again after its images were deleted. The result from the whole scan stands."
+_FEWER_SLICES = "Part of it came again after its images were deleted. The result from the whole scan is kept."
 _IMAGES_GONE = "Its result has changed, and cannot be sent: the images are deleted. Send the study again."
 
 
@@ -70,7 +70,7 @@ def _one_case(cases: list[Case]) -> Case:
     is_one_study = len({case.study for case in cases}) == 1
     if len(cases) == 1 or (is_one_study and all(series) and len(set().union(*series)) == sum(map(len, series))):
         return max(cases, key=lambda case: max((path.stat().st_mtime_ns for path in case.files()), default=0))
-    return replace(cases[0], problem=f"it holds {len(cases)} scans, and a job is one. Send each on its own.")
+    return replace(cases[0], problem=f"it holds {len(cases)} scans, but a job takes only one. Send each separately.")
 
 
 class StudyRun:

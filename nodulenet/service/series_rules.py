@@ -25,7 +25,7 @@ class SeriesRule(Settings):
     def _has_keywords(cls, patterns: dict[str, re.Pattern[str]]) -> dict[str, re.Pattern[str]]:
         for keyword in patterns:
             if not tag_for_keyword(keyword):
-                raise ValueError(f"'{keyword}' is no DICOM keyword, such as SeriesDescription")
+                raise ValueError(f"'{keyword}' is not a DICOM keyword, such as SeriesDescription")
         return patterns
 
     def _fits(self, file: DicomFile) -> bool:

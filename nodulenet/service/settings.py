@@ -1,4 +1,4 @@
-"""The node's settings, from flags or a YAML file. docs/pacs.md lists them."""
+"""The node's settings, from flags or a YAML file. docs/node.md lists them."""
 
 import os
 import ssl
@@ -78,7 +78,7 @@ class NodeSettings(Settings):
     @pydantic.model_validator(mode="after")
     def _is_safe(self) -> "NodeSettings":
         if "sr" not in self.objects:
-            raise ValueError("objects must hold sr, which says what a result replaces")
+            raise ValueError("objects must include sr, because the report names the result that it replaces")
         if not is_loopback(self.host) and not self.allow:
             raise ValueError(f"others can reach {self.host}, so it needs a list of callers to allow")
         for address in self.credentials.keys() - set(map(shown, self._web_peers)):

@@ -71,7 +71,7 @@ class CachedCase:
 
     @property
     def counts_false_marks(self) -> bool:
-        """Whether it says how many false positives a scan gets."""
+        """Whether it says how many false positives per scan gets."""
         return self.has_lungs and not self.partly_labelled and not self.has_unlabelled
 
     def hu(self, region: Region | None = None) -> np.ndarray:

@@ -21,7 +21,7 @@ from nodulenet.training.cache import TrainingCache
 from nodulenet.training.cached_case import CachedCase
 from nodulenet.training.dataset import PatchDataset
 from nodulenet.training.fitting import fit_output, fit_scores, fit_sizes, fit_thresholds, grading_logit
-from nodulenet.training.search import Predicted, froc_of, lowest_score, predict_cases
+from nodulenet.training.search import Predicted, froc_of, predict_cases
 
 FEWEST_CHESTS = 3
 FEWEST_NODULES = 20
@@ -82,7 +82,7 @@ def validated(
 
 def _with_thresholds(result: Validated, cases: list[CachedCase], false_positives: float) -> Validated:
     calibration = result.model.card.calibration
-    thresholds = fit_thresholds(froc_of(cases, result.predicted.marks), lowest_score(calibration))
+    thresholds = fit_thresholds(froc_of(cases, result.predicted.marks), result.predicted.threshold)
     # A finding that would be graded must be reported.
     default = min(thresholds[false_positives], calibration.grading_threshold if calibration.is_reliable else 1)
     fields = {"thresholds": thresholds, "default_threshold": default}
@@ -142,7 +142,7 @@ def calibrate(
         The model's figures on those scans, with the keys of `evaluation.json`.
     """
     if false_positives not in RATES:
-        raise UsageError(f"Thresholds are fitted for {RATES} false positives a scan, not {false_positives}.")
+        raise UsageError(f"Thresholds are fitted for {RATES} false positives per scan, not {false_positives}.")
     seen = set(model.stored().card.cases_seen)
     others = []
     if isinstance(data, PatchDataset | Config):

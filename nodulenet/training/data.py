@@ -212,8 +212,8 @@ def prepare_data(
             notes.append(message)
     if balls := _with_dropped_balls(train, cases):
         notes.append(
-            f"The labels of {len(balls)} training cases are perfect spheres, so they teach places and sizes, and no "
-            "outlines. Set data.ball_masks=true if they are true masks."
+            f"The labels of {len(balls)} training cases are perfect spheres, so they do not train the mask head. "
+            "Set data.ball_masks=true if they are true masks."
         )
     if problems:
         raise _unusable(

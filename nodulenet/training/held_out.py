@@ -26,7 +26,7 @@ def score_test_split(config: Config, dataset: Dataset, folder: RunFolder, ranks:
     seen = [name for name, case in by_id.items() if case.reference in model.card.cases_seen]
     cases = [case for name, case in by_id.items() if name not in seen]
     warnings += seen_warnings(seen)
-    marks, _, metrics = predict_cases(model, cases, ranks)
+    marks, _, metrics, _ = predict_cases(model, cases, ranks)
 
     def record() -> None:
         from nodulenet.evaluation.froc_files import write_evaluation

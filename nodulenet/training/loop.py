@@ -217,7 +217,7 @@ class Trainer:
         start = starting_model(self.config)
         cases = self.data.validation
         assert start is not None
-        marks, _, metrics = predict_cases(start, cases, self.ranks)
+        marks, _, metrics, _ = predict_cases(start, cases, self.ranks)
 
         def record() -> None:
             say(f"The starting model: validation CPM {froc_of(cases, marks).cpm:.3f}; {in_words(metrics)}")
@@ -241,7 +241,7 @@ class Trainer:
             lines = old_against_new(old, self.start_calibration, new, calibration)
         if lines and (metrics := self.folder.metrics("validation")):
             lines.append(
-                f"Of the nodules that a mark of any score hits: {in_words(metrics, self.folder.metrics('starting'))}."
+                f"For the nodules that are detected at any score: {in_words(metrics, self.folder.metrics('starting'))}."
             )
         for line in lines + caveats(self.data.validation, calibration):
             say(line)
@@ -342,7 +342,7 @@ class Trainer:
             result = validated(self._synchronised_ema().stored(), cases, self.data.train, rate, self.ranks)
             if config.train.keep == "last" or froc_of(cases, result.predicted.marks).cpm >= state.best_cpm:
                 result = with_useful_rules(result, cases, rate, self.ranks)
-        marks, _, metrics = result.predicted
+        marks, _, metrics, _ = result.predicted
         froc = froc_of(cases, marks)
         is_best = froc.cpm >= state.best_cpm
         state.best_cpm = max(state.best_cpm, froc.cpm)

@@ -24,6 +24,7 @@ from nodulenet.io.config_file import config_keys, load_config, save_config
 from nodulenet.io.csv_writer import write_marks
 from nodulenet.io.marks import Prediction
 from nodulenet.model.nodulenet import LABEL_KINDS
+from nodulenet.training.starting_point import with_starting_architecture
 
 CHECKPOINT_VERSION = 3
 LOG_VERSION = 1
@@ -125,7 +126,7 @@ class RunFolder:
                 f"{self.path}: it has a model but no checkpoints/last.pt to resume from. Put best.pt in its place, "
                 "or start a new run with train.init_from."
             )
-        return self._as_it_began(config) if is_resumed else config
+        return self._as_it_began(config) if is_resumed else with_starting_architecture(config)
 
     def _as_it_began(self, config: Config) -> Config:
         before = load_config(self.path / "config.yaml")

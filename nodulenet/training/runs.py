@@ -74,7 +74,11 @@ def _run(config: Config, dataset: Dataset, folder: RunFolder, resume: bool, rank
     trainer = Trainer(config, data, checkpoint, folder, ranks)
     if resume and ranks.is_first:
         step = trainer.state.step
-        say(f"Resuming after step {step}." if step else f"{folder.path} holds no step to resume from; starting anew.")
+        say(
+            f"Resuming after step {step}."
+            if step
+            else f"{folder.path} holds no step to resume from; starting from the beginning."
+        )
     try:
         ranks.on_first(lambda: folder.begin(config, trainer.state.step))
         try:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from nodulenet.core.config import Config
+from nodulenet.core.config import Config, ModelConfig
 from nodulenet.core.errors import UsageError, listing
 from nodulenet.core.nodule_outputs import Output
 from nodulenet.model.model_file import StoredModel, load_model
@@ -13,6 +13,8 @@ from nodulenet.model.nodulenet import NoduleNet
 from nodulenet.training.data import TrainingData
 from nodulenet.training.labels import declare_outputs
 
+# A starting model may lack these, or they say how to run it.
+_NOT_ARCHITECTURE = {"outputs", "output_width", "condition_on_resolution", "layer_norm", "recompute_segment", "dropout"}
 _OPTIONAL_PARTS = ("output_head.", "resolution.", "labels_seen")
 
 
@@ -22,6 +24,16 @@ def starting_model(config: Config) -> StoredModel | None:
     if source is None:
         return None
     return load_model() if source == "bundled" else load_model(source, allow_import=config.model.backbone)
+
+
+def with_starting_architecture(config: Config) -> Config:
+    """The config, with the starting model's architecture in each key of `model` that it leaves open."""
+    start = starting_model(config)
+    if start is None:
+        return config
+    left_open = ModelConfig.model_fields.keys() - config.model.model_fields_set - _NOT_ARCHITECTURE
+    model = config.model.model_copy(update={key: getattr(start.card.model, key) for key in left_open})
+    return config.model_copy(update={"model": model})
 
 
 def _is_optional(weight_name: str) -> bool:

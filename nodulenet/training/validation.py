@@ -13,7 +13,7 @@ def _at_threshold(froc: Froc, calibration: Calibration) -> str:
     threshold = calibration.default_threshold
     found = sum(int((outcome.nodule_scores >= threshold).sum()) for outcome in froc.outcomes)
     false = sum(int((outcome.false_scores >= threshold).sum()) for outcome in froc.outcomes)
-    return f"{found} of {froc.nodules} nodules and {false} false marks"
+    return f"{found} of {froc.nodules} nodules and {false} false positives"
 
 
 def old_against_new(old: Froc, old_calibration: Calibration, new: Froc, calibration: Calibration) -> list[str]:
@@ -32,5 +32,5 @@ def caveats(cases: Sequence[CachedCase], calibration: Calibration) -> list[str]:
         return []
     scant = f"under {FEWEST_CHESTS} fully labelled whole scans or under {FEWEST_NODULES} nodules"
     kept = "the starting model's calibration was kept"
-    void = "the model's thresholds mean nothing"
-    return [f"Validation has {scant}, so its CPM says little, and {kept if calibration.is_reliable else void}."]
+    void = "the model's thresholds are unreliable"
+    return [f"Validation has {scant}, so its CPM is unreliable, and {kept if calibration.is_reliable else void}."]

@@ -91,7 +91,7 @@ def show_grading(trials: list[Trial], results: list[Findings]) -> None:
     cut = trials[0][0].grading_threshold
     graded = f"{(scores >= cut).sum()} of {len(scores)} nodules are graded at {cut}"
     thresholds = trials[0][0].model.card.calibration.thresholds
-    print("stored thresholds, by false positives a scan:", {rate: round(cut, 3) for rate, cut in thresholds.items()})
+    print("stored thresholds, by false positives per scan:", {rate: round(cut, 3) for rate, cut in thresholds.items()})
     print(f"grading: the whole chests' best false mark scores {np.concatenate(false).max(initial=0):.3f}; {graded}")
 
 

@@ -5,26 +5,26 @@ The peer needs `pip install monai torchvision`. Linux only.
 
 import argparse
 import compileall
+import json
 import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from functools import partial
 from importlib.util import find_spec
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
 from timing import median_seconds
 
-from nodulenet import Detector, Scan, read_scan
+from nodulenet import Scan, read_scan
 from nodulenet.allocator import keep_freed_memory
 from nodulenet.core.phantom import make_phantom
 from nodulenet.model.pipeline.resample import resample
-from nodulenet.reporting.outputs import write_results
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.dicom import save, slices_of
@@ -72,17 +72,23 @@ def in_turns(runs: dict, rounds: int) -> list[float]:
     return np.median(seconds, 1).tolist()
 
 
-def show_stages(series: Path, folder: Path) -> None:
-    detector = Detector.load(device="cpu")
-    for _ in range(2):
-        marks = [("reading", time.perf_counter())]
-        scan = read_scan(series)
-        findings = detector(scan, progress=lambda stage: marks.append((stage, time.perf_counter())))  # noqa: B023
-        marks.append(("writing", time.perf_counter()))
-        write_results(folder / "stages", scan, findings, ("json", "mask"))
-        marks.append(("", time.perf_counter()))
-    for (stage, start), (_, end) in pairwise(marks):
-        print(f"  warm, {stage}: {end - start:.2f} s")
+def show_stages(series: Path, checkouts: list[Path | None], rounds: int) -> None:
+    """Medians of cold processes. With a second checkout, each stage's time as a share of that one's."""
+
+    def timed(checkout: Path | None) -> dict[str, float]:
+        command = [sys.executable, Path(__file__).with_name("stages.py").resolve(), series]
+        return json.loads(subprocess.run(command, cwd=checkout or ROOT, capture_output=True, check=True).stdout)
+
+    runs = [[timed(checkout) for checkout in checkouts] for _ in range(rounds)]
+    print(f"{'stage':40}{'seconds':>8}" + f"{'other':>8}{'ratio':>8}" * (len(checkouts) - 1))
+    for stage in runs[0][0]:
+        ours, *others = np.median([[each[stage] for each in run] for run in runs], 0)
+        print(f"{stage:40}{ours:8.2f}" + "".join(f"{other:8.2f}{ours / other:8.2f}" for other in others))
+
+
+def processor() -> str:
+    fields = dict(re.findall(r"(model name|cpu family)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+    return f"{os.cpu_count()} cores of {fields.get('model name')}, family {fields.get('cpu family')}"
 
 
 def peer_seconds() -> float:
@@ -127,6 +133,7 @@ if __name__ == "__main__":
     versions = {"": None} | ({", the other version": args.against} if args.against else {})
     for checkout in versions.values():  # as pip does on installing
         compileall.compile_dir((checkout or ROOT) / "nodulenet", quiet=1)
+    print(processor())
     with tempfile.TemporaryDirectory() as name:
         series = save(slices_of(chest), Path(name, "series"))
         runs = {f"one scan{label}": partial(predict, [series], checkout) for label, checkout in versions.items()}
@@ -136,7 +143,7 @@ if __name__ == "__main__":
         batch = copies(series, count)
         runs = {f"{count} scans{label}": partial(predict, batch, checkout) for label, checkout in versions.items()}
         in_turns(runs, 1 if args.tiny else 3)
-        show_stages(series, Path(name))
+        show_stages(series, list(versions.values()), 1 if args.tiny else 5)
         if not args.tiny and find_spec("monai") and find_spec("torchvision"):
             peer = peer_seconds()
             print(f"MONAI's network, scaled from one patch: {peer:.0f} s, {peer / single:.0f} times ours")

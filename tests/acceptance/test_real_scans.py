@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from nodulenet import NoduleNetError, compare, read_scan
+from nodulenet import Detector, NoduleNetError, compare, read_scan
 from nodulenet.core.phantom import make_phantom
 from nodulenet.followup.alignment import REFUSED_BELOW
 
@@ -53,3 +53,18 @@ def test_a_mass_is_measured_whole_from_a_point_in_it(detector):
     phantom = make_phantom(4, (50,), (160, 200, 280), (2.5, 1.2, 1.2))
     (mass,) = detector.measure(phantom.scan, phantom.centers_mm + 8)
     assert mass.diameter_mm == pytest.approx(50, rel=0.1) and len(detector.measure(phantom.scan, [])) == 0
+
+
+def test_fast_precisions_give_the_scores_and_sizes_of_float32(shared):
+    scan = read_scan(shared / "lidc/images/scan-0004.nii.gz")
+    exact = Detector.load(device="cpu", precision="float32")(scan)
+    for precision in ("auto", "bfloat16"):
+        fast = Detector.load(device="cpu", precision=precision)(scan)
+        assert [nodule.probability for nodule in fast] == pytest.approx([each.probability for each in exact], abs=0.002)
+        assert [nodule.diameter_mm for nodule in fast] == pytest.approx([each.diameter_mm for each in exact], abs=0.02)
+
+
+def test_a_granuloma_in_thick_slices_is_benign_and_a_tumour_is_not(detector, shared):
+    scan = read_scan(shared / "clinic/images/4d-lung-113.nii.gz")
+    granuloma, tumour = detector.measure(scan, [(107.4, 130.5, -954.4), (52.3, 154.9, -964.9)])
+    assert granuloma.is_benignly_calcified and not tumour.is_benignly_calcified

@@ -23,9 +23,9 @@ def check(tmp_path, **variables):
 @pytest.mark.release
 def test_it_runs_to_its_end_on_the_cpu(tmp_path):
     status, report, summary = check(tmp_path, PATIENCE="10")  # Only a hang may fail, not a slow machine.
-    assert status == 0 and len(summary) == 12, report[-8000:]
+    assert status == 0 and len(summary) == 13, report[-8000:]
 
 
 def test_a_failure_stops_no_other_step(tmp_path):
     status, _, summary = check(tmp_path, PYTHON="false")
-    assert status == 1 and sum("FAILED with status 1" in line for line in summary) == 12
+    assert status == 1 and sum("FAILED with status 1" in line for line in summary) == 13

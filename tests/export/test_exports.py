@@ -98,7 +98,9 @@ def test_a_wrong_export_is_not_written(tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.release
 def test_the_documented_cpp_program(tmp_path, crop):
-    (tmp_path / "detect.cpp").write_text(re.search(r"```cpp\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[1])
+    (tmp_path / "detect.cpp").write_text(
+        re.search(r"```cpp\n(.*?)```", (ROOT / "docs/exported-models.md").read_text(), re.S)[1]
+    )
     linking = [
         f"-L{TORCH / 'lib'}",
         f"-Wl,-rpath,{TORCH / 'lib'}",

@@ -176,7 +176,7 @@ def test_measuring_gives_a_row_for_each_point(cli, tmp_path, chest):
     assert [float(rows[index]["diameter_mm"]) for index in (3, 0)] == pytest.approx(chest.diameters_mm, abs=0.7)
     assert set(np.unique(Findings.load(tmp_path / "out/ct").instance_mask())) == {0, 1, 4}
     (tmp_path / "points.csv").write_text("seriesuid,coordX,coordY,coordZ\nCT,1,2,3")
-    assert "Mend the ids" in cli(*command)[2]
+    assert "Correct the ids" in cli(*command)[2]
 
 
 @pytest.mark.slow

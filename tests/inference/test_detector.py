@@ -13,6 +13,7 @@ from nodulenet.core.phantom import ellipsoid_share, make_phantom
 from nodulenet.core.scan import Grid
 from nodulenet.inference.measuring import volume_tensors
 from nodulenet.model.model_file import load_model
+from nodulenet.model.pipeline.devices import true_float32
 
 
 def nearest(findings, centre):
@@ -163,3 +164,15 @@ def test_progress_names_each_stage(detector, crop):
     stages = []
     detector(crop.scan, progress=stages.append)
     assert stages == ["finding the lungs", "finding candidates", "scoring candidates", "measuring"]
+
+
+def test_tf32_is_off_while_any_call_runs_and_is_then_restored(detector, crop):
+    convolutions = torch.backends.cudnn.conv
+    before = convolutions.fp32_precision
+    during = []
+    with true_float32:
+        detector(crop.scan)
+        assert convolutions.fp32_precision == "ieee"
+    with detector.pipeline.mask_predictor.register_forward_hook(lambda *_: during.append(convolutions.fp32_precision)):
+        detector(crop.scan)
+    assert during == ["ieee"] and convolutions.fp32_precision == before != "ieee"

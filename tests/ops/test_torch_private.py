@@ -1,6 +1,8 @@
 """What we rely on in torch's private API. Run these first with a new version of torch."""
 
 import re
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,6 +38,22 @@ def test_below_autograd_nothing_is_recorded():
 
 def test_bfloat16_needs_avx512():
     assert not torch_private.cpu_has_bfloat16() or torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512" or sys.platform != "linux", reason="no AVX-512")
+def test_vnni_is_what_linux_reports():
+    assert torch_private.cpu_has_vnni() == ("avx512_vnni" in Path("/proc/cpuinfo").read_text().split())
+
+
+@pytest.mark.slow
+def test_an_exports_checks_are_recognised():
+    class Positive(torch.nn.Module):
+        def forward(self, x):
+            return x[x > 0].double()
+
+    nodes = torch.export.export(Positive(), (torch.ones(3),), strict=False).graph.nodes
+    checks = [node for node in nodes if torch_private.is_runtime_check(node)]
+    assert checks and checks == [node for node in nodes if "assert" in node.name]
 
 
 @pytest.mark.slow

@@ -315,7 +315,7 @@ def test_a_table_of_patients_gives_what_dicom_does_not(tmp_path, cli, chest):
         0 < float(row["brock_risk"]) < 1 and "age 70, female, family history" in row["brock_inputs"] for row in rows
     )
     for content, reason in (
-        ("id,age\nCT,70", "Mend the ids"),
+        ("id,age\nCT,70", "Correct the ids"),
         ("id,sex\nct,2", "line 2"),
         ("id,years\nct,70", "none of"),
     ):

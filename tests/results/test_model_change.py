@@ -114,5 +114,5 @@ def test_a_review_measures_with_the_folders_copy_of_the_model(home, cli, generou
 
     decided(out, "a", "undo")
     shutil.rmtree(out / ".nodulenet/models")
-    with pytest.raises(NoduleNetError, match="not at hand"):
+    with pytest.raises(NoduleNetError, match="not available"):
         decided(out, "a", "add", point=nodule.center_mm)

@@ -30,7 +30,7 @@ def model(tmp_path_factory):
 def test_validation_leaves_out_what_the_starting_model_has_seen(tmp_path, cli, model):
     command = [*TRAIN, f"train.init_from={model}", split(tmp_path, "val", "val", "train"), "-o", tmp_path / "run"]
     status, printed, _ = cli(*command)
-    assert status == 0 and "Validation: 1 cases" in printed and "learnt from them: case-0" in printed
+    assert status == 0 and "Validation: 1 cases" in printed and "trained on them: case-0" in printed
     assert json.loads((tmp_path / "run/validation.json").read_text())["left_out_as_seen"] == ["case-0"]
     assert "Validation: 1 cases" in cli(*command, "--resume")[1]
 
@@ -39,7 +39,7 @@ def test_a_test_split_of_seen_scans_gets_no_score(tmp_path, cli, model):
     status, printed, _ = cli(
         *TRAIN, f"train.init_from={model}", split(tmp_path, "test", "val", "train"), "-o", tmp_path
     )
-    assert status == 0 and "learnt from them: case-0" in printed and not (tmp_path / "test").exists()
+    assert status == 0 and "trained on them: case-0" in printed and not (tmp_path / "test").exists()
 
 
 def test_cross_validation_refuses_before_it_trains(tmp_path, cli, model):
@@ -54,7 +54,7 @@ def test_a_copy_of_a_training_scan_is_not_validated_on(tmp_path, cli):
     for table in data.glob("*.csv"):
         table.unlink()
     printed = cli(*TRAIN, f"data.root={data}", split(tmp_path, "train", "val", "val"), "-o", tmp_path / "run")[1]
-    assert "learnt from them: case-1" in printed
+    assert "trained on them: case-1" in printed
 
 
 @pytest.mark.parametrize("labels", [("--data", DATA), ("--annotations", DATA / "annotations.csv")])
@@ -73,4 +73,4 @@ def test_evaluate_leaves_out_what_any_member_or_rival_has_seen(tmp_path, cli, mo
         summary = json.loads(cli("evaluate", *results, *labels, "--json")[1])
         assert summary["scans"] == 2 and summary["left_out_as_seen"] == ["case-0"]
     status, _, errors = cli("evaluate", tmp_path / "seen", *labels)
-    assert status == 1 and "learnt from every one" in errors
+    assert status == 1 and "trained on every one" in errors

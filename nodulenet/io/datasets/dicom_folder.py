@@ -104,7 +104,7 @@ def read_dicom_folder(root: Path, config: DataConfig) -> Dataset:
     if not index.label_files and not clear:
         raise DataError(
             f"{root}: found no labels: no annotations.csv, masks/, labelsTr/, DICOM SEG, RTSTRUCT or LIDC XML. "
-            "Set data.annotations or data.datalist; docs/training.md shows the layouts."
+            "Set data.annotations or data.datalist; docs/datasets.md shows the layouts."
         )
     notes = [f"{folder}: {problem}" for folder, problems in index.damaged.items() for problem in problems]
     by_series = defaultdict(list)

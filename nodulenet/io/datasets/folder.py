@@ -171,7 +171,7 @@ def read_folder(root: Path, config: DataConfig) -> Dataset:
             notes.append(message)
         else:
             problems.append(
-                f"{message} Mend the ids (leading zeros and letter case count, and there is no suffix), "
+                f"{message} Correct the ids (leading zeros and letter case count, and there is no suffix), "
                 "or list the cases to use in cases.csv."
             )
     return with_tables(Dataset(records, problems, notes), root, config)

@@ -90,7 +90,9 @@ def check_no_organ(mask: np.ndarray, grid: Grid, read_hu: Callable[[], np.ndarra
     """Raises `AmbiguousError` if a label is too large for a lesion, or large and full of air."""
     volume_ml = np.count_nonzero(mask) * grid.voxel_volume / _MM3_IN_A_ML
     if volume_ml > _LARGEST_LESION_ML or (volume_ml > _LARGEST_AIRY_ML and np.median(read_hu()[mask]) < _AIRY_HU):
-        raise AmbiguousError(f"{name} covers {volume_ml:.0f} mL, so it is an organ such as the lungs, and no lesion.")
+        raise AmbiguousError(
+            f"{name} covers {volume_ml:.0f} mL, so it is an organ such as the lungs, and not a lesion."
+        )
 
 
 def separate_places(mask: np.ndarray, grid: Grid) -> np.ndarray:

@@ -88,7 +88,7 @@ def _on_grid(mask: np.ndarray, own: Grid, grid: Grid, name: str) -> np.ndarray:
     ]
     # A mask of the scan's own size that lies elsewhere has a wrong origin, and was not cropped.
     if np.count_nonzero(placed) < np.count_nonzero(mask) or (own.axial().shape == axial.shape and start.any()):
-        raise DataError(f"{name} is on another grid than its image: it lies partly outside it. Mend its origin.")
+        raise DataError(f"{name} is on another grid than its image: it lies partly outside it. Fix its origin.")
     return grid.from_axial(placed)
 
 

@@ -100,7 +100,7 @@ def _json_in(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise DataError(f"{path}: it cannot be read as JSON ({error}). Mend it.") from error
+        raise DataError(f"{path}: it cannot be read as JSON ({error}). Fix it.") from error
 
 
 def _label_values(root: Path) -> list[tuple[str, tuple[int, ...]]]:

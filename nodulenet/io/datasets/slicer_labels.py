@@ -30,7 +30,7 @@ def _segments(path: Path) -> list[_Segment]:
     for index in takewhile(lambda index: {f"Segment{index}_ID", f"Segment{index}_Name"} & keys.keys(), count()):
         layer, value = keys.get(f"Segment{index}_Layer", str(index)), keys.get(f"Segment{index}_LabelValue")
         if not (layer + (value or "")).isdecimal():
-            raise DataError(f"{path}: the layer or the value of its segment {index} is no number. Save it again.")
+            raise DataError(f"{path}: the layer or the value of its segment {index} is not a number. Save it again.")
         label = Label(int(value or index + 1), keys.get(f"Segment{index}_Name", ""))
         segments.append(_Segment(label, int(layer), int(value) if value else None))
     return segments

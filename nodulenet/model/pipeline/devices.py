@@ -1,13 +1,16 @@
 """Choosing a device, and the precision to use on it."""
 
 import os
+import threading
+from typing import Any
 
 import torch
 
 from nodulenet.core.errors import UsageError
 from nodulenet.ops import library
-from nodulenet.ops.torch_private import cpu_has_bfloat16
+from nodulenet.ops.torch_private import cpu_has_bfloat16, cpu_has_vnni
 
+_CONVOLUTIONS: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
 _PRECISIONS = {
     "float32": torch.float32,
     "fp32": torch.float32,
@@ -17,6 +20,34 @@ _PRECISIONS = {
     "fp16": torch.float16,
     "int8": torch.int8,
 }
+
+
+class _TrueFloat32:
+    """cuDNN runs float32 convolutions as TF32 by default, at a thousand times the error.
+
+    The switch is the whole process's, so it is restored only when the last thread has left.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._before = ""
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._before = _CONVOLUTIONS.fp32_precision
+                _CONVOLUTIONS.fp32_precision = "ieee"
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                _CONVOLUTIONS.fp32_precision = self._before
+
+
+true_float32 = _TrueFloat32()
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
@@ -53,10 +84,12 @@ def fastest_float(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if fastest_half_precision(device) == torch.bfloat16 else torch.float32
 
 
-def choose_precision(name: str, device: torch.device) -> torch.dtype:
-    """That of the proposal stage. `auto` is the fastest float that is safe."""
+def choose_precision(name: str, device: torch.device, suits_int8: bool = False) -> torch.dtype:
+    """That in which candidates are chosen. `auto` is the fastest that the processor and the backbone allow."""
+    if name == "auto" and device.type == "cuda":  # There, proposing a few again would cost more than it saves.
+        return torch.float32
     if name == "auto":
-        return fastest_float(device)
+        return torch.int8 if suits_int8 and library.CPU and cpu_has_vnni() else fastest_float(device)
     if name not in _PRECISIONS:
         raise UsageError(f"Unknown precision '{name}'; use auto, float32, bfloat16, float16 or int8.")
     if name == "int8" and not (device.type == "cpu" and library.CPU):

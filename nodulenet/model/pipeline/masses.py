@@ -28,7 +28,7 @@ class MaskStatistics(NamedTuple):
 
 
 class MassRescorer(nn.Module):
-    """Takes and gives calibrated logits `[K]`, for `candidates[K, 7]`."""
+    """Takes and gives calibrated logits `[K]`, for `candidates[K, 8]`."""
 
     def __init__(self, model: ModelConfig, config: InferenceConfig, calibration: Calibration) -> None:
         super().__init__()

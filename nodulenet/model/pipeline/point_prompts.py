@@ -24,7 +24,7 @@ _UNCONFIDENT_PENALTY = 2.0
 def _best_near(
     proposal_generator: ProposalGenerator, scale: Scale, hu: Tensor, spacing: Tensor, points: Tensor, reach_mm: float
 ) -> Tensor:
-    """For each point, the best candidate of one scale whose ellipsoid comes within `reach_mm` of it: `[K, 7]`."""
+    """For each point, the best candidate of one scale whose ellipsoid comes within `reach_mm` of it: `[K, 8]`."""
     side = round_up(_WINDOW_VOXELS, proposal_generator.alignment)
     head = proposal_generator.network.proposal_head
     # On the tiles' lattice, so that a nodule scores as it does when it is detected.
@@ -52,7 +52,7 @@ def _best_near(
 
 
 def _logits(pipeline: Pipeline, hu: Tensor, spacing: Tensor, candidates: Tensor, lungs: Tensor) -> Tensor:
-    """`[K]`: as detection would score `candidates[K, 7]`."""
+    """`[K]`: as detection would score `candidates[K, 8]`."""
     logits = pipeline.score_candidates(hu, spacing, candidates)
     applies_to = pipeline.rescorer.applies_to(candidates, logits)
     masses = candidates[applies_to]
@@ -68,14 +68,13 @@ def outline_at(
 
     With `diameter_mm`, the outline is sought within that size around each point, and not in the model's own box.
     """
-    scales = [scale_of(row) for row in pipeline.proposal_generator.scales()]
+    generator = pipeline.proposal_generator.in_float32()
+    scales = [scale_of(row) for row in generator.scales()]
     candidates = spacing.new_zeros(len(points), len(scales), CANDIDATE_COLUMNS)
     for first in range(0, len(points), _POINTS_PER_BATCH):
         batch = slice(first, first + _POINTS_PER_BATCH)
         for place, scale in enumerate(scales):
-            candidates[batch, place] = _best_near(
-                pipeline.proposal_generator, scale, hu, spacing, points[batch], reach_mm
-            )
+            candidates[batch, place] = _best_near(generator, scale, hu, spacing, points[batch], reach_mm)
     lungs = pipeline.lungs(hu, spacing)
     logits = _logits(pipeline, hu, spacing, candidates.flatten(0, 1), lungs).view(len(points), len(scales))
 

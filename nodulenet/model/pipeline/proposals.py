@@ -1,5 +1,6 @@
 """The dense pass: tiles of the volume in, the best candidates out."""
 
+import copy
 import math
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nodulenet.core.config import InferenceConfig, ModelConfig
-from nodulenet.model.backbone import round_up
+from nodulenet.model.backbone import Backbone, round_up
 from nodulenet.model.boxes import box_around, centres_of, sizes_of
 from nodulenet.model.heads import box_deltas, objectness_logits, resolution_features
 from nodulenet.model.network import DetectionNetwork
@@ -75,6 +76,7 @@ class ProposalGenerator(nn.Module):
         self.network = network
         self.backbone = network.backbone  # or a faster stand-in, which takes images of `dtype`
         self.dtype = torch.float32
+        self.has_low_precision = False
         self.region = region
         self.sampler = Sampler()
         self.nms = NMS(config.nms_iou)
@@ -91,21 +93,55 @@ class ProposalGenerator(nn.Module):
         self.least_tile_blocks = LEAST_DYNAMIC_SIZE
         self.alignment = network.backbone.alignment
 
+    def use_stand_in(self, backbone: Backbone, dtype: torch.dtype) -> None:
+        """A backbone of a lower precision, which takes images of `dtype`."""
+        self.backbone = backbone
+        self.dtype = dtype
+        self.has_low_precision = True
+
+    def in_float32(self) -> "ProposalGenerator":
+        """The same generator with the network's own backbone. It shares everything else with this one."""
+        exact = copy.copy(self)
+        vars(exact).update(backbone=self.network.backbone, dtype=torch.float32)
+        return exact
+
     def scales(self) -> Tensor:
         """`[S, 4]`: the fields of each `Scale`, finest first."""
         return torch.tensor(self.scale_rows)
 
     def forward(self, hu: Tensor, spacing: Tensor, bounds: Tensor, table: Tensor) -> Tensor:
-        """Every scale's candidates `[K, 7]` in `hu[D, H, W]`, near the cells that the region's `table` counts.
+        """Every scale's candidates `[K, 8]` in `hu[D, H, W]`, near the cells that the region's `table` counts.
 
         `spacing[3]` and the lungs' `bounds[2, 3]` are in millimetres, and on the host, where tiles are planned
         without waiting for a GPU.
         """
         candidates: list[Tensor] = []
-        for best in self._best_of_each_scale(hu, spacing, bounds, table):
-            candidates.append(best.index_select(0, self.nms(candidate_boxes(best), candidate_logits(best))))
+        for scale, best in enumerate(self._best_of_each_scale(hu, spacing, bounds, table)):
+            candidates.append(self._suppressed(best, scale))
         kept = torch.cat(candidates)
         return kept[~self._is_padding(kept)]
+
+    def _suppressed(self, best: Tensor, scale: int) -> Tensor:
+        kept = best.index_select(0, self.nms(candidate_boxes(best), candidate_logits(best)))
+        return as_candidates(candidate_logits(kept), candidate_boxes(kept), scale)
+
+    def plans(self, bounds: Tensor) -> TilePlan:
+        """Each scale's tiles, for the lungs' `bounds[2, 3]` in millimetres."""
+        return plan_tiles(bounds[:, None] / self.scales()[:, 1:2], torch.tensor(self.tile), self.alignment, self.halo)
+
+    def in_tiles(self, hu: Tensor, spacing: Tensor, table: Tensor, scale: int, plan: TilePlan) -> Tensor:
+        """The candidates `[K, 8]` of one scale, in the tiles of one plan."""
+        kept = self._suppressed(self._best_in(hu, spacing, table, scale_of(self.scales()[scale]), plan), scale)
+        return kept[~self._is_padding(kept)]
+
+    def _none_yet(self, hu: Tensor) -> Tensor:
+        return torch.full([self.capacity, self.columns], self.padding_logit, device=hu.device)
+
+    def _best_in(self, hu: Tensor, spacing: Tensor, table: Tensor, scale: Scale, plan: TilePlan) -> Tensor:
+        best = self._none_yet(hu)
+        for index in torch.arange(int(plan.counts.prod())).unbind(0):
+            best = self._add_tile(hu, spacing, table, scale, plan, index, best)
+        return best
 
     def proposal_map_of(self, hu: Tensor, spacing: Tensor, scale: Scale) -> Tensor:
         """The proposal map of volumes `[N, D, H, W]` at that scale, cut from a scan of `spacing`."""
@@ -129,23 +165,18 @@ class ProposalGenerator(nn.Module):
         return candidate_logits(candidates) <= self.floor
 
     def _best_of_each_scale(self, hu: Tensor, spacing: Tensor, bounds: Tensor, table: Tensor) -> list[Tensor]:
-        """Each is `[capacity, 7]`."""
+        """Each is `[capacity, 8]`."""
         scales = self.scales()
-        none_yet = torch.full([self.capacity, self.columns], self.padding_logit, device=hu.device)
-        plans = plan_tiles(bounds[:, None] / scales[:, 1:2], torch.tensor(self.tile), self.alignment, self.halo)
-        counts = plans.counts[:, 0] * plans.counts[:, 1] * plans.counts[:, 2]
+        plans = self.plans(bounds)
         if not torch.jit.is_scripting():  # noqa: SIM102
             if torch.compiler.is_compiling():  # A loop for each scale would put the network in the graph as often.
+                counts = plans.counts[:, 0] * plans.counts[:, 1] * plans.counts[:, 2]
                 given = (hu, spacing, table, scales, plans, counts)
-                state = none_yet.repeat(len(self.scale_rows), 1, 1)
+                state = self._none_yet(hu).repeat(len(self.scale_rows), 1, 1)
                 return list(repeat_in_graph(counts.sum(), self._add_tile_of_any, given, state, self).unbind(0))
         each: list[Tensor] = []
         for place in torch.arange(scales.size(0))[:, None].unbind(0):
-            scale = scale_of(scales[place][0])
-            best = none_yet
-            for index in torch.arange(int(counts[place])).unbind(0):
-                best = self._add_tile(hu, spacing, table, scale, one_plan(plans, place), index, best)
-            each.append(best)
+            each.append(self._best_in(hu, spacing, table, scale_of(scales[place][0]), one_plan(plans, place)))
         return each
 
     def _add_tile_of_any(
@@ -159,7 +190,7 @@ class ProposalGenerator(nn.Module):
         index: Tensor,
         state: Tensor,
     ) -> Tensor:
-        """`index` runs through the `counts[S]` tiles of all scales, and `state` is `[S, capacity, 7]`."""
+        """`index` runs through the `counts[S]` tiles of all scales, and `state` is `[S, capacity, 8]`."""
         is_done = counts.cumsum(0) <= index
         place = is_done.long().sum()[None]
         own_index = index - (counts * is_done).sum()
@@ -172,7 +203,7 @@ class ProposalGenerator(nn.Module):
     def _add_tile(
         self, hu: Tensor, spacing: Tensor, table: Tensor, scale: Scale, plan: TilePlan, index: Tensor, best: Tensor
     ) -> Tensor:
-        """The `best[capacity, 7]` candidates so far, with those of one more tile."""
+        """The `best[capacity, 8]` candidates so far, with those of one more tile."""
         tile = locate_tile(index, plan, self.halo)
         blocks = plan.size // self.alignment
         size = [size_from(blocks[axis], self.least_tile_blocks) * self.alignment for axis in range(3)]
@@ -199,7 +230,7 @@ class ProposalGenerator(nn.Module):
         return peaks
 
     def _shortlist(self, proposal_map: Tensor, tile: Tile, scale: Scale) -> Tensor:
-        """The tile's best peaks as candidates `[shortlist, 7]`. If there are too few, the last logits are vacant."""
+        """The tile's best peaks as candidates `[shortlist, 8]`. If there are too few, the last logits are vacant."""
         peaks = self._own_peaks(proposal_map, tile)
         logits, flat = F.pad(peaks.flatten(), [0, self.shortlist], value=self.padding_logit).topk(self.shortlist)
         cells = unravel(flat.clamp(max=peaks.numel() - 1), extent_of(peaks).long())
@@ -220,7 +251,7 @@ class ProposalGenerator(nn.Module):
         return is_in_volume & is_likely & is_large_enough & is_near_lung
 
     def _fault(self, proposal_map: Tensor) -> Tensor:
-        """Zeros `[capacity, 7]`, with a NaN as the best logit if anything in the map is not finite.
+        """Zeros `[capacity, 8]`, with a NaN as the best logit if anything in the map is not finite.
 
         Peaks and thresholds would silently drop such a value.
         """

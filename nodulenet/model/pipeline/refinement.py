@@ -32,7 +32,7 @@ class RoIScorer(RowMap):
         self.proposal_weight = inference.proposal_weight
 
     def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
-        """Uncalibrated logits `[B, 1]`, for a batch of candidates `[B, 7]`."""
+        """Uncalibrated logits `[B, 1]`, for a batch of candidates `[B, 8]`."""
         views = self.windows(volume, spacing, candidate_boxes(rows), on_lattice=True)
         return combined_logits(rows, self.windows.roi_logits(views), self.proposal_weight)[:, None]
 

@@ -21,6 +21,7 @@ from nodulenet.model.network import DetectionNetwork
 from nodulenet.model.pipeline.air_lungs import AirLungs
 from nodulenet.model.pipeline.candidates import candidate_boxes
 from nodulenet.model.pipeline.contact import Contacts, LungContact
+from nodulenet.model.pipeline.float32_proposals import proposed_again
 from nodulenet.model.pipeline.lungs import LungSegmenter
 from nodulenet.model.pipeline.masses import MaskStatistics, MassRescorer
 from nodulenet.model.pipeline.measures import diameters_of, ellipsoids, holds, volumes_of, within_volume
@@ -33,6 +34,8 @@ from nodulenet.ops import NMS
 
 T = TypeVar("T")
 _MAX_VIEW_DEVIATION = 1.5  # between one view's uncalibrated logit and that of all
+_MAX_PRECISION_DEVIATION = 0.6  # likewise, between int8's and float32's
+_NEGLIGIBLE_SCORE = 0.02
 _SINGLE_VIEW_GRAPH_BATCH = 8  # at a time
 
 
@@ -117,7 +120,8 @@ class Pipeline(nn.Module):
         hu = hu.contiguous()
         spacing = spacing.to(hu.device, torch.float32)
         lungs = self.lungs(hu, spacing)
-        candidates = self.propose(hu, spacing, torch.zeros_like(lungs) if whole else lungs)
+        searched = torch.zeros_like(lungs) if whole else lungs
+        candidates = self.propose(hu, spacing, searched)
 
         # Both cuts ask what is too low, and not what is high enough, so that a NaN stays for the caller to see.
         lowest = min(threshold, self.merge_threshold)
@@ -127,6 +131,8 @@ class Pipeline(nn.Module):
             rejected_early = (upper_bound.sigmoid() < lowest) & ~self.rescorer.applies_to(candidates, upper_bound)
             candidates = candidates[~rejected_early]
         logits = self.score_candidates(hu, spacing, candidates)
+        if self.proposal_generator.has_low_precision:
+            candidates, logits = self._in_float32(hu, spacing, searched, candidates, logits, lowest)
         if threshold > 0:
             is_too_low = (logits.sigmoid() < lowest) & ~self.rescorer.applies_to(candidates, logits)
             wanted = (~is_too_low).nonzero()[:, 0]
@@ -158,14 +164,33 @@ class Pipeline(nn.Module):
             raise ValueError("the volume is empty: give at least one voxel along each axis")
 
     def propose(self, hu: Tensor, spacing: Tensor, lungs: Tensor) -> Tensor:
-        """Every scale's candidates `[K, 7]` near `lungs`, as `self.lungs` gives them; anywhere if all are zero."""
+        """Every scale's candidates `[K, 8]` near `lungs`, as `self.lungs` gives them; anywhere if all are zero."""
+        on_host, bounds, table = self._where_to_search(hu, spacing, lungs)
+        return self.proposal_generator(hu, on_host, bounds, table)
+
+    def _where_to_search(self, hu: Tensor, spacing: Tensor, lungs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What `ProposalGenerator` takes besides the volume."""
         searched = self.region(lungs)
         bounds = torch.minimum(self.region.bounds(searched).clamp(min=0), extent_of(hu) * spacing)
         on_host = torch.cat([bounds, spacing[None]]).cpu()  # in one copy, since each waits for a GPU
-        return self.proposal_generator(hu, on_host[2], on_host[:2], self.region.count_table(searched))
+        return on_host[2], on_host[:2], self.region.count_table(searched)
+
+    @torch.jit.unused
+    def _in_float32(
+        self, hu: Tensor, spacing: Tensor, lungs: Tensor, candidates: Tensor, logits: Tensor, lowest: float
+    ) -> tuple[Tensor, Tensor]:
+        """The candidates and their logits. Those that may reach the probability `lowest` become float32's."""
+        upper_bound = logits + _MAX_PRECISION_DEVIATION * self.slope
+        may_be_reported = upper_bound.sigmoid() >= max(lowest, _NEGLIGIBLE_SCORE)
+        matters = may_be_reported | self.rescorer.applies_to(candidates, logits)
+        if matters.any():
+            given = self._where_to_search(hu, spacing, lungs)
+            candidates[matters] = proposed_again(self.proposal_generator, hu, *given, candidates[matters])
+            logits[matters] = self.score_candidates(hu, spacing, candidates[matters])
+        return candidates, logits
 
     def score_candidates(self, hu: Tensor, spacing: Tensor, candidates: Tensor) -> Tensor:
-        """Calibrated logits `[K]` of `candidates[K, 7]`."""
+        """Calibrated logits `[K]` of `candidates[K, 8]`."""
         return self._calibrated(self.scorer(hu, spacing, candidates))
 
     def _calibrated(self, roi_logits: Tensor) -> Tensor:
@@ -228,19 +253,20 @@ class Pipeline(nn.Module):
         is_confident = (logits[:, None] >= logits[None]) | (logits.sigmoid()[:, None] >= self.merge_threshold)
         return holds(masks, boxes_mm, centres_of(tight_mm)) & is_larger & is_confident
 
-    def use_precision(self, dtype: torch.dtype) -> None:
-        """For the dense passes alone: the second stage, which sets sizes and most of a score, stays exact."""
-        self.proposal_generator.backbone = copy.deepcopy(self.proposal_generator.backbone).to(dtype)
-        self.proposal_generator.dtype = dtype
+    def use_precision(self, dtype: torch.dtype, int8_backbone: Int8UNet | None = None) -> None:
+        """For the lung segmenter and for choosing candidates. Scores and sizes stay those of float32.
+
+        An `int8_backbone` takes the place of `dtype` in the proposal stage, and serves the early rejection too.
+        """
         if isinstance(self.lungs, LungSegmenter):
             self.lungs.network.to(dtype)
             self.lungs.dtype = dtype
-
-    def use_int8(self, backbone: Int8UNet) -> None:
-        """For the proposal stage and the early rejection. Neither sets a reported size."""
-        self.single_view_scorer.windows.backbone = backbone
-        self.proposal_generator.backbone = backbone
-        self.proposal_generator.dtype = torch.float32
+        generator = self.proposal_generator
+        if int8_backbone is not None:
+            generator.use_stand_in(int8_backbone, torch.float32)
+            self.single_view_scorer.windows.backbone = int8_backbone
+        elif dtype != torch.float32:
+            generator.use_stand_in(copy.deepcopy(generator.backbone).to(dtype), dtype)
 
     def shrink_tiles(self) -> bool:
         """Shortens the tiles' longest side; false if they are as small as their overlap allows."""

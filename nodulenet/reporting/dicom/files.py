@@ -21,7 +21,7 @@ def save_object(dataset: Dataset, path: Path, durable: bool = False) -> None:
 
 def _dicom_result(result: Result, what: str) -> DicomResult:
     if result.scan is None:
-        raise NotWritten(f"The scan is not at hand, so no {what} was written.")
+        raise NotWritten(f"The scan is not available, so no {what} was written.")
     if result.scan.dicom is None:
         raise NotWritten(f"The input is not DICOM, so no {what} was written.")
     if any(not nodule.mask.size for nodule in result.findings):

@@ -252,7 +252,7 @@ class Reading:
         found = [f"finding {nodule.label} ({nodule.mean_diameter_mm} mm)" for nodule in self.unseen]
         new = joined(found) or "nothing"
         sizes = " Sizes and types are the new model's, unless a reader set them." if self.is_remeasured else ""
-        return (f"The scan was searched again, and the decisions stand.{sizes} New since the review: {new}.",)
+        return (f"The scan was searched again, and the decisions still apply.{sizes} New since the review: {new}.",)
 
     def with_verdict(self, *verdicts: str) -> list[Nodule]:
         """The nodules that have one of these."""

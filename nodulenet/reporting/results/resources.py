@@ -125,7 +125,7 @@ class CaseResources:
         return None
 
     def detector(self, facts: Facts) -> "Detector":
-        """The one that made a case's detection. Raises `MissingModelError` if that is not at hand."""
+        """The one that made a case's detection. Raises `MissingModelError` if that is not available."""
         from nodulenet.inference.detector import Detector
         from nodulenet.inference.ensemble import Ensemble
 
@@ -140,7 +140,7 @@ class CaseResources:
                 files = ModelStore(facts.case.root).files(sha256, facts.detection.model_path, given_path)
                 if not files:
                     raise MissingModelError(
-                        f"The model that made the result of {facts.case.name} is not at hand, and another would "
+                        f"The model that made the result of {facts.case.name} is not available, and another would "
                         "measure differently. Give that model, or run the scan again."
                     )
                 members = [Detector.load(path, views=views) for path in files]

@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from nodulenet.phantom import make_followup
 from starlette.testclient import TestClient
 from support.dicom import save, slices_of
 from support.servers import eventually, free_port, orthanc, started
 
 from nodulenet.cli import main
+from nodulenet.phantom import make_followup
 from nodulenet.training.run_folder import RunFolder
 from nodulenet.web.app import review_app
 from nodulenet.web.desk import Desk

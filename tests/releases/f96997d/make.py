@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from nodulenet.phantom import make_phantom
 
 from nodulenet.cli import main
 from nodulenet.io.csv_writer import write_table
+from nodulenet.phantom import make_phantom
 from nodulenet.reporting.nifti import write_nifti
 from nodulenet.training.run_folder import RunFolder
 
