@@ -105,7 +105,8 @@ def _bundle_files(stored: StoredModel, module: WholeScan) -> dict[str, bytes]:
         "LICENSE": "The code is under the Apache License 2.0: https://www.apache.org/licenses/LICENSE-2.0\n",
     }
     weights = io.BytesIO()
-    torch.save(module.state_dict(), weights)
+    # TorchScript's state also has the buffers that are not persistent.
+    torch.save(module.state_dict() | dict(module.named_buffers(remove_duplicate=False)), weights)
     return {name: text.encode() for name, text in texts.items()} | {_BUNDLE_WEIGHTS: weights.getvalue()}
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from nodulenet.core.config import LossConfig
 from nodulenet.core.nodule_outputs import Output
+from nodulenet.model.targets import on_device
 
 # Errors below these count by their square.
 _BOX_BETA = 0.1
@@ -129,7 +130,9 @@ class NoduleNetLoss:
         weights = targets.isfinite().float()
         targets = targets.nan_to_num(0)
         if output.kind == "classes":
-            class_weights = channels.new_tensor(self.class_weights.get(output.name, [1.0] * output.width))
+            class_weights = on_device(
+                self.class_weights.get(output.name, [1.0] * output.width), channels.device
+            ).float()
             losses = F.cross_entropy(channels, targets.long(), class_weights, reduction="none")
         elif output.kind == "probability":
             losses = F.binary_cross_entropy_with_logits(channels[:, 0], targets, reduction="none")

@@ -28,7 +28,7 @@ from nodulenet.model.pipeline.measures import volumes_of
 from nodulenet.model.pipeline.resample import extent_of
 from nodulenet.model.pipeline.stages import Pipeline
 from nodulenet.model.roi_sampling import RoISampler
-from nodulenet.model.targets import Target, TargetBatch, cell_targets, padded_to, target_key
+from nodulenet.model.targets import Target, TargetBatch, cell_targets, on_device, padded_to, target_key
 from nodulenet.ops import float_function, roi_align
 from nodulenet.ops.torch_private import not_compiled
 
@@ -216,8 +216,8 @@ class NoduleNet(DetectionNetwork):
         shape = [round_up(max(sides), self.backbone.alignment) for sides in zip(*shapes)]
         batch = TargetBatch.of(targets, shapes, shape, self.card.outputs, device)
         hu = torch.cat([padded_to(volume[None], shape, "replicate") for volume in volumes])
-        zooms = torch.tensor([float(target.get("zoom", 1)) for target in targets], device=device)
-        slice_mm = torch.tensor([float(target.get("slice_mm", 0)) for target in targets], device=device)
+        zooms = on_device([float(target.get("zoom", 1)) for target in targets], device)
+        slice_mm = on_device([float(target.get("slice_mm", 0)) for target in targets], device)
         self._image_ids.update(int(target["scan_id"]) for target in targets if "scan_id" in target)
         return hu, resolution_features(zooms, slice_mm / (self.card.model.spacing_mm * zooms)), batch
 
@@ -254,13 +254,14 @@ class NoduleNet(DetectionNetwork):
         masks = {place: mask for place, row in enumerate(rows.tolist()) if (mask := batch.masks[row]) is not None}
         size = self.card.model.mask_size
         truths = [
-            roi_align(mask[None, None].float(), [wide[[place]]], size, 1.0, 1)[0] for place, mask in masks.items()
+            roi_align(mask[None, None].float(), [wide[place, None]], size, 1.0, 1)[0] for place, mask in masks.items()
         ]
         truth = torch.cat([logits.new_zeros(0, size, size, size), *truths])
         volumes = volumes_of(logits.sigmoid(), wide)[pairs]
         agreement = float_function(criterion.agreement)(volumes, slice_voxels_of(resolution[images])[pairs])
+        outlined = on_device(list(masks), logits.device).long()
         losses = {
-            "mask": weights.mask * float_function(criterion.mask)(logits[list(masks)], truth),
+            "mask": weights.mask * float_function(criterion.mask)(logits[outlined], truth),
             "agreement": weights.agreement * agreement,
         }
         labels = batch.labels[rows]
@@ -269,7 +270,7 @@ class NoduleNet(DetectionNetwork):
             losses[output.name] = weights.outputs * float_function(criterion.output)(output, own, own_labels)
         has_type = (labels[:, :1] == torch.arange(len(NODULE_TYPES), device=labels.device)).any(0)
         is_taught = torch.cat(
-            [has_type.new_tensor([bool(masks) and weights.mask > 0]), has_type & (weights.outputs > 0)]
+            [on_device([bool(masks) and weights.mask > 0], has_type.device), has_type & (weights.outputs > 0)]
         )
         self.labels_seen.masked_fill_(is_taught, 1)
         return losses

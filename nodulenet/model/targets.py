@@ -47,6 +47,11 @@ def cell_indices(shape: Sequence[int], device: torch.device | None = None) -> Te
     return torch.cartesian_prod(*(torch.arange(side // PROPOSAL_STRIDE, device=device) for side in shape))
 
 
+def on_device(values: Sequence[object], device: torch.device) -> Tensor:
+    """Unlike `torch.tensor(values, device=device)`, this does not make the host wait for a GPU."""
+    return torch.tensor(values).to(device, non_blocking=True)
+
+
 def _field(target: Target, key: str, shape: Sequence[int], device: torch.device) -> Tensor | None:
     """One entry of a target as a plain tensor on `device`, or None if it is absent. In `shape`, -1 is any length."""
     if key not in target:
@@ -84,7 +89,7 @@ def _labels(target: Target, output: Output, count: int, device: torch.device) ->
 def _ignored_cells(target: Target, own_shape: Sequence[int], shape: Sequence[int], device: torch.device) -> Tensor:
     """`[L]`: the cells in the regions to ignore, and those beyond the image's `own_shape`, which are padding."""
     points = (cell_indices(shape, device) + 0.5) * PROPOSAL_STRIDE
-    ignored = (points > points.new_tensor(own_shape)).any(1)
+    ignored = (points > on_device(own_shape, points.device)).any(1)
     boxes = _boxes(target, "ignore_boxes", device)
     reach = sizes_of(boxes) / 2 + IGNORED_MARGIN_CELLS * PROPOSAL_STRIDE
     ignored |= ((points[:, None] - centres_of(boxes)).abs() < reach).all(2).any(1)
@@ -136,23 +141,24 @@ class TargetBatch:
             has_mask = torch.zeros(len(own), dtype=torch.bool, device=device)
             if own_masks is not None:
                 has_mask = own_masks.flatten(1).any(1).bool()
-            rows = (has_mask | own_labels.isfinite().any(1)).nonzero()[:, 0].tolist()
+            rows = (has_mask | own_labels.isfinite().any(1)).nonzero()[:, 0]
             images += [image] * len(rows)
             row_boxes.append(own[rows])
             labels.append(own_labels[rows])
-            masks += [own_masks[row] if own_masks is not None and has_mask[row] else None for row in rows]
+            outlined = has_mask.tolist()
+            masks += [own_masks[row] if own_masks is not None and outlined[row] else None for row in rows.tolist()]
         twins = [(int(target["twin_of"]), image) for image, target in enumerate(targets) if "twin_of" in target]
         pairs = [[images.index(image) for image in pair] for pair in twins if set(pair) <= set(images)]
         one_box = torch.zeros(1, 6, device=device)
         return cls(
-            shapes=torch.tensor(shapes, device=device),
+            shapes=on_device(shapes, device),
             boxes=pad_sequence([one_box, *boxes], batch_first=True, padding_value=_FAR_AWAY)[1:],
             ignored=torch.stack([_ignored_cells(target, own, shape, device) for target, own in zip(targets, shapes)]),
-            row_images=torch.tensor(images, dtype=torch.long, device=device),
+            row_images=on_device(images, device).long(),
             row_boxes=torch.cat(row_boxes),
             masks=masks,
             labels=torch.cat(labels),
-            pairs=torch.tensor(pairs, dtype=torch.long, device=device).view(-1, 2),
+            pairs=on_device(pairs, device).long().view(-1, 2),
         )
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.simulated_device import DEVICE, Simulation
 
-from nodulenet import Detector
+from nodulenet import Detector, NoduleNet
 from nodulenet.core.phantom import make_phantom
 from nodulenet.model.model_file import load_model
 from nodulenet.model.pipeline import proposals
@@ -41,6 +41,14 @@ def test_training_mines_validates_and_saves(smoke, tmp_path):
     config = smoke("device=cuda", "train.steps=4", "train.mine_every=2", "train.roi_start=0", "train.mask_start=0")
     train(config, tmp_path)
     assert all(weight.isfinite().all() for weight in load_model(tmp_path / "model.safetensors").network.parameters())
+
+
+def test_the_module_detects_the_same_in_evaluation_mode():
+    model = NoduleNet.load().eval()
+    images = torch.from_numpy(make_phantom(3, (8.0,), (130, 150, 220), (1.0, 1.0, 1.0)).scan.hu)[None, None].float()
+    (expected,) = model(images)
+    (found,) = model.to(DEVICE)(images.to(DEVICE))
+    assert len(expected["boxes"]) == 1 and torch.equal(found["boxes"].cpu(), expected["boxes"])
 
 
 @pytest.mark.parametrize(

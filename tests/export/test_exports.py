@@ -141,6 +141,7 @@ def test_all_outputs_by_name_are_the_detectors(chest):
         "spiculated",
         "solid_diameter_mm",
         "pleura_mm",
+        "measured_core_mm",
     ]
     for name in list(found)[4:]:
         assert float(found[name][0]) == pytest.approx(getattr(nodule, name), abs=0.06)

@@ -38,7 +38,7 @@ def test_printed_tracks_have_the_tables_numbers(cli, tmp_path, pair):
             slices = slices_of(scan, PatientID=patient, StudyDate=day, StudyInstanceUID=f"2.25.{len(patient)}{day}")
             save(slices, tmp_path / "cohort" / f"{patient}-{day}")
     _, printed, _ = cli("compare", tmp_path / "cohort", "-o", tmp_path / "out")
-    shown = re.findall(rf"^\W*(\d+)\W+(?:{'|'.join(CHANGES)})", printed, re.MULTILINE)
+    shown = re.findall(rf"^\W*(\d+)\W+(?:\d+\W+)?(?:{'|'.join(CHANGES)})", printed, re.MULTILINE)
     assert len(shown) == 8 and set(shown) == {row["track"] for row in table(tmp_path / "out/followup.csv")}
 
 
@@ -75,7 +75,7 @@ def test_a_patients_dicom_in_any_order(cli, tmp_path, pair, monkeypatch):
         {one.TrackingUID for one in pydicom.dcmread(out / name / "seg.dcm").SegmentSequence} for name in "ba"
     )
     assert (len(before), len(before & after), len(after)) == (3, 2, 3)
-    assert "solid, growing" in (out / "a/report.html").read_text(encoding="utf-8")  # though it was not asked for again
+    assert "Change: growing" in (out / "a/report.html").read_text(encoding="utf-8")  # though it was not asked for again
     assert json.loads((out / "followup.json").read_text())["schema_version"] == 1
 
 

@@ -39,7 +39,7 @@ def test_a_folder_with_no_results(cli, tmp_path):
 def test_the_index_sorts_and_filters(tmp_path):
     findings = Findings.load(RELEASE_1 / "results/chest")
     for number in range(250):
-        sized = findings.with_changed(findings[0].id, diameter_mm=20 + number * 7 % 250)
+        sized = findings.with_changed(findings[0].id, mean_diameter_mm=20 + number * 7 % 250)
         sized[: number % 3].save(tmp_path / f"scan {number}")
     replace(findings, warnings=("</script>" + HOSTILE,)).save(tmp_path / (HOSTILE + "#?"))
     case_manifest(tmp_path / (HOSTILE + "#?")).write_text("report.html", "<title>its report</title>")
@@ -49,7 +49,7 @@ def test_the_index_sorts_and_filters(tmp_path):
         assert names.count() == 200
         page.get_by_role("button", name="Show more").click()
         assert names.count() == 251
-        page.get_by_role("button", name="Largest").click()
+        page.get_by_role("button", name="Largest, mm").click()
         assert names.first.inner_text() == "scan 107"  # 107 * 7 % 250 is 249
         page.get_by_label("Status").select_option("no nodule")
         assert names.count() == 84
@@ -61,9 +61,7 @@ def test_the_index_sorts_and_filters(tmp_path):
         assert page.title() == "its report"
         page.go_back()
         assert names.all_inner_texts() == [HOSTILE + "#?"] and page.get_by_label("With warnings").is_checked()
-        assert (
-            "mean of axes" in page.locator("thead").inner_text() and "by volume" in page.locator("thead").inner_text()
-        )
+        assert "mean of the long and the short axis" in page.locator("body").inner_text()
 
 
 @pytest.mark.slow

@@ -149,7 +149,7 @@ def test_only_the_same_patients_earlier_study_is_compared(serve, pacs, tmp_path)
             tags = {"StudyDate": day, "StudyInstanceUID": f"2.25.{day}", "PatientBirthDate": born}
             node.store(save(slices_of(scan, **tags), tmp_path / day))
             jobs = node.jobs(count)
-        eventually(lambda: len(reports(pacs)) == 4)
+        eventually(lambda: any("The earlier study of 2024-01-01 was not compared" in text for text in reports(pacs)))
         jobs = node.jobs(3)
         assert ["followup.html" in job["files"] for job in jobs] == [False, True, False]
         assert node.http.get(f"/api/scans/{jobs[1]['id']}").json()["prior"]["id"] == jobs[0]["id"]
@@ -167,7 +167,8 @@ def test_kills_lose_nothing_and_a_pacs_that_was_down_gets_one_copy(serve, tmp_pa
             time.sleep(pause)
             workers = children(node.process)
         eventually(lambda: not any(Path(f"/proc/{pid}/exe").exists() for pid in workers))  # noqa: B023
-    with orthanc(tmp_path / "pacs") as pacs, serve("--send-to", pacs.address) as node:  # It has moved, too.
+    # It has moved too, which makes it a new destination.
+    with orthanc(tmp_path / "pacs") as pacs, serve("--send-to", pacs.address, "--send-backlog") as node:
         node.jobs(1)
         assert kinds(pacs.instances()) == WHOLE_RESULT
 
@@ -215,6 +216,8 @@ def test_a_correction_follows_a_result_that_was_held_and_a_late_object_changes_n
         first = node.http.post(f"{scan}/decisions", json={"action": "fully read"}).json()["items"][0]
         node.jobs(1)
         node.http.post(f"{scan}/decisions", json={"action": "reject", "id": first["id"]})
+        node.jobs(1, "held")
+        node.http.post(f"{scan}/decisions", json={"action": "fully read"})
         node.jobs(1)
 
         private = slices_of(crop.scan, SOPClassUID="1.3.12.2.1107.5.9.1", Modality="OT")[0]

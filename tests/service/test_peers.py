@@ -282,7 +282,7 @@ def test_uids_never_become_paths_and_a_failed_write_is_not_acknowledged(node_wit
         (["--send-to", "PACS@127.0.0.1:99999"], "65535"),
         (["--priors-from", "http://127.0.0.1:99999/web"], "65535"),
         (["--dicom-port", "99999"], "65535"),
-        (["--objects", "pdf"], "must hold sr"),
+        (["--objects", "pdf"], "must include sr"),
     ],
 )
 def test_wrong_settings_are_refused_at_the_start(cli, tmp_path, arguments, reason):

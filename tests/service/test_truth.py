@@ -100,7 +100,8 @@ def test_a_late_prior_in_two_parts_goes_back_to_the_reader(node_with, archive, s
         node.settle()
         expected = ResultsFolder(node.settings.output).conclusion(later).read.comparison[0]
     assert len(archive.received) == 2 and expected in archive.words(archive.received[1])
-    assert "not covered" not in expected and "1 growing, 1 new, 1 resolved, 1 stable" not in expected
+    # The growing nodule has lost its earlier size to the rejection. The other three need both parts of the prior.
+    assert expected.endswith("1 new, 1 not covered, 1 resolved, 1 stable.")
 
 
 def test_what_was_held_stays_held_until_it_is_released(node_with, archive, studies, capsys):

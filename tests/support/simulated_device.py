@@ -35,6 +35,9 @@ class OnDevice(torch.Tensor):
     def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
         raise RuntimeError("the simulated device is switched off")
 
+    def as_subclass(self, kind):
+        return self  # On a real device, it is a plain tensor already.
+
     def numpy(self):
         raise TypeError("can't convert a device's tensor to numpy")
 
