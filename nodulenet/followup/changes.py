@@ -70,7 +70,7 @@ class _Past:
 
     def shown(self, entry: Entry, measured: Measurement, is_cut: bool, model: str | None) -> Entry:
         """The entry of a scan that shows the nodule."""
-        margin = math.exp(INTERVAL_SDS * measured.volume_noise)
+        margin = math.exp(INTERVAL_SDS * measured.volume_noise())
         volume = measured.nodule.exact_volume_mm3
         entry = replace(entry, volume_interval=(volume / margin, volume * margin))
         if self.series and model not in self.series:

@@ -19,7 +19,7 @@ _LOG_VOLUME_SD = ((0.05, 0.09, 0.25), (0.05, 0.05, 0.18), (0.05, 0.05, 0.11), (0
 _MEAN_DIAMETER_SD_MM = ((0.2, 0.2, 0.6), (0.2, 0.2, 0.6), (0.25, 0.25, 0.6), (1.0, 1.0, 1.1))
 # QIBA's coefficient of variation of one volume in real rescans with thin slices. It gives none under 6 mm.
 _PUBLISHED_CV = {6: 0.29, 7: 0.23, 8: 0.19, 9: 0.16, 10: 0.14, 11: 0.12, 12: 0.11}
-OTHER_PROTOCOL = 1.5  # times the noise
+OTHER_PROTOCOL = 1.5  # times the simulated noise
 INTERVAL_SDS = 1.96
 _OTHER_STEP_FROM = math.log(1.28)
 _SMALLEST_VOLUME_MM3 = 0.1
@@ -75,13 +75,19 @@ class Measurement:
         """Of cubic millimetres."""
         return math.log(max(self.nodule.exact_volume_mm3, _SMALLEST_VOLUME_MM3))
 
-    @property
-    def volume_noise(self) -> float:
-        """The standard deviation of `log_volume`: the published one or more, with what thick slices add to it."""
+    def noise_factor(self, other: "Measurement") -> float:
+        """What the simulated noise is multiplied by when the two are compared."""
+        return OTHER_PROTOCOL if self.protocol.differences(other.protocol) else 1
+
+    def volume_noise(self, factor: float = 1) -> float:
+        """The standard deviation of `log_volume`: the simulated one times `factor`, and what real rescans add.
+
+        It is never less than the published one. Scaling that too would hide the doubling of an 8 mm nodule.
+        """
         diameter_mm = self.nodule.diameter_mm
         published = np.interp(diameter_mm, list(_PUBLISHED_CV), list(_PUBLISHED_CV.values()))
         thin = np.interp(diameter_mm, _DIAMETERS_MM, [row[0] for row in _LOG_VOLUME_SD])
-        return math.sqrt(self._looked_up(_LOG_VOLUME_SD) ** 2 + max(published**2 - thin**2, 0))
+        return math.sqrt((factor * self._looked_up(_LOG_VOLUME_SD)) ** 2 + max(published**2 - thin**2, 0))
 
     @property
     def diameter_noise_mm(self) -> float:
@@ -123,9 +129,9 @@ def _doubling(rate: float, margin: float) -> tuple[float, Interval]:
 
 def growth_between(earlier: Measurement, later: Measurement) -> Growth:
     """Of two measurements on different days."""
-    spread = INTERVAL_SDS * (OTHER_PROTOCOL if earlier.protocol.differences(later.protocol) else 1)
-    margin = spread * math.hypot(earlier.volume_noise, later.volume_noise)
-    margin_mm = spread * math.hypot(earlier.diameter_noise_mm, later.diameter_noise_mm)
+    factor = earlier.noise_factor(later)
+    margin = INTERVAL_SDS * math.hypot(earlier.volume_noise(factor), later.volume_noise(factor))
+    margin_mm = INTERVAL_SDS * factor * math.hypot(earlier.diameter_noise_mm, later.diameter_noise_mm)
     days = (later.day - earlier.day).days
     gain = later.log_volume - earlier.log_volume
     gain_mm = later.nodule.mean_diameter_mm - earlier.nodule.mean_diameter_mm
@@ -151,8 +157,7 @@ def growth_between(earlier: Measurement, later: Measurement) -> Growth:
 def _fitted_rate(series: Sequence[Measurement]) -> tuple[float, float] | None:
     """The daily gain of the log volume by weighted least squares, and its margin. None if no one rate fits."""
     days = np.array([each.day.toordinal() for each in series], float)
-    factors = [OTHER_PROTOCOL if each.protocol.differences(series[-1].protocol) else 1 for each in series]
-    weights = (np.array([each.volume_noise for each in series]) * factors) ** -2.0
+    weights = np.array([each.volume_noise(each.noise_factor(series[-1])) for each in series]) ** -2.0
     days -= np.average(days, weights=weights)
     precision = float(weights @ days**2)
     volumes = np.array([each.log_volume for each in series])

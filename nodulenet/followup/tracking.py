@@ -15,7 +15,7 @@ from nodulenet.core.scan import uid_from
 from nodulenet.core.words import joined
 from nodulenet.followup.alignment import Alignment, RegistrationError
 from nodulenet.followup.changes import AssessedEntry, assess_changes
-from nodulenet.followup.growth import OTHER_PROTOCOL, Change
+from nodulenet.followup.growth import Change
 from nodulenet.followup.guidelines import graded
 from nodulenet.followup.matching import Chain, chains_of, nearest_pairs
 from nodulenet.followup.probes import SLACK_MM, Place, Probe, Visibility
@@ -98,7 +98,7 @@ def _pair_warnings(earlier: Visit, later: Visit, alignment: Alignment) -> list[s
     if earlier.day == later.day:
         warnings.append(f"{pair} are from the same day, so they are not compared with each other.")
     elif differences := earlier.protocol.differences(later.protocol):
-        warnings.append(f"{pair} differ in {joined(differences)}, so intervals are {OTHER_PROTOCOL} times as wide.")
+        warnings.append(f"{pair} differ in {joined(differences)}, so their sizes are less comparable.")
     return warnings
 
 

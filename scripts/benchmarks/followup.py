@@ -117,6 +117,7 @@ def show_tracks(chests, crops, rng, is_tiny):
     doubling_errors = []
     seconds = []
     agreements = []
+    wrong_sizes = []
     for (detector, case), step_mm in ((chest, step) for chest in chests for step in ((3,) if is_tiny else (1.25, 3))):
         count = 3 if is_tiny else 2 * len(FATES)
         pair = simulated_pair(case.scan.axial(), detector, crops, step_mm, rng, count)
@@ -134,10 +135,13 @@ def show_tracks(chests, crops, rng, is_tiny):
             ]
             said = " + ".join(track.change for track in tracks) or "never detected"
             right[status[2], said] += 1
+            if said != status[2]:
+                wrong_sizes += [min(e.nodule.diameter_mm for e in track.entries if e.nodule) for track in tracks]
             if said == status[2] == "growing":
                 doubling_errors.append(abs(tracks[0].entries[1].growth.doubling_days / DAYS - 1))
     print("truth, and what was said:", dict(sorted(right.items())))
     print(f"right: {sum(count for (truth, said), count in right.items() if truth == said)} of {right.total()}")
+    print("the smaller diameter of each that is wrong:", sorted(wrong_sizes))
     print(f"doubling times within 25%: {np.sum(np.array(doubling_errors) < 0.25)} of {len(doubling_errors)}")
     print(
         f"beyond detection: {np.median(seconds):.1f} s a pair; vessels agree by {min(agreements)} to {max(agreements)}"

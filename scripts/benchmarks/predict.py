@@ -66,7 +66,12 @@ def predict(inputs: list[Path], checkout: Path | None = None, write: str = "csv,
 
 def in_turns(runs: dict, rounds: int) -> list[float]:
     """Prints and returns each one's median seconds. They take turns, since a machine's speed drifts."""
-    seconds, memory = np.array([[run() for run in runs.values()] for _ in range(rounds)]).T
+    measured = {name: [] for name in runs}
+    order = np.random.default_rng(0)  # A process is faster after one that has just freed much memory.
+    for _ in range(rounds):
+        for name in order.permutation(list(runs)):
+            measured[name].append(runs[name]())
+    seconds, memory = np.array(list(measured.values())).transpose(2, 0, 1)
     for name, times, peaks in zip(runs, seconds, memory):
         print(f"{name}: {np.median(times):.2f} s ({times.min():.2f} to {times.max():.2f}), {peaks.max():.2f} GB")
     return np.median(seconds, 1).tolist()

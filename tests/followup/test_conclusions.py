@@ -181,6 +181,13 @@ def measured(volume, days):
     return Measurement(sized, date(2020, 1, 1) + timedelta(days), Protocol(1.0))
 
 
+@pytest.mark.parametrize("diameter", [7, 8, 12])
+def test_another_kernel_does_not_hide_a_doubling(diameter):
+    volume = np.pi / 6 * diameter**3
+    later = replace(measured(2 * volume, 365), protocol=Protocol(1.0, kernel="B70f"))
+    assert growth_between(measured(volume, 0), later).change == "growing"
+
+
 @pytest.mark.parametrize(("diameter", "cv"), [(6, 0.29), (8, 0.19), (10, 0.14), (12, 0.11), (25, 0.11)])
 def test_no_growth_is_called_inside_qibas_repeatability(diameter, cv):
     def change(ratio):
