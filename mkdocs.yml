@@ -40,6 +40,7 @@ nav:
   - Follow-up, review and PACS: [followup.md, review.md, pacs.md]
   - For a paper: [methods.md, model.md, comparison.md, speed.md]
   - Reference:
+      - glossary.md
       - cli.md
       - python.md
       - config.md

@@ -22,7 +22,6 @@ from nodulenet.jobs.naming import placed
 from nodulenet.reporting.outcome import Outcome
 from nodulenet.reporting.results import adding
 from nodulenet.reporting.results.case import CaseFolder
-from nodulenet.reporting.results.folder import ResultsFolder
 from nodulenet.reporting.results.records import CaseRecord, patient_link
 
 
@@ -125,12 +124,21 @@ def _links_of(record: CaseRecord) -> tuple[str, ...]:
     return record.patient.links or ((patient_link(record.input.patient),) if record.input.has_patient else ())
 
 
-def _linked_cases(results: ResultsFolder) -> dict[str, set[str]]:
+def _linked_cases(records: Mapping[str, CaseRecord]) -> dict[str, set[str]]:
     linked = defaultdict(set)
-    for name, entry in results.catalogue.entries().items():
-        for link in _links_of(entry.record) if entry.record else ():
+    for name, record in records.items():
+        for link in _links_of(record):
             linked[link].add(name)
     return linked
+
+
+def _inherit_guideline(jobs: Sequence[Job], linked: Mapping[str, set[str]], records: Mapping[str, CaseRecord]) -> None:
+    """A scan that is new to the folder gets the guideline of the patient's scans there, unless one is named."""
+    stored = linked.get(_link_by_id(jobs) or "", set())
+    used = {records[name].report_options.guideline for name in stored} - {None}
+    for job in jobs:
+        if len(used) == 1 and job.options.guideline is None and job.case.id not in stored:
+            job.report_options = replace(job.options, guideline=next(iter(used))).report_options_for(job.case)
 
 
 def compare_batch(
@@ -173,8 +181,9 @@ def compare_batch(
         jobs = [Job(case, source, results, detector, options) for case, source in placed(found, results, options.name)]
         check_tables(options, [job.case for job in jobs])
         check_case_outputs(results, options, [job.case for job in jobs])
+        records = {name: entry.record for name, entry in results.catalogue.entries().items() if entry.record}
+        linked = _linked_cases(records)
         patients = _patients(jobs, is_cohort)
-        linked = _linked_cases(results)
         _check_counts(jobs, patients, len(days), linked)
         given = dict(zip((job.case.id for job in jobs), days))
         failed: dict[str, Outcome] = {}
@@ -182,6 +191,7 @@ def compare_batch(
             for done, patient in enumerate(patients):
                 first = patient[0].case.id
                 progress(f"{first}: comparing", done, len(patients))
+                _inherit_guideline(patient, linked, records)
                 failed |= {outcome.id: outcome for outcome in map(_search, patient) if outcome}
                 searched = [job for job in patient if job.case.id not in failed]
                 if _scan_count(patient, linked) == 1:
@@ -189,7 +199,7 @@ def compare_batch(
                 elif is_cohort and not patient[0].case.patient:
                     names = listing([job.case.id for job in patient])
                     comparison.warnings.append(
-                        f"{names} name no patient, and were treated as one patient's because they share a folder."
+                        f"{names} have no patient id. They share a folder, so they were treated as one patient's."
                     )
                 if len(searched) < 2 and _link_by_id(searched) is None:
                     continue

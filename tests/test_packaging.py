@@ -30,7 +30,8 @@ def install_and_run(sdist, folder, **variables):
     wheel = next(folder.glob("*.whl"))
     subprocess.run([*pip, "install", "--no-deps", "--target", "site", wheel], **options)
     # Without `site`, the editable install of the checkout is out of sight.
-    options["env"] = ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(["site", sysconfig.get_path("purelib")])}
+    paths = [sysconfig.get_path("stdlib"), "site", sysconfig.get_path("purelib")]
+    options["env"] = ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(paths)}
     demo, info = (
         subprocess.run([sys.executable, "-S", "-m", "nodulenet", *command], capture_output=True, text=True, **options)
         for command in (["demo"], ["info", "--json"])

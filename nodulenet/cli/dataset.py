@@ -17,11 +17,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from nodulenet.core.terminal import say
+    from nodulenet.core.words import counted
     from nodulenet.review.dataset import make_dataset
 
     summary = make_dataset(args.folder, args.output, args.model)
     for warning in summary.warnings:
         say(f"warning: {warning}", stderr=True)
     splits = list(summary.splits.values())
-    say(f"Wrote {splits.count('train')} scans to train on, and {splits.count('val')} to validate on. To fine-tune:")
+    training = counted(splits.count("train"), "scan")
+    say(f"Wrote {training} to train on, and {splits.count('val')} to validate on. To fine-tune:")
     say("  " + shlex.join(["nodulenet", "train", "--config", str(summary.config), "-o", str(args.output / "run")]))

@@ -1,4 +1,4 @@
-"""Run the bundled model on a generated chest, and on a generated follow-up."""
+"""Run the bundled model on a synthetic chest CT, and on a synthetic follow-up."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -42,7 +42,7 @@ def _follow_up(output: Path, detector: "Detector") -> int:
     paths = [output / f"{scan.id}.nii.gz" for scan in scans]
     for path, scan in zip(paths, scans):
         _write_scan(path, scan)
-    say("\nA generated follow-up, in which one nodule doubles, one is stable, one resolves and one is new:")
+    say("\nA synthetic follow-up, in which one nodule doubles, one is stable, one resolves and one is new:")
     options = Options(guideline="lung-rads")
     return show_comparison(compare_batch(paths, output, detector, options, ["2024-01-15", "2024-07-15"]), output)
 

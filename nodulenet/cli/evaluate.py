@@ -30,7 +30,7 @@ def add_columns_argument(parser: ArgumentParser) -> None:
         type=_columns,
         default={},
         metavar="OURS=THEIRS,...",
-        help="map column names, as in seriesuid=LNDbID,coordX=x; diameter_mm=w+h+d takes the mean of three",
+        help="map column names, as in seriesuid=LNDbID,coordX=x (names joined by + stand for their mean)",
     )
 
 
@@ -75,7 +75,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="RESULTS",
-        help="the results of one more model to compare with",
+        help="another model's results, as if they were listed last",
     )
     add_columns_argument(parser)
     add(

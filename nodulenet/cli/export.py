@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--native-ops",
         action="store_true",
-        help="use the compiled operators; their library must be loaded before the export",
+        help="use the compiled operators; load their library before you load the exported file",
     )
 
 

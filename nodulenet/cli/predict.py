@@ -74,7 +74,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--grading-threshold",
         type=float,
         metavar="P",
-        help="the lowest probability that gets a category and a risk (default: the model's)",
+        help="the lowest probability that gets a guideline category and a Brock risk (default: the model's)",
     )
     add(
         "--patients",

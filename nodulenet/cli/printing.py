@@ -58,7 +58,7 @@ def warn_of_numbered_ids(outcomes: Iterable["Outcome"]) -> None:
 def _show_assessment(exam: Mapping[str, Any] | None) -> None:
     if exam:
         say(f"  {exam['name']}: {exam['category']} ({exam['row']}). {NOTICE}")
-        for text in (*exam["for_the_reader"], f"Not judged: {'; '.join(exam['not_judged'])}."):
+        for text in (*exam["for_the_reader"], f"Not assessed: {'; '.join(exam['not_judged'])}."):
             say(f"  {text}")
 
 

@@ -69,7 +69,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--grading-threshold",
         type=float,
         metavar="P",
-        help="the lowest probability that gets a category and a risk (default: the model's)",
+        help="the lowest probability that gets a guideline category and a Brock risk (default: the model's)",
     )
     add("--device", metavar="D", help="auto, cpu, cuda or cuda:N (default: auto)")
     add(

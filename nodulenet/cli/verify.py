@@ -1,4 +1,4 @@
-"""Check that every way of running a network gives the same outputs and gradients."""
+"""Check that eager, TorchScript, compiled and CUDA runs of a network agree."""
 
 import json
 from argparse import ArgumentParser, Namespace

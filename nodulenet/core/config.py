@@ -51,8 +51,8 @@ class DataConfig(Settings):
 
     format: Literal["auto", "folder", "lidc", "monai", "nndetection", "decathlon", "dicom", "phantoms"] = _key(
         "auto",
-        "The data set's layout, which `auto` recognises from its files. Use `folder` for LUNA16, and "
-        "`decathlon` for nnU-Net.",
+        "The data set's layout, which `auto` recognises from its files. LUNA16 counts as `folder`, and "
+        "nnU-Net as `decathlon`.",
     )
     root: Path | None = _key(None, "The data set's folder.")
     annotations: Path | None = _key(None, "The nodule table, if it is not `annotations.csv` in the root.")
@@ -109,7 +109,9 @@ class ModelConfig(Settings):
     outputs: tuple[str, ...] = _key(
         ("calcified", "spiculated"), "Columns of the nodule table to learn, besides `type`."
     )
-    output_width: NonNegativeInt = _key(32, "The channels of the output head. With 0, it uses only densities.")
+    output_width: NonNegativeInt = _key(
+        32, "The channels of the head for the type and extra outputs. With 0, it uses only the mask's HU values."
+    )
     condition_on_resolution: bool = _key(
         True, "Whether the heads are conditioned on the voxel size and the slice thickness."
     )
@@ -142,7 +144,7 @@ class InferenceConfig(Settings):
         "to `train.patch_size`.",
     )
     mass_zoom: NonNegativeFloat = _key(
-        2.3, "The factor between the voxel sizes of the scales at which masses are searched. 0 turns that search off."
+        2.3, "Each coarser pass, which searches for masses, multiplies the voxel size by this. 0 turns them off."
     )
     mass_scales: PositiveInt = _key(2, "The number of such coarser scales.")
     smallest_mass_mm: PositiveFloat = _key(16.0, "The smallest candidate that the first coarser scale proposes.")
@@ -186,7 +188,7 @@ class AugmentConfig(Settings):
     rotate: Share = _key(
         0.65, "The share of patches that are rotated and scaled. The others are only mirrored and translated."
     )
-    tumble: Share = _key(0.3, "The share of rotations that are about any axis, and not mainly about z.")
+    tumble: Share = _key(0.3, "The share of fully random 3D rotations. The others are mainly about z.")
     scale: tuple[PositiveFloat, PositiveFloat] = _key((0.8, 1.25), "The range of scaling.")
     stretch: NonNegativeFloat = _key(
         0.1, "The standard deviation of the log scale of each axis, for anisotropic stretching."
@@ -220,7 +222,7 @@ class LossConfig(Settings):
     mask_cross_entropy: NonNegativeFloat = _key(3.0, "Within the mask loss, the cross-entropy of the cells.")
     mask_volume: NonNegativeFloat = _key(0.5, "Within the mask loss, the error in log volume.")
     agreement: NonNegativeFloat = _key(1.0, "The consistency loss between the volumes of the pairs of `train.twins`.")
-    outputs: NonNegativeFloat = _key(0.3, "The loss of the type, and that of each further output.")
+    outputs: NonNegativeFloat = _key(0.3, "The loss of the type, and that of each extra output.")
     criterion: str | None = _key(
         None, "Your own subclass of `nodulenet.model.losses.NoduleNetLoss`, as `module:Class`."
     )
@@ -235,7 +237,7 @@ class TrainConfig(Settings):
     accumulate: PositiveInt = _key(1, "Gradient accumulation: the number of forward passes in a step.")
     patch_size: int = _key(32, "The side of a patch, in voxels.", ge=16, multiple_of=8)
     nodule_share: Share = _key(0.5, "The share of patches that are centred near a nodule.")
-    mined_share: Share = _key(0.75, "The share of the other patches that are centred on a hard negative.")
+    mined_share: Share = _key(0.75, "The share of the background patches that are centred on a hard negative.")
     missed_weight: float = _key(4.0, "How many times more often a nodule is sampled if the model misses it.", ge=1)
     negative_rois: NonNegativeInt = _key(20, "The number of false proposals in a batch that the RoI head trains on.")
     mask_rois: NonNegativeInt = _key(14, "The maximum number of nodules in a batch that the mask head trains on.")

@@ -233,8 +233,9 @@ class DicomSource:
 class Scan:
     """A CT volume in Hounsfield units.
 
-    >>> Scan.from_array(np.zeros((4, 5, 6)), spacing_zyx=(2.5, 0.7, 0.7))
-    Scan('scan', 6x5x4 voxels of 0.7x0.7x2.5 mm)
+    Examples:
+        >>> Scan.from_array(np.zeros((4, 5, 6)), spacing_zyx=(2.5, 0.7, 0.7))
+        Scan('scan', 6x5x4 voxels of 0.7x0.7x2.5 mm)
     """
 
     hu: np.ndarray

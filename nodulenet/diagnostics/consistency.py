@@ -214,8 +214,9 @@ def verify(
     Returns:
         A section for each back end; `ok` says whether all agree.
 
-    >>> verify(nn.Linear(3, 2), torch.ones(4, 3), backends=["torchscript"]).ok
-    True
+    Examples:
+        >>> verify(nn.Linear(3, 2), torch.ones(4, 3), backends=["torchscript"]).ok
+        True
     """
     if unknown := [name for name in backends or () if name not in BACKENDS]:
         raise UsageError(f"There is no back end '{unknown[0]}'. Choose from {','.join(BACKENDS)}.")

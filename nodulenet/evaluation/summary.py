@@ -220,4 +220,4 @@ def difference_in_words(paired: Mapping[str, Any]) -> str:
     else:
         meaning = "the difference is not significant"
     uncertainty = f"95% interval {low:+.3f} to {high:+.3f}, p = {paired['p_value']:.3g}"
-    return f"CPM {old:.3f} to {new:.3f}, {new - old:+.3f} ({uncertainty}): {meaning}."
+    return f"the CPM goes from {old:.3f} to {new:.3f}, by {new - old:+.3f} ({uncertainty}): {meaning}."

@@ -81,7 +81,8 @@ class Detector:
         precision: In which candidates are chosen: `auto`, `float32`, `bfloat16`, `float16` or `int8`.
         views: How many mirrored views test-time augmentation averages: 1, 2, 4 or 8. The default is the model's.
 
-    >>> findings = Detector.load()("ct/")  # doctest: +SKIP
+    Examples:
+        >>> findings = Detector.load()("ct/")  # doctest: +SKIP
     """
 
     def __init__(

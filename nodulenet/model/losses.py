@@ -116,7 +116,7 @@ class NoduleNetLoss:
         return F.smooth_l1_loss(first, second, reduction="sum", beta=_AGREEMENT_BETA) / max(len(volumes), 1)
 
     def output(self, output: Output, channels: Tensor, targets: Tensor) -> Tensor:
-        """The loss of the type or of a further output: cross-entropy, or smooth L1 for a number.
+        """The loss of the type or of an extra output: cross-entropy, or smooth L1 for a number.
 
         Args:
             output: Which one, with its `name` and `kind`.

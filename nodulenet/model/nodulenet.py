@@ -51,7 +51,7 @@ def _volumes(images: Tensor | Sequence[Tensor]) -> list[Tensor]:
 
 
 class NoduleNet(DetectionNetwork):
-    """A 3D U-Net with a proposal head, a RoI head, a mask head, and a head for the type and further outputs.
+    """A 3D U-Net with a proposal head, a RoI head, a mask head, and a head for the type and extra outputs.
 
     In training mode, `model(images, targets)` returns the losses. In evaluation mode, `model(images)` returns the
     detections. `forward` describes both.
@@ -177,7 +177,7 @@ class NoduleNet(DetectionNetwork):
                 - `boxes` `[N, 6]`: `(z1, y1, x1, z2, y2, x2)` in voxels.
                 - `masks` `[N, D, H, W]`: from 0 to 1. An empty one means that the nodule was not outlined.
                 - `types` `[N]`: 0 solid, 1 part-solid, 2 non-solid, -1 unknown.
-                - The name of each further output, `[N]`: its value or NaN; for classes, the index or -1.
+                - The name of each extra output, `[N]`: its value or NaN; for classes, the index or -1.
                 - `ignore_boxes` `[M, 6]` and `ignore_mask` `[D, H, W]`: regions that are not known to be background.
                 - `slice_mm`: the scan's original slice spacing.
                 - `zoom`: how many times larger than `config.spacing_mm` this image's voxels are. With the default
@@ -186,7 +186,7 @@ class NoduleNet(DetectionNetwork):
         Returns:
             In training mode, the weighted scalar losses by name; their sum is the total. In evaluation mode, a
             dictionary for each image, best first: `boxes` `[K, 6]` in voxels, `scores` `[K]`, boolean `masks`
-            `[K, D, H, W]`, `types` `[K]`, and each further output `[K]`.
+            `[K, D, H, W]`, `types` `[K]`, and each extra output `[K]`.
         """
         volumes = _volumes(images)
         if not self.training:

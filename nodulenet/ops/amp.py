@@ -52,8 +52,9 @@ def float_function(function: Callable[P, R]) -> Callable[P, R]:
     Returns:
         The wrapped function.
 
-    >>> float_function(torch.matmul)(torch.ones(2, 2).half(), torch.ones(2, 2).half()).dtype
-    torch.float32
+    Examples:
+        >>> float_function(torch.matmul)(torch.ones(2, 2).half(), torch.ones(2, 2).half()).dtype
+        torch.float32
     """
     # The wrapper is given other globals below, so it must find these in its closure.
     _call = _call_in_float32

@@ -100,8 +100,9 @@ def layernorm(
     Returns:
         A tensor of the input's shape and dtype.
 
-    >>> layernorm(torch.tensor([1.0, 3.0]), None, None, eps=0.0, activation="relu")
-    tensor([0., 1.])
+    Examples:
+        >>> layernorm(torch.tensor([1.0, 3.0]), None, None, eps=0.0, activation="relu")
+        tensor([0., 1.])
     """
     if isinstance(normalized_shape, int):
         shape = [normalized_shape]

@@ -72,8 +72,9 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     Returns:
         The indices of the kept boxes, best first.
 
-    >>> nms(torch.tensor([[0.0, 0, 0, 2, 2, 2], [0, 0, 0, 2, 2, 3]]), torch.tensor([0.1, 0.9]), 0.5)
-    tensor([1])
+    Examples:
+        >>> nms(torch.tensor([[0.0, 0, 0, 2, 2, 2], [0, 0, 0, 2, 2, 3]]), torch.tensor([0.1, 0.9]), 0.5)
+        tensor([1])
     """
     order, ranked = _best_first(boxes, scores, float(iou_threshold))
     if library.CPU and (boxes.is_cpu or (library.CUDA and boxes.is_cuda)):

@@ -44,8 +44,9 @@ def box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     Returns:
         `[K1, K2]`, from 0 to 1. It is 0 for an empty or inverted box.
 
-    >>> box_iou(torch.tensor([[0.0, 0, 0, 2, 2, 2]]), torch.tensor([[0.0, 0, 0, 2, 2, 1]]))
-    tensor([[0.5000]])
+    Examples:
+        >>> box_iou(torch.tensor([[0.0, 0, 0, 2, 2, 2]]), torch.tensor([[0.0, 0, 0, 2, 2, 1]]))
+        tensor([[0.5000]])
     """
     check_boxes(boxes1)
     check_boxes(boxes2)
@@ -82,8 +83,9 @@ def generalized_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "n
     Returns:
         `[K]`, or their mean or sum.
 
-    >>> generalized_box_iou_loss(torch.tensor([[0.0, 0, 0, 1, 1, 1]]), torch.tensor([[0.0, 0, 3, 1, 1, 4]]))
-    tensor([1.5000])
+    Examples:
+        >>> generalized_box_iou_loss(torch.tensor([[0.0, 0, 0, 1, 1, 1]]), torch.tensor([[0.0, 0, 3, 1, 1, 4]]))
+        tensor([1.5000])
     """
     if reduction not in ["none", "mean", "sum"]:
         raise ValueError(f"reduction must be 'none', 'mean' or 'sum', not '{reduction}'")

@@ -108,9 +108,10 @@ def roi_align(
     Returns:
         `[K, C, d, h, w]`, in the input's dtype.
 
-    >>> ramp = torch.arange(4.0).expand(1, 1, 1, 1, 4)
-    >>> roi_align(ramp, torch.tensor([[0.0, 0, 0, 1, 1, 1, 3]]), (1, 1, 2), 1.0, 2).flatten()
-    tensor([1., 2.])
+    Examples:
+        >>> ramp = torch.arange(4.0).expand(1, 1, 1, 1, 4)
+        >>> roi_align(ramp, torch.tensor([[0.0, 0, 0, 1, 1, 1, 3]]), (1, 1, 2), 1.0, 2).flatten()
+        tensor([1., 2.])
     """
     given = boxes if rois is None else rois
     if given is None or output_size is None or (rois is not None and boxes is not None):

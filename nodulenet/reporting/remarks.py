@@ -75,5 +75,5 @@ def remarks_on_exam(findings: Findings) -> list[str]:
     remarks = [*filter(None, [findings.review]), *findings.comparison]
     if exam := findings.assessment:
         remarks += [f"{exam['name']}: {exam['category']} ({exam['row']}). {NOTICE}", *exam["for_the_reader"]]
-        remarks.append(f"Not judged: {'; '.join(exam['not_judged'])}.")
+        remarks.append(f"Not assessed: {'; '.join(exam['not_judged'])}.")
     return [*remarks, *filter(None, [emphysema_in_words(findings)])]

@@ -110,10 +110,11 @@ def make_dataset(results: StrPath, output: StrPath, model: StrPath | None = None
                 nameless.append(name)
             patients[name] = "p" + _digest(stated[0].patient if stated else patient.names[0])
     if not reviews:
-        raise DataError(" ".join([f"{store.root}: it holds no reviewed scan that can be read.", *warnings]))
+        raise DataError(" ".join([f"{store.root} contains no reviewed scan that can be read.", *warnings]))
     if nameless:
         warnings.append(
-            f"These scans name no patient, so each counts as one; correct cases.csv if not: {listing(nameless)}."
+            f"These scans have no patient id, so each is treated as a separate patient: {listing(nameless)}. "
+            "If that is wrong, correct cases.csv."
         )
     if len(set(patients.values())) < 2:
         warnings.append(

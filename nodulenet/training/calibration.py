@@ -1,5 +1,6 @@
 """Fitting a model's post-processing and calibration on validation cases, and scoring the result."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -124,6 +125,16 @@ def _cases_in(data: DataConfig, spacing_mm: float) -> list[CachedCase]:
     return list(cases.values())
 
 
+def caveats(cases: Sequence[CachedCase], calibration: Calibration) -> list[str]:
+    """A line of warning if the validation cases are too few to go by; else none."""
+    if can_calibrate(cases):
+        return []
+    scant = f"under {FEWEST_CHESTS} fully labelled whole scans or under {FEWEST_NODULES} nodules"
+    kept = "the starting model's calibration was kept"
+    void = "the model's thresholds are unreliable"
+    return [f"Validation has {scant}, so its CPM is unreliable, and {kept if calibration.is_reliable else void}."]
+
+
 def calibrate(
     model: NoduleNet, data: PatchDataset | Config | DataConfig | StrPath, false_positives: float = 1
 ) -> dict[str, Any]:
@@ -165,4 +176,6 @@ def calibrate(
     model.card = result.model.card.model_copy(update={"cases_seen": tuple(sorted(seen))})
     left_out = [case.id for case in held_out if case.reference in seen]
     summary = summarise(froc_of(cases, result.predicted.marks))
+    for caveat in caveats(cases, model.card.calibration):
+        warnings.warn(caveat, stacklevel=2)
     return summary | {"warnings": seen_warnings(left_out), "metrics": result.predicted.metrics, SEEN_KEY: left_out}

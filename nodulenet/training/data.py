@@ -10,6 +10,7 @@ import numpy as np
 from nodulenet.core.config import Config, DataConfig
 from nodulenet.core.errors import DataError, UsageError, listing
 from nodulenet.core.nodule_outputs import Output
+from nodulenet.core.words import counted
 from nodulenet.evaluation.summary import seen_warnings
 from nodulenet.io.datasets import Dataset, Record
 from nodulenet.io.datasets.dicom_labels import BadLabelError
@@ -99,11 +100,13 @@ def _describe(name: str, cases: list[CachedCase]) -> str:
     partly_labelled = sum(case.partly_labelled for case in cases)
     partly = f", {partly_labelled} partly labelled" if partly_labelled else ""
     masked = sum(nodule.label is not None for nodule in nodules)
+    ignored = sum(len(case.ignored) for case in cases)
     typed = sum(nodule.type is not None for nodule in nodules)
     return (
-        f"{name}: {len(cases)} cases ({chests} whole chests, {clear} without a nodule{partly}); "
-        f"{len(nodules)} nodules of {min(sizes):.1f} to {max(sizes):.1f} mm (median {np.median(sizes):.1f}), "
-        f"{masked} with a mask, {typed} with a type; {sum(len(case.ignored) for case in cases)} findings ignored."
+        f"{name}: {counted(len(cases), 'case')} "
+        f"({counted(chests, 'whole chest')}, {clear} without a nodule{partly}); "
+        f"{counted(len(nodules), 'nodule')} of {min(sizes):.1f} to {max(sizes):.1f} mm "
+        f"(median {np.median(sizes):.1f}), {masked} with a mask, {typed} with a type; {counted(ignored, 'excluded finding')}."
     )
 
 
@@ -152,7 +155,7 @@ def _split_problems(records: list[Record], train: list[Record], validation: list
     if both := sorted(set(map(_patient, train)) & set(map(_patient, validation + test))):
         problems.append(f"These patients are on both sides of the split: {listing(both)}.")
     if not train or not validation:
-        problems.append(f"The split leaves {len(train)} cases to train on and {len(validation)} to validate on.")
+        problems.append("Training needs at least one patient to train on, and another to validate on.")
     return problems
 
 

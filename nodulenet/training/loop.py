@@ -24,7 +24,7 @@ from nodulenet.io.marks import read_predictions
 from nodulenet.model.model_file import ModelCard, StoredModel, load_model, save_model
 from nodulenet.model.nodulenet import NoduleNet
 from nodulenet.model.roi_sampling import RoISampler
-from nodulenet.training.calibration import Validated, validated, with_useful_rules, with_window
+from nodulenet.training.calibration import Validated, caveats, validated, with_useful_rules, with_window
 from nodulenet.training.data import TrainingData
 from nodulenet.training.dataset import ScheduledPatches, collate
 from nodulenet.training.faults import first_fault, tap_modules
@@ -36,7 +36,7 @@ from nodulenet.training.run_folder import RunFolder
 from nodulenet.training.sampling import PatchSampler
 from nodulenet.training.search import froc_of, predict_cases
 from nodulenet.training.starting_point import new_network, starting_model
-from nodulenet.training.validation import caveats, old_against_new
+from nodulenet.training.validation import old_against_new
 
 # Mining searches more widely than prediction does.
 _MINING_FLOOR_FACTOR = 0.8

@@ -87,4 +87,4 @@ def in_words(metrics: Mapping[str, float], before: Mapping[str, float] | None = 
         start = f" (was {before[name]:.3f})" if before and name in before else ""
         words = name.replace("_", " ").replace("bias mm", "bias in mm").replace("bias percent", "bias in %")
         parts.append(f"{words} {value:.3f}{start}")
-    return ", ".join(parts) or "no nodule was found"
+    return ", ".join(parts) or "the model detected no nodule"

@@ -18,7 +18,7 @@ from nodulenet.training.ranges import Range
 _ROWS = 4
 _COLUMNS = 8
 _TILE_WIDTH_INCHES = 1.7
-_TILE_HEIGHT_INCHES = 1.95
+_TILE_HEIGHT_INCHES = 2.1
 _DOTS_PER_INCH = 100
 _WINDOW_HU = Range(-1100, 400)
 _OUTLINE_POINTS = 0.8
@@ -34,7 +34,7 @@ def _shown_slice(patch: Patch) -> int:
     return int(np.clip(z, 0, side - 1))
 
 
-def _draw(axes: Axes, patch: Patch) -> None:
+def _draw(axes: Axes, patch: Patch, spacing_mm: float) -> None:
     side = len(patch.hu)
     z = _shown_slice(patch)
     axes.imshow(patch.hu[z].numpy(), cmap="gray", vmin=_WINDOW_HU.low, vmax=_WINDOW_HU.high, extent=(0, side, side, 0))
@@ -49,14 +49,18 @@ def _draw(axes: Axes, patch: Patch) -> None:
         axes.contour(centres, centres, patch.mask[z].numpy(), [MASK_LEVEL], colors="red", linewidths=_OUTLINE_POINTS)
     axes.set(xlim=(0, side), ylim=(side, 0), xticks=[], yticks=[])
     kind = "background" if patch.labels is None else patch.labels.get("type", "nodule")
-    axes.set_title(f"{kind}, 1:{patch.zoom:.1f}" if patch.zoom > 1 else str(kind), fontsize=_TITLE_POINTS)
+    axes.set_title(f"{kind}\n{patch.zoom * spacing_mm:.1f} mm voxels", fontsize=_TITLE_POINTS)
 
 
 def draw_preview(path: Path, config: Config, data: TrainingData) -> None:
-    """Writes a PNG with one slice of each of the run's first patches."""
-    patches = ScheduledPatches(config, data, _ROWS * _COLUMNS, (TYPE,))
+    """Writes a PNG with one slice of each patch. Synthetic lesions would hide the labels, so only one row has them."""
+    only_real = config.model_copy(update={"augment": config.augment.model_copy(update={"generate": 0, "paste": 0})})
+    real, mixed = (ScheduledPatches(each, data, _ROWS * _COLUMNS, (TYPE,)) for each in (only_real, config))
     figure = Figure(figsize=(_TILE_WIDTH_INCHES * _COLUMNS, _TILE_HEIGHT_INCHES * _ROWS), layout="constrained")
-    figure.suptitle("The first training patches. Yellow: box. Red: mask. Dotted blue: a finding that is ignored.")
-    for index, axes in enumerate(figure.subplots(_ROWS, _COLUMNS).flat):
-        _draw(axes, patches.patch(index))
+    figure.suptitle("Augmented training patches. Yellow: box. Red: mask. Dotted blue: a finding that is ignored.")
+    for row, tiles in enumerate(figure.subplots(_ROWS, _COLUMNS)):
+        patches, label = (mixed, "with synthetic lesions") if row == _ROWS - 1 else (real, "your labels")
+        tiles[0].set_ylabel(label)
+        for index, axes in enumerate(tiles, row * _COLUMNS):
+            _draw(axes, patches.patch(index), config.model.spacing_mm)
     figure.savefig(path, format="png", dpi=_DOTS_PER_INCH)

@@ -118,7 +118,7 @@ class RunFolder:
         self.manifest.check_free(_RUN_FILES, _input_files(config, with_starting_model=not is_resumed))
         if not (resume or overwrite) and not set(_RUN_FILES).isdisjoint(self.manifest.names()):
             raise UsageError(
-                f"{self.path}: it holds a run. Resume it, overwrite it, or give another folder.",
+                f"{self.path} already contains a training run. Resume it, overwrite it, or give another folder.",
                 "--resume, --overwrite, -o",
             )
         if resume and self.model.exists() and not self._checkpoint("last").exists():

@@ -160,7 +160,6 @@ def main():
     parser.add_argument("pairs", nargs="+", metavar="IMAGES:LUNGS")
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--hold-out", default="", help="ids to score, and not to learn from")
-    parser.add_argument("--credit", default="", help="whose scans these are")
     parser.add_argument("--steps", type=int, default=4000)
     args = parser.parse_args()
     keep_freed_memory()
@@ -175,8 +174,7 @@ def main():
     for name, volume in examples:
         if name in held_out:
             print(f"{name}: Dice of the left and the right lung {dice(network, volume)}")
-    untrained = NoduleNet()
-    card = untrained.card.model_copy(update={"lungs_credit": args.credit})
+    card = NoduleNet().card
     save_model(args.output, DetectionNetwork(card.model), network, card)
     checkpoint.unlink(missing_ok=True)
 

@@ -42,6 +42,17 @@ def test_printed_tracks_have_the_tables_numbers(cli, tmp_path, pair):
     assert len(shown) == 8 and set(shown) == {row["track"] for row in table(tmp_path / "out/followup.csv")}
 
 
+def test_a_later_scan_gets_the_guideline_of_the_series(cli, tmp_path, crop):
+    for year in ("2024", "2025", "2026"):
+        save(slices_of(crop.scan, StudyDate=f"{year}0301", StudyInstanceUID=f"2.25.{year}"), tmp_path / year)
+    out = tmp_path / "out"
+    cli("predict", tmp_path / "2024", "-o", out, "--guideline", "fleischner", "--write", "json")
+    cli("compare", tmp_path / "2025", "-o", out, "--write", "json")
+    cli("compare", tmp_path / "2026", "-o", out, "--guideline", "none", "--write", "json")
+    assert Findings.load(out / "2025").assessment["guideline"] == "fleischner"
+    assert Findings.load(out / "2026").assessment is None
+
+
 @pytest.mark.slow
 def test_a_patients_dicom_in_any_order(cli, tmp_path, pair, monkeypatch):
     earlier, later, centres = pair

@@ -273,7 +273,7 @@ def test_reviews_become_a_training_set(tmp_path, crop, cli):
     quick = ["train.steps=2", "train.batch_size=2", "train.workers=0", "train.patch_size=32", "device=cpu"]
     status, said, errors = cli("train", "--config", tmp_path / "set/config.yaml", "-o", tmp_path / "run", *quick)
     assert status == 0, errors
-    assert "Starting model against new" in said and "the starting model's calibration was kept" in said
+    assert "Before and after training" in said and "the starting model's calibration was kept" in said
     old, new = (load_model(path).card.calibration for path in (None, tmp_path / "run/model.safetensors"))
     assert new == old and "default_threshold" in cli("info", "--model", tmp_path / "run/model.safetensors")[1]
     assert cli("dataset", tmp_path / "out", "-o", tmp_path / "set")[0] == 2

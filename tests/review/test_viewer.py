@@ -309,7 +309,7 @@ def test_brush_eraser_cut_and_outline(viewer, results):
     assert volume() == pytest.approx(whole, rel=0.1)
 
     page.keyboard.press("e")
-    page.get_by_label("Ball").check()
+    page.get_by_label("Spherical brush").check()
     for plane in ("Coronal", "Sagittal"):
         before = volume()
         page.get_by_label("Size").fill({"Coronal": "6", "Sagittal": "10"}[plane])

@@ -7,11 +7,13 @@ import torch
 from support.paths import CONFIGS
 from support.scans import write_scan
 
-from nodulenet import Detector
+from nodulenet import Detector, NoduleNet
+from nodulenet.core.config import Config, ModelConfig
 from nodulenet.core.errors import ModelError
 from nodulenet.core.phantom import make_phantom
 from nodulenet.model.model_file import load_model
 from nodulenet.training.runs import train
+from nodulenet.training.starting_point import with_starting_architecture
 
 SHORT = ["inference.proposal_threshold=0.0001", "train.steps=2", "train.batch_size=2", "train.mine_every=0"]
 
@@ -32,6 +34,13 @@ def config(tmp_path_factory):
     train_keys = "init_from: bundled, steps: 2, batch_size: 2, patch_size: 32, mine_every: 0, workers: 0, amp: off"
     (root / "tune.yaml").write_text(f"device: cpu\ndata: {{root: .}}\ntrain: {{{train_keys}}}")
     return root / "tune.yaml"
+
+
+def test_the_starting_model_sets_the_architecture_unless_the_config_does(tmp_path):
+    NoduleNet(ModelConfig(widths=(8, 16, 24), roi_depths=(2, 1))).save(tmp_path / "start.safetensors")
+    config = Config(model={"roi_depths": (1, 3)}, train={"init_from": str(tmp_path / "start.safetensors")})
+    model = with_starting_architecture(config).model
+    assert (model.widths, model.roi_depths) == ((8, 16, 24), (1, 3))
 
 
 @pytest.mark.slow

@@ -30,9 +30,9 @@ def model(tmp_path_factory):
 def test_validation_leaves_out_what_the_starting_model_has_seen(tmp_path, cli, model):
     command = [*TRAIN, f"train.init_from={model}", split(tmp_path, "val", "val", "train"), "-o", tmp_path / "run"]
     status, printed, _ = cli(*command)
-    assert status == 0 and "Validation: 1 cases" in printed and "trained on them: case-0" in printed
+    assert status == 0 and "Validation: 1 case " in printed and "trained on them: case-0" in printed
     assert json.loads((tmp_path / "run/validation.json").read_text())["left_out_as_seen"] == ["case-0"]
-    assert "Validation: 1 cases" in cli(*command, "--resume")[1]
+    assert "Validation: 1 case " in cli(*command, "--resume")[1]
 
 
 def test_a_test_split_of_seen_scans_gets_no_score(tmp_path, cli, model):

@@ -53,7 +53,7 @@ def test_the_smoke_run_learns_from_any_folder(cli, tmp_path, monkeypatch):
     )
 
     status, _, error = cli("train", "--config", CONFIGS / "smoke.yaml")
-    assert status == 2 and "it holds a run" in error
+    assert status == 2 and "already contains a training run" in error
     status, _, error = cli("train", "--config", CONFIGS / "smoke.yaml", "--resume", "train.steps=61")
     assert status == 2 and "train.steps=90" in error
     (run / "checkpoints/last.pt").unlink()

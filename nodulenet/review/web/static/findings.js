@@ -58,7 +58,7 @@ export function showExam({ assessment, warnings, comparison, report }) {
   byId("exam").hidden = !assessment;
   if (!assessment) return;
   const incomplete = assessment.is_incomplete ? "; the scan is incomplete" : "";
-  const remarks = [`Why: ${assessment.row}.`, ...assessment.for_the_reader, `Not judged: ${assessment.not_judged.join("; ")}.`];
+  const remarks = [`Why: ${assessment.row}.`, ...assessment.for_the_reader, `Not assessed: ${assessment.not_judged.join("; ")}.`];
   byId("category").textContent = `${assessment.name}: ${assessment.category}${incomplete} (research only)`;
   byId("why-category").textContent = remarks.join(" ");
 }
