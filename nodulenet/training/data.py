@@ -106,7 +106,8 @@ def _describe(name: str, cases: list[CachedCase]) -> str:
         f"{name}: {counted(len(cases), 'case')} "
         f"({counted(chests, 'whole chest')}, {clear} without a nodule{partly}); "
         f"{counted(len(nodules), 'nodule')} of {min(sizes):.1f} to {max(sizes):.1f} mm "
-        f"(median {np.median(sizes):.1f}), {masked} with a mask, {typed} with a type; {counted(ignored, 'excluded finding')}."
+        f"(median {np.median(sizes):.1f}), {masked} with a mask, {typed} with a type; "
+        f"{counted(ignored, 'excluded finding')}."
     )
 
 
