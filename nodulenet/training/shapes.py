@@ -72,9 +72,14 @@ def _radii(diameter: float, recipe: ShapeRecipe, rng: np.random.Generator) -> np
     return (diameter / 2 * np.exp(stretch - stretch.mean())).astype(np.float32)
 
 
+def _product(matrix: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """`matrix @ columns`, without BLAS, whose idle threads would spin on the cores that the network needs."""
+    return np.einsum("...i,ij->...j", matrix, columns)
+
+
 def _bumps(directions: np.ndarray, count: int, width: float, rng: np.random.Generator) -> np.ndarray:
     """`[count, voxels]`: 1 in each of some random directions, fading over `width` radians."""
-    exponents = _directions(count, rng) / np.float32(width**2) @ directions
+    exponents = _product(_directions(count, rng) / np.float32(width**2), directions)
     exponents -= np.float32(1 / width**2)
     return np.exp(np.maximum(exponents, _LOWEST_EXPONENT, out=exponents), out=exponents)
 
@@ -83,7 +88,7 @@ def _lobes(directions: np.ndarray, recipe: ShapeRecipe, rng: np.random.Generator
     spread = recipe.lobe_height_spread.draw(rng)
     heights = rng.normal(0, spread, recipe.lobes).astype(np.float32)
     bumps = _bumps(directions, recipe.lobes, recipe.lobe_width_radians.draw(rng), rng)
-    return (heights @ bumps).clip(*recipe.lobe_height_limits)
+    return _product(heights, bumps).clip(*recipe.lobe_height_limits)
 
 
 def _spikes(directions: np.ndarray, recipe: ShapeRecipe, rng: np.random.Generator) -> np.ndarray:
@@ -98,7 +103,7 @@ def random_shape(
     """A shape of roughly the volume of a ball of `diameter` at `centre[3]`, in an array of `sides`. All in voxels."""
     offsets = np.indices(sides, np.float32).reshape(3, -1) + (0.5 - centre[:, None]).astype(np.float32)
     near = np.flatnonzero((offsets**2).sum(0) < (_REACH_DIAMETERS * diameter + _REACH_MARGIN_VOXELS) ** 2)
-    offsets = _turn(recipe, rng) @ offsets[:, near]
+    offsets = _product(_turn(recipe, rng), offsets.take(near, 1))
     scaled = offsets / _radii(diameter, recipe, rng)[:, None]
     reach = _lengths(scaled)  # 1 on the plain ellipsoid
     directions = scaled / reach

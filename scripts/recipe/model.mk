@@ -49,7 +49,9 @@ $(RUN)/lobe-labels.done: $(RUN)/lung-labels.done
 		--leave-out $(NO_FISSURES)
 	touch $@
 
-$(RUN)/model.safetensors: $(RUN)/detector.done $(RUN)/lobe-labels.done
+$(RUN)/lobes.safetensors: $(RUN)/lungs.safetensors $(RUN)/lobe-labels.done
 	$(RECIPE)/train_lobes.py $(LIDC)/images:$(RUN)/lobe-labels $(CLINIC)/images:$(RUN)/lobe-labels \
-		--model $(RUN)/detector/model.safetensors --steps $(LOBE_STEPS) -o $@ \
-		--hold-out scan-0001,scan-0002,scan-0005,qin-lsc-0003,$(HOLD_OUT)
+		--model $< --steps $(LOBE_STEPS) -o $@ --hold-out scan-0001,scan-0002,scan-0005,qin-lsc-0003,$(HOLD_OUT)
+
+$(RUN)/model.safetensors: $(RUN)/detector.done $(RUN)/lobes.safetensors
+	$(RECIPE)/assemble.py $(RUN)/detector/model.safetensors $(RUN)/lobes.safetensors -o $@

@@ -104,9 +104,7 @@ def main():
     for name, volume in examples.items():
         print(f"{name}{' (held out)' if name in held_out else ''}: {agreement(network.eval(), volume):.3f}")
     model = load_model(args.model)
-    # The recipe trains the segmenters on the same collections as the detector.
-    card = model.card.model_copy(update={"lungs_credit": model.card.credit})
-    save_model(args.output, model.network, model.lungs, card, network)
+    save_model(args.output, model.network, model.lungs, model.card, network)
     checkpoint.unlink(missing_ok=True)
 
 

@@ -47,3 +47,6 @@ def test_the_recipe_leaves_out_the_stages_that_have_ended(tmp_path):
     assert "train_lungs.py" not in commands() and "gather.py" not in commands() and "bundled.yaml" in commands()
     (tmp_path / "detector.done").touch()
     assert "bundled.yaml" not in commands() and "train_lobes.py" in commands()
+    for name in ("lobe-labels.done", "lobes.safetensors"):
+        (tmp_path / name).touch()
+    assert "train_lobes.py" not in commands() and "assemble.py" in commands()
