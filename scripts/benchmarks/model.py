@@ -5,10 +5,12 @@ Sensitivity comes from every validation case, crops too, and false positives fro
 
 import argparse
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from nodulenet import Detector, Findings, Nodule, Scan
 from nodulenet.allocator import keep_freed_memory
@@ -17,9 +19,12 @@ from nodulenet.core.nodule_outputs import BUILT_IN
 from nodulenet.core.scan import Grid
 from nodulenet.evaluation.froc import Froc, hits, match_scan
 from nodulenet.evaluation.summary import summarise
+from nodulenet.inference.measuring import volume_tensors
 from nodulenet.io.datasets import read_dataset
 from nodulenet.io.datasets.records import LabelledScan
 from nodulenet.io.marks import Annotation, Prediction
+from nodulenet.model.boxes import centres_of
+from nodulenet.model.pipeline.candidates import candidate_boxes, candidate_logits
 from nodulenet.training.data import folds_of
 
 RNG = np.random.default_rng(0)
@@ -95,6 +100,46 @@ def show_grading(trials: list[Trial], results: list[Findings]) -> None:
     print(f"grading: the whole chests' best false mark scores {np.concatenate(false).max(initial=0):.3f}; {graded}")
 
 
+def show_graded(trials: list[Trial], results: list[Findings]) -> None:
+    """What decides a category: whether large nodules are graded, and whether the calls on them can be trusted."""
+    large = []
+    calls = defaultdict(list)
+    for (detector, case), found in zip(trials, results):
+        for truth in case.nodules:
+            nodule = match(found, truth)
+            is_graded = nodule is not None and nodule.probability >= detector.grading_threshold
+            if truth.diameter_mm >= BAND_EDGES_MM[-1]:
+                large.append(is_graded)
+            if not is_graded:
+                print(
+                    f"  not graded: {case.scan.id}, {truth.diameter_mm:.1f} mm, {lost_at(detector, case.scan, truth)}"
+                )
+                continue
+            calls["sub-solid"].append((truth.type != "solid", nodule.type != "solid"))
+            if "spiculated" in truth.values and nodule.spiculated is not None:
+                calls["spiculated"].append((truth.values["spiculated"] == 1, nodule.spiculated >= 0.5))
+    print(f"graded: {sum(large)} of {len(large)} nodules of {SIZE_BANDS[-1]}")
+    for name, pairs in calls.items():
+        true, called = np.array(pairs).T
+        print(f"{name}, among the graded: {called.sum()} calls, {true.sum()} true, {(true & called).sum()} both")
+
+
+@torch.no_grad()
+def lost_at(detector: Detector, scan: Scan, truth: Annotation) -> str:
+    """What each stage made of a nodule."""
+    pipeline = detector.pipeline
+    axial = scan.axial()
+    hu, spacing = (tensor.to(detector.device) for tensor in volume_tensors(axial))
+    candidates = pipeline.propose(hu, spacing, pipeline.lungs(hu, spacing))
+    centres = axial.grid.to_world((centres_of(candidate_boxes(candidates)) / spacing).cpu().numpy())
+    own = candidates[torch.from_numpy(np.linalg.norm(centres - truth.center_mm, axis=1) < truth.diameter_mm / 2)]
+    if not len(own):
+        return "never proposed"
+    objectness = candidate_logits(own).sigmoid().max()
+    score = pipeline.score_candidates(hu, spacing, own).sigmoid().max()
+    return f"proposed with an objectness of {objectness:.2f}, and scored {score:.2f} with the RoI head"
+
+
 def noisy(scan: Scan) -> Scan:
     return replace(scan, hu=scan.hu + 50 * RNG.standard_normal(scan.hu.shape, np.float32))
 
@@ -109,9 +154,9 @@ def thick_slices(scan: Scan, step_mm: float = 5) -> Scan:
     )
 
 
-def shifted(scan: Scan) -> Scan:
-    hu = scan.hu[1:, 3:, 5:]
-    return replace(scan, hu=hu, grid=scan.grid.crop((1, 3, 5), hu.shape))
+def shifted(scan: Scan, voxels: Sequence[int] = (1, 3, 5)) -> Scan:
+    hu = scan.hu[tuple(slice(first, None) for first in voxels)]
+    return replace(scan, hu=hu, grid=scan.grid.crop(voxels, hu.shape))
 
 
 def in_the_mirror(detector: Detector, scan: Scan) -> Findings:
@@ -170,6 +215,7 @@ if __name__ == "__main__":
     show_curve("both stages", trials, results)
     show_measurements(trials, results)
     show_grading(trials, results)
+    show_graded(trials, results)
     if args.robustness:
         show_robustness(trials)
     for detector, _ in trials:

@@ -6,7 +6,7 @@ from itertools import compress
 from pathlib import Path
 
 import numpy as np
-from model import held_out, is_whole, match, thick_slices
+from model import held_out, is_whole, match, shifted, thick_slices
 from scipy import ndimage
 
 from nodulenet import Scan
@@ -48,6 +48,19 @@ def show_shifts(crops, volumes):
         kept = 100 * np.array([value for value in variations if np.isfinite(value)])
         rms = np.sqrt(np.mean(kept**2))
         print(f"{name} shifts: CV of volume {rms:.2f}% RMS, {kept.max():.1f}% at worst, n = {len(kept)}", flush=True)
+
+
+def show_crops(crops, volumes):
+    """Cropping changes no voxel's value, but moves the nodule against the network's stride."""
+    rng = np.random.default_rng(0)
+    changes = [
+        volume_of(detector, shifted(case.scan, rng.integers(1, 4, 3)), central_nodule(case)) / volume - 1
+        for (detector, case), volume in zip(crops, volumes)
+        for _ in range(SHIFTS)
+    ]
+    kept = 100 * np.abs([change for change in changes if np.isfinite(change)])
+    rms = np.sqrt(np.mean(kept**2))
+    print(f"1 to 3 voxels cropped: the volume changes by {rms:.2f}% RMS, {kept.max():.1f}% at worst, n = {len(kept)}")
 
 
 def show_thick_slices(crops, volumes):
@@ -135,6 +148,7 @@ if __name__ == "__main__":
     crops = [(detector, case) for detector, case in held_out(args.data, args.model) if not is_whole(case)]
     volumes = [volume_of(detector, case.scan, central_nodule(case)) for detector, case in crops]
     show_shifts(crops, volumes)
+    show_crops(crops, volumes)
     show_thick_slices(crops, volumes)
     show_known_shapes(crops[0][0], ["ellipsoid"] if args.tiny else ["ellipsoid", "lobulated", "spiculated"])
     show_solid_cores(crops[0][0])

@@ -12,9 +12,10 @@ LOBE_STEPS ?= 4000
 
 LIDC := $(DATA)/lidc
 CLINIC := $(DATA)/clinic
-RECIPE := $(BIN)/python scripts/recipe
-# Their fissures cannot be seen, or were outlined wrongly. scan-0010 has no horizontal one.
-NO_FISSURES := scan-0006,scan-0010,flt-breast-001-day0,flt-breast-001-day64,petctdx-a0001-soft,lctsc-101,lctsc-103,4d-lung-113
+# NumPy's idle threads would spin on the cores that the networks need.
+RECIPE := OPENBLAS_NUM_THREADS=1 $(BIN)/python scripts/recipe
+# Their fissures cannot be seen, or were outlined wrongly.
+NO_FISSURES := scan-0006,flt-breast-001-day0,flt-breast-001-day64,petctdx-a0001-soft,lctsc-101,lctsc-103,4d-lung-113
 
 .PHONY: model model-data
 model: $(RUN)/model.safetensors
@@ -46,7 +47,7 @@ $(RUN)/detector.done: $(RUN)/lungs.safetensors $(RUN)/joined.done
 
 $(RUN)/lobe-labels.done: $(RUN)/lung-labels.done
 	$(RECIPE)/outline_lobes.py $(LIDC)/images:$(LIDC)/lungs $(CLINIC)/images:$(RUN)/lung-labels -o $(RUN)/lobe-labels \
-		--leave-out $(NO_FISSURES)
+		--leave-out $(NO_FISSURES) --no-horizontal scan-0010
 	touch $@
 
 $(RUN)/lobes.safetensors: $(RUN)/lungs.safetensors $(RUN)/lobe-labels.done

@@ -1,9 +1,10 @@
 """Outlines the lobes by their fissures, as labels for the lobe segmenter. They are model-labelled: look at them.
 
-    python scripts/recipe/outline_lobes.py IMAGES:LUNGS... -o OUT [--leave-out ID,...]
+    python scripts/recipe/outline_lobes.py IMAGES:LUNGS... -o OUT [--leave-out ID,...] [--no-horizontal ID,...]
 
 LUNGS has a mask for each scan of IMAGES, with LUNA16's values: 3 is the left lung and 4 the right. OUT gets a mask
-for each, with 1 to 5 for RUL, RML, RLL, LUL and LLL, and a picture of its fissures on sagittal slices.
+for each, with 1 to 5 for RUL, RML, RLL, LUL and LLL, and a picture of its fissures on sagittal slices. The search
+always gives a surface, so name the scans without a horizontal fissure: their RUL and RML together get the value 6.
 
 A fissure is a thin bright sheet in a band without vessels. It is sought as a height over the plane where it usually
 lies: the smoothest surface through such sheets and bands, by dynamic programming along both of the plane's axes.
@@ -27,7 +28,7 @@ POOLED = 3  # voxels along a fissure that are judged together
 VESSEL_ABOVE_LUNG_HU = 170
 OBLIQUE_BAND_MM = 12  # The oblique fissure's own band must not pass for the horizontal one's.
 SHEET_HU = 14.0  # A brighter ridge is no more likely to be a fissure.
-RUL, RML, RLL, LUL, LLL = 1, 2, 3, 4, 5
+RUL, RML, RLL, LUL, LLL, RUL_OR_RML = 1, 2, 3, 4, 5, 6
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ def _smoothest_best(merit, stiffness):
     return (across(0.25 * _best_paths(merit, stiffness)) + _best_paths(0.25 * across(merit), stiffness)).argmax(2)
 
 
-def lobes_of(hu, lungs):
+def lobes_of(hu, lungs, has_horizontal):
     """Labels on the grid of `hu`, which is axial and has voxels of 1 mm."""
     smooth = ndimage.gaussian_filter(hu, 0.8)
     is_vessel = smooth > np.median(smooth[lungs > 0]) + VESSEL_ABOVE_LUNG_HU
@@ -146,6 +147,9 @@ def lobes_of(hu, lungs):
     labels[left] = np.where(fissure("left oblique", left, left).is_above(np.argwhere(left)), LUL, LLL)
     labels[right] = np.where(fissure("right oblique", right, right).is_above(np.argwhere(right)), RUL, RLL)
     front = labels == RUL
+    if not has_horizontal:
+        labels[front] = RUL_OR_RML
+        return labels
     clear_of_oblique = front & ~ndimage.maximum_filter(labels == RLL, 2 * OBLIQUE_BAND_MM + 1)
     labels[front] = np.where(fissure("horizontal", right, clear_of_oblique).is_above(np.argwhere(front)), RUL, RML)
     # The horizontal fissure ends where it meets the oblique one. A sliver behind that is upper lobe.
@@ -160,7 +164,7 @@ def lobes_of(hu, lungs):
 def picture(hu, labels):
     """Three sagittal slices of each lung, with the lobes' borders dotted, so that the fissures show between."""
     panels = []
-    for lobes in ((RUL, RML, RLL), (LUL, LLL)):
+    for lobes in ((RUL, RML, RLL, RUL_OR_RML), (LUL, LLL)):
         voxels = np.argwhere(np.isin(labels[::2, ::2, ::2], lobes)) * 2
         for x in np.percentile(voxels[:, 2], [15, 45, 75]).astype(int):
             gray = (hu[::-1, :, x - 1 : x + 2].mean(2) - np.median(hu[labels > 0]) + 110) / 330
@@ -179,6 +183,7 @@ def main():
     parser.add_argument("pairs", nargs="+", metavar="IMAGES:LUNGS")
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--leave-out", default="", help="ids of scans with partial lungs, or whose outlines look wrong")
+    parser.add_argument("--no-horizontal", default="", help="ids of scans that show no horizontal fissure")
     args = parser.parse_args()
     for scan, mask, mask_grid in labelled_scans(args.pairs):
         if scan.id in args.leave_out.split(",") or (args.output / f"{scan.id}.png").exists():
@@ -189,7 +194,7 @@ def main():
         grid = whole.crop(low, tuple(np.minimum(corners.max(0) + 5, whole.shape).astype(int) - low))
         hu = sample(scan.hu, scan.grid, grid, -1000)
         lungs = sum(side * (sample(mask == side, mask_grid, grid, 0) > 0.5) for side in (LEFT, RIGHT))
-        labels = lobes_of(hu, lungs)
+        labels = lobes_of(hu, lungs, scan.id not in args.no_horizontal.split(","))
         write_nifti(args.output / f"{scan.id}.nii.gz", labels, grid)
         picture(hu, labels).save(args.output / f"{scan.id}.png")
 

@@ -18,20 +18,26 @@ from sick_chests import add_mass, field
 from train_lungs import example
 
 from nodulenet.allocator import keep_freed_memory
-from nodulenet.model.lobe_net import LobeNet
+from nodulenet.model.lobe_net import LOWER, LobeNet
 from nodulenet.model.model_file import load_model, save_model
 
 CROP = (80, 64, 80)
-LOBES = (1, 2, 3, 4, 5)
+LOBES = (1, 2, 3, 4, 5, 6)
 PEAK_RATE = 3e-3
 BEND_CELLS = 2.2  # how far a smooth random field moves the cells
 CUT_SHARE = 0.25  # of examples whose scan stops short of the apex or of the base
 
 
 def by_height(volume):
-    """From HU and the five lobes' shares to HU and the shares of the upper, the middle and the lower lobes."""
-    hu, right_upper, middle, right_lower, left_upper, left_lower = volume
-    return torch.stack([hu, right_upper + left_upper, middle, right_lower + left_lower])
+    """From HU and the labels' shares to HU and the shares of: upper, middle, lower, and either upper or middle."""
+    hu, right_upper, middle, right_lower, left_upper, left_lower, either = volume
+    return torch.stack([hu, right_upper + left_upper, middle, right_lower + left_lower, either])
+
+
+def log_probabilities(logits):
+    """`[4, D, H, W]`, in the order of `by_height`, from the network's `logits[3, D, H, W]`."""
+    own = logits.contiguous().log_softmax(0)
+    return torch.cat([own, own[:LOWER].logsumexp(0, keepdim=True)])
 
 
 def bent_crop(volume, rng):
@@ -70,7 +76,7 @@ def train(network, volumes, steps, checkpoint):
     def loss_at(step, rng):
         network.train(step < 0.7 * steps)  # The last steps use the norms' running statistics, as inference does.
         image, labels = sample(network, volumes[rng.integers(len(volumes))], rng)
-        return -(labels * network(image[None])[0].contiguous().log_softmax(0)).sum() / labels.sum()
+        return -(labels * log_probabilities(network(image[None])[0])).sum() / labels.sum()
 
     optimise(network, loss_at, steps, PEAK_RATE, weight_decay=0.1, checkpoint=checkpoint)
 
@@ -82,7 +88,9 @@ def agreement(network, volume):
     volume = F.pad(volume, padding)
     lung = volume[1:].sum(0)
     found = network(network.normalise(volume[0], lung, torch.ones_like(lung, dtype=torch.bool))[None])[0]
-    return float((found.argmax(0) == volume[1:].argmax(0))[lung > 0.5].float().mean())
+    found, labels = found.argmax(0), volume[1:].argmax(0)
+    agrees = torch.where(labels > LOWER, found < LOWER, found == labels)
+    return float(agrees[lung > 0.5].float().mean())
 
 
 def main():
