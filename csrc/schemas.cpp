@@ -20,6 +20,7 @@ STABLE_TORCH_LIBRARY(nodulenet, library) {
       "int activation, bool for_input, bool for_parameters) -> (Tensor, Tensor, Tensor)");
   library.def("nms_3d(Tensor sorted_boxes, float iou_threshold) -> Tensor");
   library.def("conv_3x3x3(Tensor input, Tensor weight, Tensor bias, bool relu) -> Tensor");
+  library.def("conv_3x3x3_weight_gradient(Tensor input, Tensor grad) -> Tensor");
   library.def(
       "conv_int8(Tensor input, Tensor weight, Tensor scale, Tensor bias, Tensor? shortcut, int stride, int zero) -> Tensor");
   library.def("sample_grids(Tensor volume, Tensor z, Tensor y, Tensor x) -> Tensor");

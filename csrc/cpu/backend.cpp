@@ -1,6 +1,6 @@
 // Registers the CPU kernels.
 #include "../common/operators.h"
-#include "inference_operators.h"
+#include "cpu_only_operators.h"
 #include "layer_norm.h"
 #include "nms.h"
 #include "roi_align.h"
@@ -45,6 +45,7 @@ struct Backend {
 STABLE_TORCH_LIBRARY_IMPL(nodulenet, CPU, library) {
   nodulenet::Operators<nodulenet::cpu::Backend>::register_with(library);
   library.impl("conv_3x3x3", TORCH_BOX(&nodulenet::cpu::conv_3x3x3));
+  library.impl("conv_3x3x3_weight_gradient", TORCH_BOX(&nodulenet::cpu::conv_3x3x3_weight_gradient));
   library.impl("conv_int8", TORCH_BOX(&nodulenet::cpu::conv_int8));
   library.impl("sample_grids", TORCH_BOX(&nodulenet::cpu::sample_grids));
 }

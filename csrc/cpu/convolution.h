@@ -140,12 +140,8 @@ struct Tile {
   int64_t n, z, y, x;  // its first output
 };
 
-struct Convolution {
+struct TiledInput {
   Volume<const float> input;
-  Volume<float> output;
-  const float* filter;  // [kPoints][input channels][output channels]
-  const float* bias;
-  bool relu;
 
   int64_t tiles_along(int axis) const { return (input.size[2 + axis] + 1) / 2; }
   int64_t tile_count() const { return input.size[0] * tiles_along(0) * tiles_along(1) * tiles_along(2); }
@@ -181,6 +177,13 @@ struct Convolution {
       transform_input<V>(corner + c, is_inside ? input.stride + 2 : padded_strides, points + c, point_stride);
     }
   }
+};
+
+struct Convolution : TiledInput {
+  Volume<float> output;
+  const float* filter;  // [kPoints][input channels][output channels]
+  const float* bias;
+  bool relu;
 
   template <class V>
   void write(Tile tile, const float* points, int64_t point_stride) const {
@@ -235,7 +238,7 @@ inline void convolve(Volume<const float> input, const float* weight, const float
       transform_filter<Vector<float>>(weight, filter.data(), pairs, i * kChannelStep);
     }
   });
-  const Convolution convolution{input, output, filter.data(), bias, relu};
+  const Convolution convolution{{input}, output, filter.data(), bias, relu};
   const auto task = [&](auto bytes, int64_t begin, int64_t end) {
     convolution.run<Vector<float, decltype(bytes)::value>>(begin, end);
   };

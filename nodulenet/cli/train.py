@@ -45,6 +45,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     config = config_of(args)
+    # torch's threads would spin between operators, on the cores that the data's workers need. It reads this on import.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
     from nodulenet.cli.printing import show_evaluation
     from nodulenet.core.terminal import say

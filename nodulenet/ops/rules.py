@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.grad import conv3d_weight
 
 from nodulenet.ops.torch_private import below_autograd
 
@@ -140,19 +139,40 @@ def _keep_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(input, weight, output if relu else None)
 
 
+def _convolved(input: Tensor, weight: Tensor) -> Tensor:
+    return _OPS.conv_3x3x3(input, weight, input.new_zeros(weight.shape[4]), False)
+
+
+def _input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+    """A convolution with the mirrored weights, whose channels swap their roles."""
+    return _convolved(grad, weight.flip(0, 1, 2).transpose(3, 4))
+
+
 def _convolution_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """The input's is a convolution with the mirrored weights, whose channels swap their roles."""
     input, weight, rectified = ctx.saved_tensors
     for_input, for_weight, for_bias, _ = ctx.needs_input_grad
     if rectified is not None:
         grad = grad * (rectified > 0)
-    input_grad = weight_grad = None
-    if for_input:
-        input_grad = _OPS.conv_3x3x3(grad, weight.flip(0, 1, 2).transpose(3, 4), grad.new_zeros(input.shape[1]), False)
-    if for_weight:
-        as_torchs = weight.permute(4, 3, 0, 1, 2).shape
-        weight_grad = conv3d_weight(input, as_torchs, grad, padding=1).permute(2, 3, 4, 1, 0)
-    return input_grad, weight_grad, grad.sum([0, 2, 3, 4]) if for_bias else None, None
+    return (
+        _input_gradient(grad, weight) if for_input else None,
+        _OPS.conv_3x3x3_weight_gradient(input, grad) if for_weight else None,
+        grad.sum([0, 2, 3, 4]) if for_bias else None,
+        None,
+    )
+
+
+def _weight_shape(input: Tensor, grad: Tensor) -> Tensor:
+    return input.new_empty(3, 3, 3, input.shape[1], grad.shape[1])
+
+
+def _keep_factors(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _factor_gradients(ctx: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight's gradient is linear in the input and in the output's gradient, so theirs are convolutions."""
+    input, grad = ctx.saved_tensors
+    return _input_gradient(grad, weight), _convolved(input, weight)
 
 
 def _kept_shape(sorted_boxes: Tensor, iou_threshold: float) -> Tensor:
@@ -186,10 +206,12 @@ def register() -> None:
     fake("nodulenet::layer_norm_backward", _gradient_shapes)
     fake("nodulenet::nms_3d", _kept_shape)
     fake("nodulenet::conv_3x3x3", _convolved_shape)
+    fake("nodulenet::conv_3x3x3_weight_gradient", _weight_shape)
     fake("nodulenet::conv_int8", _bytes_shape)
     fake("nodulenet::sample_grids", _sampled_shape)
     autograd("nodulenet::roi_align_3d_forward", _spread, setup_context=_keep_for_spreading)
     autograd("nodulenet::roi_align_3d_backward", _pool, setup_context=_keep_for_pooling)
     autograd("nodulenet::layer_norm_forward", _norm_gradients, setup_context=_keep_statistics)
     autograd("nodulenet::conv_3x3x3", _convolution_gradients, setup_context=_keep_operands)
+    autograd("nodulenet::conv_3x3x3_weight_gradient", _factor_gradients, setup_context=_keep_factors)
     autograd("nodulenet::layer_norm_backward", _no_second_derivative)

@@ -1,10 +1,8 @@
 """The training loop. All its state is in the checkpoint, so a resumed run is the unbroken one."""
 
 import math
-import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -88,16 +86,6 @@ def _new_origin(outputs: tuple[Output, ...], start: StoredModel | None) -> _Orig
     return _Origin(outputs, start.card.calibration, start.card.credit, start.card.cases_seen)
 
 
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 def _freeze(network: NoduleNet, parts: Sequence[str]) -> None:
     for name in parts:
         network.get_submodule(name).eval().requires_grad_(False)
@@ -150,7 +138,6 @@ class Trainer:
         self.optimisation = Optimisation(network.to(ranks.device), train, self.total_steps, ranks)
         tap_modules(network, train.tap, train.tap_rank)
         self.state = TrainingState(data.digest(self.outputs))
-        self.all_threads = torch.get_num_threads()
         self._since_log: list[dict[str, float]] = []
         if checkpoint:
             self._restore(checkpoint)
@@ -194,9 +181,7 @@ class Trainer:
                 self._score_starting_model()
             if train.init_from and train.mine_every:  # A trained model has false marks to learn from at once.
                 self._mine()
-        # Threads that share a core with a worker would keep the others waiting.
-        free_cores = max((os.cpu_count() or 1) - train.workers, 1)
-        with progress_bar(self.ranks.is_first) as bar, _threads(min(self.all_threads, free_cores)):
+        with progress_bar(self.ranks.is_first) as bar:
             task = bar.add_task("Training", total=self.total_steps, completed=state.step)
             while state.step < self.total_steps:
                 for batches, waited in self._batches_until_mining():
@@ -330,18 +315,16 @@ class Trainer:
         floor = config.inference.proposal_threshold * _MINING_FLOOR_FACTOR
         wide = self._synchronised_ema().pipeline(False, proposal_threshold=floor, max_candidates=_MINING_CANDIDATES)
         old = Mined(state.pool, state.misses)
-        with _threads(self.all_threads):
-            state.pool, state.misses = mine(wide, self.data.train, old, config, state.step, self.ranks)
+        state.pool, state.misses = mine(wide, self.data.train, old, config, state.step, self.ranks)
 
     def _validate(self) -> None:
         config = self.config
         state = self.state
         cases = self.data.validation
         rate = config.train.false_positives
-        with _threads(self.all_threads):
-            result = validated(self._synchronised_ema().stored(), cases, self.data.train, rate, self.ranks)
-            if config.train.keep == "last" or froc_of(cases, result.predicted.marks).cpm >= state.best_cpm:
-                result = with_useful_rules(result, cases, rate, self.ranks)
+        result = validated(self._synchronised_ema().stored(), cases, self.data.train, rate, self.ranks)
+        if config.train.keep == "last" or froc_of(cases, result.predicted.marks).cpm >= state.best_cpm:
+            result = with_useful_rules(result, cases, rate, self.ranks)
         marks, _, metrics, _ = result.predicted
         froc = froc_of(cases, marks)
         is_best = froc.cpm >= state.best_cpm

@@ -16,7 +16,16 @@ import torch
 
 from nodulenet.allocator import keep_freed_memory
 
-KERNELS = ("convolution", "sampling", "LayerNorm", "LayerNorm backward", "ROIAlign", "ROIAlign backward", "NMS")
+KERNELS = (
+    "convolution",
+    "weight gradient",
+    "sampling",
+    "LayerNorm",
+    "LayerNorm backward",
+    "ROIAlign",
+    "ROIAlign backward",
+    "NMS",
+)
 
 
 @cache
@@ -37,6 +46,7 @@ def calls(library: str) -> dict[str, Callable[[], object]]:
     places = [step * torch.arange(128.0)[None] for step in (0.4, 1.3, 1.3)]
     functions = (
         lambda: ops.conv_3x3x3(maps[:, :, :12], kernel, weight, True),
+        lambda: ops.conv_3x3x3_weight_gradient(maps[:, :, :12], maps[:, :, 12:24]),
         lambda: ops.sample_grids(scan, *places),
         lambda: ops.layer_norm_forward(rows, weight, weight, 1e-5, 1, True),
         lambda: ops.layer_norm_backward(rows, rows, weight, weight, offset, rstd, 1, True, True),

@@ -81,7 +81,7 @@ def test_past_two_to_the_31_elements(compiled, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", ["default", "avx2"])
 def test_narrower_instruction_sets(capability):
-    files = [f"tests/ops/test_{name}.py" for name in ("roi_align", "layer_norm", "nms", "inference_kernels")]
+    files = [f"tests/ops/test_{name}.py" for name in ("roi_align", "layer_norm", "nms", "cpu_only_kernels")]
     command = [sys.executable, "-m", "pytest", "-q", "-k", "compiled and cpu", *files]
     result = subprocess.run(
         command, cwd=ROOT, env=os.environ | {"ATEN_CPU_CAPABILITY": capability}, capture_output=True

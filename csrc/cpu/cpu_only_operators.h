@@ -1,8 +1,9 @@
-// Operators that only speed up inference on a CPU. They have no gradient, and a GPU runs PyTorch's own instead.
+// Operators that only speed things up on a CPU. A GPU runs PyTorch's own instead.
 #pragma once
 
 #include "../common/operators.h"
 #include "convolution.h"
+#include "convolution_gradient.h"
 #include "int8_convolution.h"
 #include "sampling.h"
 
@@ -14,25 +15,45 @@ inline void check_float32(std::initializer_list<Tensor> tensors) {
   }
 }
 
+inline void check_channels(int64_t inputs, int64_t outputs) {
+  for (const int64_t channels : {inputs, outputs}) {
+    STD_TORCH_CHECK(channels > 0 && channels % winograd::kChannelStep == 0, "channels must be multiples of 8");
+  }
+}
+
+inline Tensor with_adjacent_channels(const Tensor& volume) {
+  if (volume.stride(1) == 1) return volume;
+  Tensor channels_last = new_volume(volume, shape_of(volume), ScalarType::Float, true);
+  return torch::stable::copy_(channels_last, volume);
+}
+
 inline Tensor conv_3x3x3(Tensor input, Tensor weight, Tensor bias, bool relu) {
   STD_TORCH_CHECK(input.dim() == 5 && bias.dim() == 1, "input must have shape [N, C, D, H, W], and bias [C out]");
   check_float32({input, weight, bias});
   Shape shape = shape_of(input);
   const Shape filter_shape{3, 3, 3, shape[1], bias.size(0)};
   STD_TORCH_CHECK(shape_of(weight) == filter_shape, "weight must have shape [3, 3, 3, C, C out]");
-  for (const int64_t channels : {shape[1], bias.size(0)}) {
-    STD_TORCH_CHECK(channels > 0 && channels % winograd::kChannelStep == 0, "channels must be multiples of 8");
-  }
-  if (input.stride(1) != 1) {
-    Tensor channels_last = new_volume(input, shape, ScalarType::Float, true);
-    input = torch::stable::copy_(channels_last, input);
-  }
+  check_channels(shape[1], bias.size(0));
+  input = with_adjacent_channels(input);
   shape[1] = bias.size(0);
   const Tensor output = new_volume(input, shape, ScalarType::Float, true);
   if (output.numel() == 0) return output;
   const Tensor filter = packed(weight), shift = packed(bias);
   winograd::convolve(volume_of<const float>(input), data_of<float>(filter), data_of<float>(shift), relu,
                      volume_of<float>(output));
+  return output;
+}
+
+inline Tensor conv_3x3x3_weight_gradient(Tensor input, Tensor grad) {
+  STD_TORCH_CHECK(input.dim() == 5 && grad.dim() == 5, "input and grad must have shape [N, C, D, H, W]");
+  check_float32({input, grad});
+  Shape shape = shape_of(input);
+  shape[1] = grad.size(1);
+  STD_TORCH_CHECK(shape_of(grad) == shape, "grad must have the input's N, D, H and W");
+  check_channels(input.size(1), grad.size(1));
+  input = with_adjacent_channels(input), grad = with_adjacent_channels(grad);
+  const Tensor output = torch::stable::new_empty(input, {3, 3, 3, input.size(1), grad.size(1)});
+  winograd::weight_gradient(volume_of<const float>(input), volume_of<const float>(grad), data_of<float>(output));
   return output;
 }
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from scipy.ndimage import map_coordinates
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.grad import conv3d_weight
 
 from nodulenet.ops import library, use_fallback_ops
 from nodulenet.ops.convolution import PaddedConv3d, WinogradConv3d, suits_winograd
@@ -29,6 +30,40 @@ def test_the_compiled_convolution_on_the_cpu(channels, shape):
         expected = F.conv3d(volume.double(), weight.double(), bias.double(), padding=1)
         result = convolved(volume, weight, bias, relu).double()
         torch.testing.assert_close(result, expected.relu() if relu else expected, atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("channels", [(8, 8), (16, 16), (16, 32), (24, 8), (64, 48)])
+@pytest.mark.parametrize("batch_and_shape", [(0, 2, 2, 2), (1, 1, 1, 1), (3, 2, 5, 3), (3, 7, 9, 31)])
+def test_the_compiled_weight_gradient_on_the_cpu(channels, batch_and_shape):
+    count, *shape = batch_and_shape
+
+    def plain(width):
+        return torch.randn(count, width, *shape)
+
+    def cropped(width):
+        return torch.randn(count, *(side + 2 for side in shape), width)[:, 1:-1, 2:, :-2].permute(0, 4, 1, 2, 3)
+
+    def expanded(width):
+        return torch.randn(1, width, 1, 1, 1).expand(count, width, *shape)
+
+    for make_volume, make_grad in ((plain, cropped), (cropped, plain), (cropped, expanded)):
+        volume, grad = make_volume(channels[0]), make_grad(channels[1])
+        expected = conv3d_weight(volume.double(), (*channels[::-1], 3, 3, 3), grad.double(), padding=1)
+        result = OPS.conv_3x3x3_weight_gradient(volume, grad).permute(4, 3, 0, 1, 2)
+        torch.testing.assert_close(result.double(), expected, atol=1e-5 * float(expected.abs().max()), rtol=0)
+
+
+def test_the_weight_gradient_does_not_depend_on_the_threads():
+    volume, grad = torch.randn(2, 5, 16, 20, 20, 20)
+    before = torch.get_num_threads()
+    results = []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(OPS.conv_3x3x3_weight_gradient(volume, grad))
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*results)
 
 
 @pytest.mark.parametrize("relu", [False, True])
@@ -125,6 +160,7 @@ def test_opcheck_and_refusals():
     )
     for op, arguments in [
         (OPS.conv_3x3x3, (volume, weight, bias, True)),
+        (OPS.conv_3x3x3_weight_gradient, (volume, torch.randn(1, 16, 3, 4, 5))),
         (OPS.sample_grids, (volume[0, 0], at, at, at)),
     ]:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
@@ -132,6 +168,9 @@ def test_opcheck_and_refusals():
         (OPS.conv_3x3x3, (volume, weight, bias[:8], True), "weight must"),
         (OPS.conv_3x3x3, (volume, weight[..., :4], bias[:4], True), "multiples of 8"),
         (OPS.conv_3x3x3, (volume.double(), weight, bias, True), "float32"),
+        (OPS.conv_3x3x3_weight_gradient, (volume, volume[:, :, 1:]), "grad must"),
+        (OPS.conv_3x3x3_weight_gradient, (volume, volume[:, :4]), "multiples of 8"),
+        (OPS.conv_3x3x3_weight_gradient, (volume, volume.double()), "float32"),
         (OPS.sample_grids, (volume[0, 0, :0], at, at, at), "volume must"),
         (OPS.sample_grids, (volume[0, 0], at, at[:1], at), "positions must"),
         (OPS.sample_grids, (volume[0, 0].byte(), at, at, at), "float32"),
