@@ -161,6 +161,17 @@ struct TiledInput {
     return z >= 0 && y >= 0 && x >= 0 && z < input.size[2] && y < input.size[3] && x < input.size[4];
   }
 
+  // A tile's eight voxels in a volume of the input's size, in the order z, y, x. Those beyond its border are null.
+  template <class T>
+  std::array<T*, 8> outputs_of(Tile tile, const Volume<T>& volume) const {
+    std::array<T*, 8> voxels;
+    for (int i = 0; i < 8; ++i) {
+      const int64_t z = tile.z + i / 4, y = tile.y + i / 2 % 2, x = tile.x + i % 2;
+      voxels[i] = holds(z, y, x) ? volume.at(tile.n, z, y, x) : nullptr;
+    }
+    return voxels;
+  }
+
   // A tile at the border is first copied to `padded`.
   template <class V>
   void read(Tile tile, float* padded, float* points, int64_t point_stride) const {
@@ -187,11 +198,7 @@ struct Convolution : TiledInput {
 
   template <class V>
   void write(Tile tile, const float* points, int64_t point_stride) const {
-    float* voxels[8];
-    for (int i = 0; i < 8; ++i) {
-      const int64_t z = tile.z + i / 4, y = tile.y + i / 2 % 2, x = tile.x + i % 2;
-      voxels[i] = holds(z, y, x) ? output.at(tile.n, z, y, x) : nullptr;
-    }
+    const auto voxels = outputs_of(tile, output);
     for (int64_t c = 0; c < output.size[1]; c += sizeof(V) / sizeof(float)) {
       const auto sums = transform_output<V>(points + c, point_stride);
       for (int i = 0; i < 8; ++i) {

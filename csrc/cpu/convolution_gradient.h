@@ -92,11 +92,7 @@ struct WeightGradient : TiledInput {
 
   template <class V>
   void read_gradient(Tile tile, float* points, int64_t point_stride) const {
-    const float* voxels[8];
-    for (int i = 0; i < 8; ++i) {
-      const int64_t z = tile.z + i / 4, y = tile.y + i / 2 % 2, x = tile.x + i % 2;
-      voxels[i] = holds(z, y, x) ? grad.at(tile.n, z, y, x) : nullptr;
-    }
+    const auto voxels = outputs_of(tile, grad);
     for (int64_t c = 0; c < grad.size[1]; c += sizeof(V) / sizeof(float)) {
       V outputs[8];
       for (int i = 0; i < 8; ++i) outputs[i] = voxels[i] ? load<V>(voxels[i] + c) : V{};
