@@ -24,5 +24,3 @@ train:
   mine_cases: 420
   validate_every: 6000
   false_positives: 2
-inference:
-  rescore_masses: false

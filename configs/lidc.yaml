@@ -8,8 +8,6 @@ model:
   roi_widths: [48, 96, 128]
   roi_depths: [1, 2]
   largest_box: 16
-inference:
-  rescore_masses: false
 augment:
   generate: 0.2
   thick_slices: 0.4

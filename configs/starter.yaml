@@ -1,4 +1,4 @@
-# The bundled model's size, for a CPU. Give the data's place on the command line: data.root=FOLDER
+# A small model, for a CPU. Give the data's place on the command line: data.root=FOLDER
 train:
   steps: 11000
   mine_every: 1000

@@ -154,11 +154,6 @@ class InferenceConfig(Settings):
         "Whether a finding inside a larger one is merged into it. Training turns this off unless it improves "
         "validation.",
     )
-    rescore_masses: bool = _key(
-        True,
-        "Whether masses are scored again by their outline and density. Training turns this off unless it "
-        "improves validation.",
-    )
     tile: tuple[PositiveInt, PositiveInt, PositiveInt] = _key(
         (320, 320, 384), "The largest tile, in voxels (z, y, x). A tile is always at least three times `tile_margin`."
     )

@@ -9,13 +9,7 @@ T = TypeVar("T")
 # What the keys that format 1 lacked stood at.
 FORMAT_1_SETTINGS: dict[str, dict[str, Any]] = {
     "model": {"outputs": (), "output_width": 0, "condition_on_resolution": False},
-    "inference": {
-        "mass_scales": 1,
-        "smallest_mass_mm": 25.0,
-        "recenter_steps": 0,
-        "merge_parts": False,
-        "rescore_masses": False,
-    },
+    "inference": {"mass_scales": 1, "smallest_mass_mm": 25.0, "recenter_steps": 0, "merge_parts": False},
     "augment": {"aeration": 0.0, "generate": 0.0},
 }
 _FORMAT_1_WINDOW_MARGIN = 8  # voxels
@@ -27,10 +21,10 @@ _RENAMED_KEYS = {
         "screening_floor": "proposal_threshold",
         "screening_weight": "proposal_weight",
         "settle": "recenter_steps",
-        "review_masses": "rescore_masses",
     },
     "train": {"average_decay": "ema_decay"},
 }
+_REMOVED_KEYS = {("inference", "review_masses")}
 _RENAMED_MODULES = {"screening": "proposal_head", "grain": "resolution", "fine_grain": "fine_resolution"}
 
 
@@ -45,7 +39,8 @@ def with_current_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     current = dict(config)
     for section, renamed in _RENAMED_KEYS.items():
         if isinstance(config.get(section), dict):
-            current[section] = {renamed.get(key, key): value for key, value in config[section].items()}
+            kept = {key: value for key, value in config[section].items() if (section, key) not in _REMOVED_KEYS}
+            current[section] = {renamed.get(key, key): value for key, value in kept.items()}
     train = current.get("train")
     for key in ("freeze", "tap"):
         if isinstance(train, dict) and isinstance(train.get(key), list):
@@ -67,6 +62,4 @@ def current_card(card: dict[str, Any]) -> dict[str, Any]:
         card |= {name: FORMAT_1_SETTINGS[name] | card[name] for name in ("model", "inference")}
         card["inference"]["window"] = 2 * card["model"]["roi_size"] + _FORMAT_1_WINDOW_MARGIN
         card["has_lung_net"] = False
-    if card["format_version"] == 2:
-        card["inference"] = {"rescore_masses": False} | card["inference"]
     return card

@@ -16,7 +16,7 @@ from nodulenet.core.words import StrEnum
 _DIAMETERS_MM = (5, 7, 12, 20)
 _STEPS_MM = (1.25, 3, 5)
 _LOG_VOLUME_SD = ((0.05, 0.09, 0.25), (0.05, 0.05, 0.18), (0.05, 0.05, 0.11), (0.12, 0.12, 0.15))
-_MEAN_DIAMETER_SD_MM = ((0.2, 0.2, 0.6), (0.2, 0.2, 0.6), (0.25, 0.25, 0.6), (1.0, 1.0, 1.1))
+_MEAN_DIAMETER_SD_MM = ((0.2, 0.2, 0.65), (0.2, 0.2, 0.6), (0.45, 0.45, 0.6), (1.0, 1.0, 1.1))
 # QIBA's coefficient of variation of one volume in real rescans with thin slices. It gives none under 6 mm.
 _PUBLISHED_CV = {6: 0.29, 7: 0.23, 8: 0.19, 9: 0.16, 10: 0.14, 11: 0.12, 12: 0.11}
 OTHER_PROTOCOL = 1.5  # times the simulated noise

@@ -1,5 +1,6 @@
 """Fitting a model's post-processing and calibration on validation cases, and scoring the result."""
 
+import heapq
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,7 +29,7 @@ FEWEST_CHESTS = 3
 FEWEST_NODULES = 20
 
 _HIGHEST_GRADING_THRESHOLD = 0.5  # What is more likely than not is always graded.
-_RULES = ("merge_parts", "rescore_masses")  # of `InferenceConfig`
+_MOST_MASSES = 10  # of the training cases, to judge merging on
 
 
 def can_calibrate(cases: Sequence[CachedCase]) -> bool:
@@ -90,24 +91,36 @@ def _with_thresholds(result: Validated, cases: list[CachedCase], false_positives
     return result._replace(model=_with(result.model, calibration=fields))
 
 
-def _errors(result: Validated, cases: list[CachedCase]) -> int:
-    """Missed nodules, false marks and second marks on a nodule, among the graded findings of whole scans and crops."""
+def _errors(result: Validated, cases: list[CachedCase], masses: list[CachedCase], ranks: Ranks) -> int:
+    """Missed nodules, false marks and second marks on a nodule, among the graded findings.
+
+    `result` holds the marks of `cases`. Those of `masses` are predicted here.
+    """
     threshold = result.model.card.calibration.grading_threshold
-    graded = [[mark for mark in marks if mark.probability >= threshold] for marks in result.predicted.marks]
-    outcomes = froc_of(cases, graded).outcomes
+    found = result.predicted.marks + (predict_cases(result.model, masses, ranks).marks if masses else [])
+    graded = [[mark for mark in marks if mark.probability >= threshold] for marks in found]
+    outcomes = froc_of(cases + masses, graded).outcomes
     return sum(int((each.nodule_scores == MISSED).sum()) + len(each.false_scores) + each.doubles for each in outcomes)
 
 
-def with_useful_rules(result: Validated, cases: list[CachedCase], false_positives: float, ranks: Ranks) -> Validated:
-    """As in nnU-Net, a post-processing rule is kept only if validation is worse without it."""
-    if not can_calibrate(cases):
+def _largest_mm(case: CachedCase) -> float:
+    return max((nodule.diameter_mm for nodule in case.nodules), default=0)
+
+
+def with_useful_merging(
+    result: Validated, cases: list[CachedCase], others: list[CachedCase], false_positives: float, ranks: Ranks
+) -> Validated:
+    """As in nnU-Net, this post-processing is kept only if there are more errors without it.
+
+    It is masses that get found in parts, so those of `others` count too if they are larger than any in `cases`.
+    """
+    if not can_calibrate(cases) or not result.model.card.inference.merge_parts:
         return result
-    for rule in _RULES:
-        if getattr(result.model.card.inference, rule):
-            model = _with(result.model, inference={rule: False})
-            without = _with_thresholds(Validated(model, predict_cases(model, cases, ranks)), cases, false_positives)
-            result = without if _errors(without, cases) <= _errors(result, cases) else result
-    return result
+    largest_mm = max(map(_largest_mm, cases))
+    masses = heapq.nlargest(_MOST_MASSES, (case for case in others if _largest_mm(case) > largest_mm), _largest_mm)
+    model = _with(result.model, inference={"merge_parts": False})
+    without = _with_thresholds(Validated(model, predict_cases(model, cases, ranks)), cases, false_positives)
+    return min(without, result, key=lambda each: _errors(each, cases, masses, ranks))
 
 
 def with_window(model: NoduleNet, patch_size: int) -> InferenceConfig:
@@ -170,9 +183,8 @@ def calibrate(
     if not cases:
         raise DataError(f"There is nothing to calibrate on: {ALL_SEEN}")
     ranks = Ranks(model.labels_seen.device)
-    result = with_useful_rules(
-        validated(model.stored(), cases, others, false_positives, ranks), cases, false_positives, ranks
-    )
+    result = validated(model.stored(), cases, others, false_positives, ranks)
+    result = with_useful_merging(result, cases, others, false_positives, ranks)
     model.card = result.model.card.model_copy(update={"cases_seen": tuple(sorted(seen))})
     left_out = [case.id for case in held_out if case.reference in seen]
     summary = summarise(froc_of(cases, result.predicted.marks))

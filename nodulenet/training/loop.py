@@ -22,7 +22,7 @@ from nodulenet.io.marks import read_predictions
 from nodulenet.model.model_file import ModelCard, StoredModel, load_model, save_model
 from nodulenet.model.nodulenet import NoduleNet
 from nodulenet.model.roi_sampling import RoISampler
-from nodulenet.training.calibration import Validated, caveats, validated, with_useful_rules, with_window
+from nodulenet.training.calibration import Validated, caveats, validated, with_useful_merging, with_window
 from nodulenet.training.data import TrainingData
 from nodulenet.training.dataset import ScheduledPatches, collate
 from nodulenet.training.faults import first_fault, tap_modules
@@ -324,7 +324,7 @@ class Trainer:
         rate = config.train.false_positives
         result = validated(self._synchronised_ema().stored(), cases, self.data.train, rate, self.ranks)
         if config.train.keep == "last" or froc_of(cases, result.predicted.marks).cpm >= state.best_cpm:
-            result = with_useful_rules(result, cases, rate, self.ranks)
+            result = with_useful_merging(result, cases, self.data.train, rate, self.ranks)
         marks, _, metrics, _ = result.predicted
         froc = froc_of(cases, marks)
         is_best = froc.cpm >= state.best_cpm

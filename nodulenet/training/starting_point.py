@@ -16,6 +16,8 @@ from nodulenet.training.labels import declare_outputs
 # A starting model may lack these, or they say how to run it.
 _NOT_ARCHITECTURE = {"outputs", "output_width", "condition_on_resolution", "layer_norm", "recompute_segment", "dropout"}
 _OPTIONAL_PARTS = ("output_head.", "resolution.", "labels_seen")
+# Stored configs up to this format spell out the RoI head of the model that was bundled then.
+_LAST_FORMAT_OF_NARROW_ROI_HEAD = 2
 
 
 def starting_model(config: Config) -> StoredModel | None:
@@ -32,6 +34,8 @@ def with_starting_architecture(config: Config) -> Config:
     if start is None:
         return config
     left_open = ModelConfig.model_fields.keys() - config.model.model_fields_set - _NOT_ARCHITECTURE
+    if config.train.init_from == "bundled" and config.version <= _LAST_FORMAT_OF_NARROW_ROI_HEAD:
+        left_open.add("roi_widths")
     model = config.model.model_copy(update={key: getattr(start.card.model, key) for key in left_open})
     return config.model_copy(update={"model": model})
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from scipy import ndimage
 
 from nodulenet import read_scan
 from nodulenet.core.grading import is_gradable
@@ -65,6 +66,17 @@ def test_a_size_does_not_depend_on_where_the_array_starts(detector, shared):
     starts = [np.s_[z:, y:, x:] for z, y, x in ((0, 0, 0), (1, 0, 0), (0, 1, 1), (3, 2, 1), (2, 3, 3))]
     volumes = [within(detector(part(scan, *start), 0.01), centre, 5)[0].exact_volume_mm3 for start in starts]
     assert np.std(volumes) / np.mean(volumes) < 0.03
+
+
+def test_an_irregular_cancer_has_one_size_whichever_of_its_outlines_scores_best(detector, shared):
+    scan = read_scan(shared / "lidc/images/cube-0265-0.nii.gz")
+    centre = scan.grid.to_world(np.divide(scan.grid.shape, 2))
+    volumes = []
+    for shift in np.random.default_rng(0).uniform(-0.5, 0.5, (10, 3)):
+        hu = ndimage.shift(scan.hu.astype(np.float32), shift, mode="nearest")
+        (found,) = within(detector(replace(scan, hu=hu), detector.grading_threshold), centre, 10)
+        volumes.append(found.exact_volume_mm3)
+    assert max(volumes) / min(volumes) < 1.07
 
 
 @pytest.mark.parametrize(

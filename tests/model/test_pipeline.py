@@ -7,7 +7,7 @@ from scipy.ndimage import map_coordinates
 from support.paths import CONFIGS, RELEASE_1
 
 from nodulenet import read_scan
-from nodulenet.core.config import Calibration, InferenceConfig, ModelConfig
+from nodulenet.core.config import Calibration
 from nodulenet.core.nodule_outputs import TYPE
 from nodulenet.inference.measuring import volume_tensors
 from nodulenet.io.config_file import load_config
@@ -18,7 +18,6 @@ from nodulenet.model.model_file import load_model
 from nodulenet.model.network import DetectionNetwork
 from nodulenet.model.pipeline.candidates import as_candidates
 from nodulenet.model.pipeline.contact import LungContact
-from nodulenet.model.pipeline.masses import MaskStatistics, MassRescorer
 from nodulenet.model.pipeline.measures import ellipsoids
 from nodulenet.model.pipeline.resample import Sampler, cut_windows, evenly_blurred, resample
 from nodulenet.model.pipeline.stages import Pipeline
@@ -169,7 +168,15 @@ def test_contact_with_a_flat_lung_surface():
     contacts = LungContact(16).of(lung, torch.full((3,), 4.0), box_around(centres, torch.tensor(16.0)), balls)
     assert contacts.gaps_mm[:2].tolist() == pytest.approx([10, 0], abs=1)
     assert contacts.most_lung.tolist() == pytest.approx([1, 1, 0], abs=0.01)
-    assert contacts.mean_lung.tolist() == pytest.approx([1, 0.5, 0], abs=0.01)
+
+
+def test_a_hole_in_the_lungs_outline_within_a_nodule_is_no_surface():
+    lung = torch.zeros(12, 12, 12)
+    lung[:, :, :9] = 1  # up to x = 36 mm
+    lung[5, 5, 4] = 0
+    box = box_around(torch.tensor([[22.0, 22, 18]]), torch.tensor(28.0))
+    contacts = LungContact(16).of(lung, torch.full((3,), 4.0), box, ellipsoids(torch.full((1, 3), 0.5), 16))
+    assert contacts.gaps_mm.item() == pytest.approx(11, abs=1)
 
 
 @pytest.mark.parametrize(("gap_mm", "is_reported"), [(-3, True), (3, False)])
@@ -186,24 +193,3 @@ def test_what_lies_near_the_lung_and_wholly_outside_it_is_no_finding(monkeypatch
         assert len(pipeline.propose(hu, torch.ones(3), lungs)) > 0
         assert len(pipeline.detect(hu, torch.ones(3), 0.3)["scores"]) == is_reported
         assert len(pipeline.detect(hu, torch.ones(3), 0.3, whole=True)["scores"]) == 1
-
-
-def reviewed(first_logit, side_mm, diameter_mm, opacity, **settings):
-    """The logit of one candidate that the proposal stage gave 0, and whose outline the second stage gives 1."""
-    review = MassRescorer(ModelConfig(), InferenceConfig(proposal_weight=0, **settings), Calibration())
-    candidates = as_candidates(torch.zeros(1), box_around(torch.zeros(1, 3), torch.tensor(side_mm)))
-    statistics = MaskStatistics(*torch.tensor([[1.0], [diameter_mm], [opacity], [1.0]]))
-    return float(review(candidates, torch.tensor([first_logit]), statistics))
-
-
-def test_a_mass_is_scored_by_its_outline_and_by_the_lung_around_it():
-    assert reviewed(-1.0, 60.0, 50.0, opacity=-1.0) == 1  # In a crop, only the outline counts.
-    assert reviewed(-1.0, 60.0, 50.0, opacity=0.8) > 2
-    assert reviewed(3.0, 120.0, 110.0, opacity=0.04) < 0  # the heart
-    assert reviewed(-1.0, 25.0, 9.0, opacity=0.8) == 1  # A vessel is dense lung too.
-
-
-def test_nodules_hopeless_candidates_and_earlier_models_keep_their_score():
-    assert reviewed(0.5, 15.0, 12.0, opacity=0.8) == 0.5
-    assert reviewed(-4.0, 60.0, 50.0, opacity=0.8) == -4
-    assert reviewed(0.5, 60.0, 50.0, opacity=0.8, rescore_masses=False) == 0.5

@@ -312,14 +312,14 @@ def test_brush_eraser_cut_and_outline(viewer, results):
     page.get_by_label("Spherical brush").check()
     for plane in ("Coronal", "Sagittal"):
         before = volume()
-        page.get_by_label("Size").fill({"Coronal": "6", "Sagittal": "10"}[plane])
+        page.get_by_label("Size").fill({"Coronal": "6", "Sagittal": "8"}[plane])
         box, at = canvas(page, plane).bounding_box(), findings.grid.to_voxels(centre) / findings.grid.shape - 0.5
         extent = (findings.grid.spacing * findings.grid.shape)[[2 if plane == "Coronal" else 1, 0]]
         size = np.array([box["width"], box["height"]])
         x, y = size / 2 + at[[2 if plane == "Coronal" else 1, 0]] * (1, -1) * extent * (size / extent).min()
         canvas(page, plane).click(position={"x": x, "y": y})
         eventually(lambda: volume() < before - 60)  # noqa: B023
-    assert whole - volume() == pytest.approx(np.pi / 6 * 10**3, rel=0.3)
+    assert whole - volume() == pytest.approx(np.pi / 6 * 8**3, rel=0.3)
 
 
 def test_a_failed_save_stays_on_screen_and_leaving_loses_nothing(viewer, results):

@@ -27,8 +27,3 @@ def candidate_boxes(candidates: Tensor) -> Tensor:
 def candidate_scales(candidates: Tensor) -> Tensor:
     """`[K]`: the index of the scale at which each of `candidates[K, 8]` was found."""
     return candidates[:, 7].long()
-
-
-def combined_logits(candidates: Tensor, roi_logits: Tensor, proposal_weight: float) -> Tensor:
-    """Uncalibrated logits `[K]`, from the proposal head's and the second stage's `roi_logits[K]`."""
-    return proposal_weight * candidate_logits(candidates) + (1 - proposal_weight) * roi_logits

@@ -16,20 +16,18 @@ class Contacts(NamedTuple):
 
     gaps_mm: Tensor  # [K], to the lung's surface
     most_lung: Tensor  # [K]: the largest share of lung at any place within the outline
-    mean_lung: Tensor  # [K]: the share of the outline that is lung
 
 
 class LungContact(RowMap):
     """Holds each mask against the lungs' coarse cells."""
 
     def __init__(self, mask_size: int) -> None:
-        super().__init__(width=3)
+        super().__init__(width=2)
         self.mask_size = mask_size
         self.cpu_batch = 1
         self.gpu_batch = 16
         self.edge_share = 0.5  # of a lung's cell or a mask's, where the surface passes through its centre
         self.outlined_above_share = 0.25  # of a mask's peak
-        self.least_mask_cells = 1e-6
         self.interior_above_share = 0.75
         self.unreachable_mm = 1e4  # Added to the lung's interior, so that it is nearest only if there is nothing else.
         self.shortest_heading_mm = 1e-3
@@ -37,35 +35,35 @@ class LungContact(RowMap):
     def of(self, lung_shares: Tensor, cell_mm: Tensor, boxes_mm: Tensor, masks: Tensor) -> Contacts:
         """From `lung_shares[D, H, W]` in cubes of `cell_mm[3]`, and `masks[K, M, M, M]` over `boxes_mm[K, 6]`."""
         results = self.forward(lung_shares, cell_mm, torch.cat([boxes_mm, masks.flatten(1)], 1))
-        return Contacts(results[:, 0], results[:, 1], results[:, 2])
+        return Contacts(results[:, 0], results[:, 1])
 
     def found_no_surface(self, gaps_mm: Tensor) -> Tensor:
         """`[K]`: whether a gap means nothing, because every cell was inside the lung."""
         return gaps_mm > self.unreachable_mm / 2
 
     def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
-        """`[B, 3]`: the fields of `Contacts`, for a batch of the rows that `of` makes."""
+        """`[B, 2]`: the fields of `Contacts`, for a batch of the rows that `of` makes."""
         side = self.mask_size
         boxes = rows[:, :6]
         masks = rows[:, 6:].unflatten(1, [side, side, side])
         gaps_mm = self._gaps_mm(volume, spacing[0], boxes, masks)
-        return torch.cat([gaps_mm[:, None], self._lung_shares(volume, spacing[0], boxes, masks)], 1)
+        return torch.stack([gaps_mm, self._most_lung(volume, spacing[0], boxes, masks)], 1)
 
-    def _lung_shares(self, volume: Tensor, cell_mm: Tensor, boxes: Tensor, masks: Tensor) -> Tensor:
+    def _most_lung(self, volume: Tensor, cell_mm: Tensor, boxes: Tensor, masks: Tensor) -> Tensor:
         step_mm = sizes_of(boxes) / self.mask_size
         lung = cut_windows(volume, boxes[:, :3] / step_mm, step_mm / cell_mm, self.mask_size).flatten(1)
         masks = masks.flatten(1)
-        most = (lung * (masks >= self.outlined_above_share * masks.amax(1, keepdim=True))).amax(1)
-        mean = (lung * masks).sum(1) / masks.sum(1).clamp(min=self.least_mask_cells)
-        return torch.stack([most, mean], 1)
+        return (lung * (masks >= self.outlined_above_share * masks.amax(1, keepdim=True))).amax(1)
 
     def _gaps_mm(self, volume: Tensor, cell_mm: Tensor, boxes: Tensor, masks: Tensor) -> Tensor:
-        centres = box_of_mask(masks, boxes).centres
+        centres, sizes = box_of_mask(masks, boxes)
         z, y, x = [
             ((torch.arange(volume.size(axis), device=boxes.device) + 0.5) * cell_mm - centres[:, axis, None]).square()
             for axis in range(3)
         ]
         to_cells = (z[:, :, None, None] + y[:, None, :, None] + x[:, None, None, :]).sqrt()
+        # The segmenter may take a calcified core for bone, and the edge of that hole is no pleura.
+        to_cells = to_cells.masked_fill(to_cells < sizes.amin(1)[:, None, None, None] / 2, self.unreachable_mm)
         # The surface lies beyond the centre of a cell that is mostly lung, and short of one that is mostly not.
         beyond = (volume - self.edge_share) * cell_mm
         beyond = beyond.masked_fill(volume > self.interior_above_share, self.unreachable_mm)

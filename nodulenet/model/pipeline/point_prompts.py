@@ -7,6 +7,7 @@ from nodulenet.model.backbone import round_up
 from nodulenet.model.boxes import box_around, centres_of, sizes_of
 from nodulenet.model.heads import box_deltas, objectness_logits
 from nodulenet.model.pipeline.candidates import CANDIDATE_COLUMNS, as_candidates, candidate_boxes
+from nodulenet.model.pipeline.measures import holds
 from nodulenet.model.pipeline.proposals import ProposalGenerator, Scale, scale_of
 from nodulenet.model.pipeline.stages import Pipeline
 
@@ -51,16 +52,6 @@ def _best_near(
     return as_candidates(best_logits, torch.where(is_near.any(1, keepdim=True), best_boxes, guesses))
 
 
-def _logits(pipeline: Pipeline, hu: Tensor, spacing: Tensor, candidates: Tensor, lungs: Tensor) -> Tensor:
-    """`[K]`: as detection would score `candidates[K, 8]`."""
-    logits = pipeline.score_candidates(hu, spacing, candidates)
-    applies_to = pipeline.rescorer.applies_to(candidates, logits)
-    masses = candidates[applies_to]
-    _, statistics = pipeline.outline(hu, spacing, candidate_boxes(masses), lungs)
-    logits[applies_to] = pipeline.rescorer(masses, logits[applies_to], statistics)
-    return logits
-
-
 def outline_at(
     pipeline: Pipeline, hu: Tensor, spacing: Tensor, points: Tensor, reach_mm: float, diameter_mm: float | None = None
 ) -> dict[str, Tensor]:
@@ -76,11 +67,16 @@ def outline_at(
         for place, scale in enumerate(scales):
             candidates[batch, place] = _best_near(generator, scale, hu, spacing, points[batch], reach_mm)
     lungs = pipeline.lungs(hu, spacing)
-    logits = _logits(pipeline, hu, spacing, candidates.flatten(0, 1), lungs).view(len(points), len(scales))
+    logits = pipeline.score_candidates(hu, spacing, candidates.flatten(0, 1)).view(len(points), len(scales))
 
     # A mass with a high score wins over its own parts. One with a low score loses to what is at the point itself.
     is_confident = logits.sigmoid() >= pipeline.merge_threshold
     coarseness = torch.arange(len(scales), device=hu.device)
+    is_mass = is_confident & (coarseness > 0)
+    # A mass's box may also hold a nodule beside it, so its outline decides.
+    masses, _ = pipeline.outline(hu, spacing, candidate_boxes(candidates[is_mass]), lungs)
+    own_points = points[is_mass.nonzero()[:, 0]]
+    is_confident[is_mass] = holds(masses["masks"], masses["boxes"] * spacing.repeat(2), own_points).diagonal()
     merits = torch.where(is_confident, _CONFIDENT_BONUS * (coarseness + 1), logits - _UNCONFIDENT_PENALTY * coarseness)
     each_point = torch.arange(len(points), device=hu.device)
     chosen = (each_point, merits.argmax(1))
@@ -89,5 +85,5 @@ def outline_at(
     if diameter_mm is not None:
         boxes = box_around(points, torch.full_like(points, _FILLED_SHARE * diameter_mm))
     found, _ = pipeline.outline(hu, spacing, boxes, lungs)
-    scores = torch.where(is_confident[chosen], logits.amax(1), logits[chosen]).sigmoid()
+    scores = torch.where(is_confident, logits, logits[chosen][:, None]).amax(1).sigmoid()
     return found | {"scores": scores, "lungs": lungs}

@@ -10,7 +10,7 @@ from nodulenet.core.config import Calibration, InferenceConfig, ModelConfig
 from nodulenet.core.nodule_outputs import Output
 from nodulenet.model.boxes import box_around, centres_of, rois_with_margin, sizes_of, with_margin
 from nodulenet.model.pipeline.calibration import OutputCalibrator, SizeCalibrator
-from nodulenet.model.pipeline.candidates import candidate_boxes, combined_logits
+from nodulenet.model.pipeline.candidates import candidate_boxes, candidate_logits
 from nodulenet.model.pipeline.loops import RowMap, repeat_in_graph
 from nodulenet.model.pipeline.measures import box_of_mask, solid_share, within_volume
 from nodulenet.model.pipeline.resample import extent_of
@@ -34,7 +34,8 @@ class RoIScorer(RowMap):
     def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
         """Uncalibrated logits `[B, 1]`, for a batch of candidates `[B, 8]`."""
         views = self.windows(volume, spacing, candidate_boxes(rows), on_lattice=True)
-        return combined_logits(rows, self.windows.roi_logits(views), self.proposal_weight)[:, None]
+        weight = self.proposal_weight
+        return (weight * candidate_logits(rows) + (1 - weight) * self.windows.roi_logits(views))[:, None]
 
 
 class MaskPredictor(RowMap):
@@ -53,7 +54,7 @@ class MaskPredictor(RowMap):
         calibration: Calibration,
     ) -> None:
         # A row's parts and their widths, in the order in which `map` joins them. No output's name is like these.
-        own_parts = {"tight": 6, "boxes": 6, "masks": config.mask_size**3, "solid_share": 1, "own/roi_logit": 1}
+        own_parts = {"tight": 6, "boxes": 6, "masks": config.mask_size**3, "solid_share": 1}
         output_names = [output.name for output in outputs]
         output_widths = [output.width for output in outputs]
         super().__init__(width=sum(own_parts.values()) + sum(output_widths))
@@ -80,8 +81,7 @@ class MaskPredictor(RowMap):
         """The parts of `rows[K, width]` by name.
 
         Boxes `[K, 6]` are in millimetres: `tight` on the nodule, and `boxes` with the margin that `masks[K, M, M, M]`
-        span. `solid_share` and the RoI head's logit, `own/roi_logit`, are `[K, 1]`.
-        An output is `[K]`, or `[K, classes]`.
+        span. `solid_share` is `[K, 1]`. An output is `[K]`, or `[K, classes]`.
         """
         parts = dict(zip(self.names, rows.split(self.widths, 1)))
         parts["masks"] = parts["masks"].unflatten(1, [self.mask_size, self.mask_size, self.mask_size])
@@ -103,9 +103,7 @@ class MaskPredictor(RowMap):
         unmirrored_rois = views.rois[: tight.size(0)]
         hu = self.pool_hu(views.hu[:, None], rois_with_margin(unmirrored_rois))[:, 0]
         solid = solid_share(hu, masks)
-        roi_logits = self.windows.roi_logits(views)
-        own_parts = [tight, wide, masks.flatten(1), solid[:, None], roi_logits[:, None]]
-        return torch.cat(own_parts + [self._values(outlines.channels)], 1)  # noqa: RUF005  (TorchScript cannot unpack)
+        return torch.cat([tight, wide, masks.flatten(1), solid[:, None], self._values(outlines.channels)], 1)
 
     def _recentered(self, hu: Tensor, spacing: Tensor, boxes: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102

@@ -23,7 +23,6 @@ from nodulenet.model.pipeline.candidates import candidate_boxes
 from nodulenet.model.pipeline.contact import Contacts, LungContact
 from nodulenet.model.pipeline.float32_proposals import proposed_again
 from nodulenet.model.pipeline.lungs import LungSegmenter
-from nodulenet.model.pipeline.masses import MaskStatistics, MassRescorer
 from nodulenet.model.pipeline.measures import diameters_of, ellipsoids, holds, volumes_of, within_volume
 from nodulenet.model.pipeline.proposals import ProposalGenerator
 from nodulenet.model.pipeline.refinement import MaskPredictor, RoIScorer
@@ -87,7 +86,6 @@ class Pipeline(nn.Module):
         self.max_view_deviation = _MAX_VIEW_DEVIATION * calibration.slope
         self.mask_predictor = MaskPredictor(windows, model, config, outputs, calibration)
         self.contact = LungContact(model.mask_size)
-        self.rescorer = MassRescorer(model, config, calibration)
         self.nms = NMS(config.nms_iou)
         self.output_names = [output.name for output in outputs]
         self.slope = calibration.slope
@@ -98,7 +96,7 @@ class Pipeline(nn.Module):
         self.merge_threshold = calibration.merge_threshold
         # A box near the lung may hold bowel or heart. A nodule's outline reaches the lung, even on the pleura.
         self.least_lung_share = 0.2
-        self.least_whole_to_part = 1.5  # by volume
+        self.least_whole_to_part = 1.05  # by volume; two outlines of the same thing differ by less
         self.unknown = -1.0
         self.least_overlap_mm = 1  # for a lung cell to count as scanned
         self.least_cells = LEAST_DYNAMIC_SIZE
@@ -128,21 +126,19 @@ class Pipeline(nn.Module):
         if threshold > 0:
             single_view_logits = self._calibrated(self.single_view_scorer(hu, spacing, candidates))
             upper_bound = single_view_logits + self.max_view_deviation
-            rejected_early = (upper_bound.sigmoid() < lowest) & ~self.rescorer.applies_to(candidates, upper_bound)
-            candidates = candidates[~rejected_early]
+            candidates = candidates[~(upper_bound.sigmoid() < lowest)]
         logits = self.score_candidates(hu, spacing, candidates)
         if self.proposal_generator.has_low_precision:
             candidates, logits = self._in_float32(hu, spacing, searched, candidates, logits, lowest)
         if threshold > 0:
-            is_too_low = (logits.sigmoid() < lowest) & ~self.rescorer.applies_to(candidates, logits)
+            is_too_low = logits.sigmoid() < lowest
             wanted = (~is_too_low).nonzero()[:, 0]
             candidates = candidates[wanted]
             logits = logits[wanted]
 
-        found, statistics = self.outline(hu, spacing, candidate_boxes(candidates), lungs)
-        logits = self.rescorer(candidates, logits, statistics)
+        found, most_lung = self.outline(hu, spacing, candidate_boxes(candidates), lungs)
         is_sound = (logits + found["masks"].sum([1, 2, 3])).isfinite()  # A fault stays, for the caller to see.
-        is_dropped = (statistics.most_lung < (0.0 if whole else self.least_lung_share)) & is_sound
+        is_dropped = (most_lung < (0.0 if whole else self.least_lung_share)) & is_sound
         tight = found.pop("tight")
         if self.merges:  # A mass is one finding: it takes the best logit of its parts, and they go.
             has_part = self._has_part(found["masks"], found["boxes"] * spacing.repeat(2), tight, logits)
@@ -181,8 +177,7 @@ class Pipeline(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The candidates and their logits. Those that may reach the probability `lowest` become float32's."""
         upper_bound = logits + _MAX_PRECISION_DEVIATION * self.slope
-        may_be_reported = upper_bound.sigmoid() >= max(lowest, _NEGLIGIBLE_SCORE)
-        matters = may_be_reported | self.rescorer.applies_to(candidates, logits)
+        matters = upper_bound.sigmoid() >= max(lowest, _NEGLIGIBLE_SCORE)
         if matters.any():
             given = self._where_to_search(hu, spacing, lungs)
             candidates[matters] = proposed_again(self.proposal_generator, hu, *given, candidates[matters])
@@ -196,10 +191,8 @@ class Pipeline(nn.Module):
     def _calibrated(self, roi_logits: Tensor) -> Tensor:
         return self.slope * roi_logits[:, 0] + self.intercept
 
-    def outline(
-        self, hu: Tensor, spacing: Tensor, boxes_mm: Tensor, lungs: Tensor
-    ) -> tuple[dict[str, Tensor], MaskStatistics]:
-        """The mask and attributes of the nodule in each of `boxes_mm[K, 6]`, and the statistics for rescoring.
+    def outline(self, hu: Tensor, spacing: Tensor, boxes_mm: Tensor, lungs: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """The mask and attributes of the nodule in each of `boxes_mm[K, 6]`, and its `Contacts.most_lung`.
 
         `boxes` are in voxels and `tight` is in millimetres. `pleura_mm` is -1 where it is not known.
         """
@@ -222,14 +215,12 @@ class Pipeline(nn.Module):
         found["solid_diameter_mm"] = by_type.gather(1, found["type"].argmax(1, keepdim=True))[:, 0]
         contacts = self._contacts(lungs, extent_mm, boxes, masks)
         found["pleura_mm"] = contacts.gaps_mm
-        opacities = torch.where(contacts.mean_lung < 0, contacts.mean_lung, contacts.mean_lung * measured_share)
-        roi_logits = found.pop("own/roi_logit")[:, 0]
-        return found, MaskStatistics(roi_logits, diameters_mm, opacities, contacts.most_lung)
+        return found, contacts.most_lung
 
     def _contacts(self, lungs: Tensor, extent_mm: Tensor, boxes_mm: Tensor, masks: Tensor) -> Contacts:
         if not self.has_surface:
             unknown = torch.full_like(boxes_mm[:, 0], self.unknown)
-            return Contacts(unknown, torch.ones_like(unknown), unknown)
+            return Contacts(unknown, torch.ones_like(unknown))
         cell_mm = torch.full_like(extent_mm, self.lungs.cell_mm)
         inside = lungs.sum(0)
         last_scanned = ((extent_mm - self.least_overlap_mm) / cell_mm).floor().long()
@@ -237,14 +228,10 @@ class Pipeline(nn.Module):
         for axis in range(3):  # Where the scan ends, the lung has no surface.
             cells = torch.arange(size_from(scanned[axis], self.least_cells), device=lungs.device)
             inside = inside.index_select(axis, cells)
-        gaps, most, mean = self.contact.of(inside, cell_mm, boxes_mm, masks)
+        gaps, most = self.contact.of(inside, cell_mm, boxes_mm, masks)
         has_no_lungs = lungs.sum() == 0
         is_unknown = has_no_lungs | self.contact.found_no_surface(gaps)
-        return Contacts(
-            gaps.masked_fill(is_unknown, self.unknown),
-            most.masked_fill(has_no_lungs, 1.0),
-            mean.masked_fill(has_no_lungs, self.unknown),
-        )
+        return Contacts(gaps.masked_fill(is_unknown, self.unknown), most.masked_fill(has_no_lungs, 1.0))
 
     def _has_part(self, masks: Tensor, boxes_mm: Tensor, tight_mm: Tensor, logits: Tensor) -> Tensor:
         """`[K, K]`: whether the row's finding has the column's as a part."""
