@@ -16,12 +16,14 @@ from nodulenet.diagnostics.deviations import Deviation, deviation
 
 LOG_VOLUME_TOLERANCE = 5e-3
 _OTHER_TOLERANCE = 1e-3  # both absolute and relative
+_SCORE_OFFSET = 1e-3  # under the logarithm, since runtimes approximate the sigmoid of a very low logit
 _TOLERANCES = {
     "count": 0.0,
     # Of candidates.
     "boxes_mm": 0.01,
     "scores": 1e-4,
     "ranked_scores": 1e-4,
+    "log_scores": 1e-3,  # A good model's scores are near 0 or 1, where a wrong logit hardly changes them.
     # Of findings.
     "center_mm": 0.05,
     "probability": 1e-3,
@@ -94,6 +96,7 @@ def candidate_deviations(
     order = _partners(expected["boxes"], named["boxes"])
     pairs = {name: (expected[name], values[order]) for name, values in named.items()}
     ours, theirs = (boxes * np.tile(spacing, 2) for boxes in pairs.pop("boxes"))
+    pairs["log_scores"] = tuple(np.log(scores + _SCORE_OFFSET) for scores in pairs["scores"])
     return _compared({"boxes_mm": (ours, theirs), **pairs, "ranked_scores": (expected["scores"], named["scores"])})
 
 

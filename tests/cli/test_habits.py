@@ -15,7 +15,7 @@ from nodulenet.model.model_file import load_model, save_model
 def doubter(tmp_path_factory):
     """The bundled model, less sure of everything."""
     model, path = load_model(), tmp_path_factory.mktemp("model") / "doubter.safetensors"
-    calibration = model.card.calibration.model_copy(update={"intercept": model.card.calibration.intercept - 3})
+    calibration = model.card.calibration.model_copy(update={"intercept": model.card.calibration.intercept - 7})
     save_model(path, model.network, model.lungs, model.card.model_copy(update={"calibration": calibration}))
     return path
 

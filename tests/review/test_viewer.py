@@ -11,7 +11,7 @@ from support.scans import AXIAL_STEPS, BALL_MM, ball_volume, write_scan
 from support.servers import eventually, started
 
 from nodulenet import Findings
-from nodulenet.core.phantom import make_followup
+from nodulenet.core.phantom import make_followup, make_phantom
 from nodulenet.core.scan import Grid, Scan
 from nodulenet.review.decisions import Review
 
@@ -375,15 +375,15 @@ def test_a_click_on_a_mip_goes_to_the_bright_voxel(viewer, results, chest):
     np.testing.assert_allclose(position(page), place, atol=0.3)
 
 
-def test_an_implausible_outline_is_shown_before_it_is_added(tmp_path, cli, shared):
-    scan = shared / "clinic/images/4d-lung-113.nii.gz"
+def test_an_implausible_outline_is_shown_before_it_is_added(tmp_path, cli):
+    phantom = make_phantom(4, (90,), (220, 240, 360), (2.5, 1.5, 1.5))
+    scan = write_scan(tmp_path / "mass.nii", phantom.scan)
     cli("predict", scan, "-o", tmp_path / "out", "--write", "json", "--threshold", "1")
-    findings = Findings.load(tmp_path / "out/4d-lung-113")
-    (row,) = (row for row in table(shared / "clinic/annotations.csv") if row["seriesuid"] == "4d-lung-113")
-    point = [float(row[f"coord{axis}"]) for axis in "XYZ"]
+    findings = Findings.load(tmp_path / "out/mass")
+    (point,) = phantom.centers_mm
     with (
         started(tmp_path / "log", "review", tmp_path / "out") as app,
-        opened(app.page("/view?scan=4d-lung-113")) as page,
+        opened(app.page("/view?scan=mass")) as page,
     ):
         axial = canvas(page, "Axial")
         steps = int(findings.grid.axial().to_voxels(point)[0]) - int(axial.get_attribute("data-shown"))
@@ -394,7 +394,7 @@ def test_an_implausible_outline_is_shown_before_it_is_added(tmp_path, cli, share
             page.keyboard.press("n")
             page.mouse.click(*pixel_of(axial, findings.grid.axial(), point))
             expect(page.locator("#question")).to_contain_text("mm wide")
-            assert Review.load(tmp_path / "out/4d-lung-113").items == ()
+            assert Review.load(tmp_path / "out/mass").items == ()
             page.get_by_role("button", name=answer).click()
             expect(page.locator("#findings button")).to_have_count(count)
 
