@@ -121,6 +121,12 @@ def test_nothing_is_reported_in_the_bowel(detector, shared):
     assert not within(detector(shared / "clinic/images/qin-lsc-0009.nii.gz", 0), (90, -190, 176), 20)
 
 
+@pytest.mark.parametrize("start", [(0, 0, 0), (5, 15, 12), (4, 16, 22)])
+def test_neither_the_liver_nor_the_spleen_is_a_mass(detector, real_scan, start):
+    findings = detector(part(real_scan, *(np.s_[first:] for first in start)))
+    assert max(nodule.diameter_mm for nodule in findings) == pytest.approx(23.4, abs=2)
+
+
 def test_a_missing_lung_warns(detector, clear):
     warnings = detector(part(clear, *np.s_[0:, 0:, :105])).warnings
     assert any("the left lung was found and searched" in warning for warning in warnings)

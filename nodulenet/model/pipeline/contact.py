@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nodulenet.model.boxes import sizes_of
 from nodulenet.model.pipeline.loops import RowMap
-from nodulenet.model.pipeline.measures import box_of_mask, cell_centres, outer_sum
+from nodulenet.model.pipeline.measures import box_of_mask, cell_centres, diameters_of, outer_sum
 from nodulenet.model.pipeline.resample import cut_windows, extent_of, unravel
 
 
@@ -15,7 +15,7 @@ class Contacts(NamedTuple):
     """Of K findings."""
 
     gaps_mm: Tensor  # [K], to the lung's surface
-    most_lung: Tensor  # [K]: the largest share of lung at any place within the outline
+    most_lung: Tensor  # [K]: the largest share of lung at any place within the outline; zero for a dome
 
 
 class LungContact(RowMap):
@@ -31,6 +31,9 @@ class LungContact(RowMap):
         self.interior_above_share = 0.75
         self.unreachable_mm = 1e4  # Added to the lung's interior, so that it is nearest only if there is nothing else.
         self.shortest_heading_mm = 1e-3
+        # The liver and the spleen look like masses that touch the lung. Unlike a mass, they hardly overlap its outline.
+        self.smallest_dome_mm = 60.0
+        self.dome_below_share = 0.125
 
     def of(self, lung_shares: Tensor, cell_mm: Tensor, boxes_mm: Tensor, masks: Tensor) -> Contacts:
         """From `lung_shares[D, H, W]` in cubes of `cell_mm[3]`, and `masks[K, M, M, M]` over `boxes_mm[K, 6]`."""
@@ -52,8 +55,11 @@ class LungContact(RowMap):
     def _most_lung(self, volume: Tensor, cell_mm: Tensor, boxes: Tensor, masks: Tensor) -> Tensor:
         step_mm = sizes_of(boxes) / self.mask_size
         lung = cut_windows(volume, boxes[:, :3] / step_mm, step_mm / cell_mm, self.mask_size).flatten(1)
+        is_large = diameters_of(masks, boxes) > self.smallest_dome_mm
         masks = masks.flatten(1)
-        return (lung * (masks >= self.outlined_above_share * masks.amax(1, keepdim=True))).amax(1)
+        is_dome = is_large & ((lung * masks).sum(1) < self.dome_below_share * masks.sum(1))
+        most = (lung * (masks >= self.outlined_above_share * masks.amax(1, keepdim=True))).amax(1)
+        return most.masked_fill(is_dome, 0.0)
 
     def _gaps_mm(self, volume: Tensor, cell_mm: Tensor, boxes: Tensor, masks: Tensor) -> Tensor:
         centres, sizes = box_of_mask(masks, boxes)
