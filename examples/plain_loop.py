@@ -14,6 +14,7 @@ from nodulenet.training import PatchDataset, calibrate, collate
 
 if __name__ == "__main__":
     config = load_config(sys.argv[1], sys.argv[3:])
+    torch.manual_seed(config.seed)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dataset = PatchDataset(config, length=config.train.steps * config.train.batch_size)
     loader = DataLoader(

@@ -177,9 +177,10 @@ def run_example(name, *arguments):
 @pytest.mark.slow
 def test_the_plain_loop_learns_and_its_file_predicts_and_exports(tmp_path, cli):
     path = tmp_path / "mine.safetensors"
-    first, *_, last, verdict = run_example("plain_loop.py", CONFIGS / "smoke.yaml", path).splitlines()
-    start, end = (json.loads(line.partition(" ")[2].replace("'", '"')) for line in (first, last))
-    assert end["proposal"] < start["proposal"] / 2 and verdict.startswith("Validation CPM")
+    *steps, verdict = run_example("plain_loop.py", CONFIGS / "smoke.yaml", path).splitlines()
+    first, *later = (json.loads(line.partition(" ")[2].replace("'", '"'))["proposal"] for line in steps)
+    # Each loss is of one small batch, so any one of them may be high.
+    assert np.median(later) < first / 2 and verdict.startswith("Validation CPM")
     assert cli("predict", RELEASE_1 / "chest.nii.gz", "-o", tmp_path / "out", "--model", path)[0] == 0
     assert cli("export", "--model", path, "-o", tmp_path / "model.pt")[0] == 0
 
