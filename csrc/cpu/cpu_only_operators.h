@@ -21,9 +21,10 @@ inline void check_channels(int64_t inputs, int64_t outputs) {
   }
 }
 
-inline Tensor with_adjacent_channels(const Tensor& volume) {
-  if (volume.stride(1) == 1) return volume;
-  Tensor channels_last = new_volume(volume, shape_of(volume), ScalarType::Float, true);
+// Channels-last, with no gaps along x.
+inline Tensor with_packed_lines(const Tensor& volume) {
+  if ((volume.size(1) == 1 || volume.stride(1) == 1) && volume.stride(4) == volume.size(1)) return volume;
+  Tensor channels_last = new_volume(volume, shape_of(volume), volume.scalar_type(), true);
   return torch::stable::copy_(channels_last, volume);
 }
 
@@ -34,7 +35,7 @@ inline Tensor conv_3x3x3(Tensor input, Tensor weight, Tensor bias, bool relu) {
   const Shape filter_shape{3, 3, 3, shape[1], bias.size(0)};
   STD_TORCH_CHECK(shape_of(weight) == filter_shape, "weight must have shape [3, 3, 3, C, C out]");
   check_channels(shape[1], bias.size(0));
-  input = with_adjacent_channels(input);
+  input = with_packed_lines(input);
   shape[1] = bias.size(0);
   const Tensor output = new_volume(input, shape, ScalarType::Float, true);
   if (output.numel() == 0) return output;
@@ -51,7 +52,7 @@ inline Tensor conv_3x3x3_weight_gradient(Tensor input, Tensor grad) {
   shape[1] = grad.size(1);
   STD_TORCH_CHECK(shape_of(grad) == shape, "grad must have the input's N, D, H and W");
   check_channels(input.size(1), grad.size(1));
-  input = with_adjacent_channels(input), grad = with_adjacent_channels(grad);
+  input = with_packed_lines(input), grad = with_packed_lines(grad);
   const Tensor output = torch::stable::new_empty(input, {3, 3, 3, input.size(1), grad.size(1)});
   winograd::weight_gradient(volume_of<const float>(input), volume_of<const float>(grad), data_of<float>(output));
   return output;
@@ -74,10 +75,7 @@ inline Tensor conv_int8(Tensor input, Tensor weight, Tensor scale, Tensor bias, 
     check_float32({each});
     STD_TORCH_CHECK(shape_of(each) == Shape{width}, "scale, bias and shortcut must have shape [C out]");
   }
-  if ((shape[1] > 1 && input.stride(1) != 1) || input.stride(4) != shape[1]) {
-    Tensor channels_last = new_volume(input, shape, ScalarType::Byte, true);
-    input = torch::stable::copy_(channels_last, input);
-  }
+  input = with_packed_lines(input);
   shape[1] = width;
   for (int axis = 2; axis < 5; ++axis) {
     STD_TORCH_CHECK(shape[axis] % stride == 0, "the input's D, H and W must be multiples of the stride");

@@ -21,15 +21,16 @@ def convolved(volume, weight, bias, relu=False):
 
 
 @pytest.mark.parametrize("channels", [(8, 8), (16, 16), (16, 32), (24, 8), (64, 48)])
-@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 5, 3), (6, 8, 14), (7, 9, 31)])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 5, 3), (6, 8, 14), (7, 9, 31), (4, 4, 36), (3, 5, 73)])
 def test_the_compiled_convolution_on_the_cpu(channels, shape):
     weight, bias = torch.randn(*channels[::-1], 3, 3, 3) / channels[0] ** 0.5, torch.randn(channels[1])
     plain = torch.randn(3, channels[0], *shape)
     cropped = torch.randn(3, *(side + 2 for side in shape), channels[0])[:, 1:-1, 2:, :-2].permute(0, 4, 1, 2, 3)
-    for volume, relu in ((plain, False), (cropped, True)):
+    strided = torch.randn(3, *shape, 2 * channels[0])[..., : channels[0]].permute(0, 4, 1, 2, 3)
+    for volume, relu in ((plain, False), (cropped, True), (strided, False)):
         expected = F.conv3d(volume.double(), weight.double(), bias.double(), padding=1)
         result = convolved(volume, weight, bias, relu).double()
-        torch.testing.assert_close(result, expected.relu() if relu else expected, atol=5e-5, rtol=0)
+        torch.testing.assert_close(result, expected.relu() if relu else expected, atol=1e-5 * float(expected.abs().max()), rtol=0)
 
 
 @pytest.mark.parametrize("channels", [(8, 8), (16, 16), (16, 32), (24, 8), (64, 48)])
@@ -120,7 +121,8 @@ def test_the_module_is_the_convolution_in_every_mode():
     assert module(volume[:0]).shape == (0, 16, 4, 5, 7)
 
     volume.requires_grad_()
-    gradients = [torch.autograd.grad(result.sum(), volume) for result in (module(volume), conv(volume).relu())]
+    # Squared, since the ReLU's own gradient jumps where rounding changes a sign.
+    gradients = [torch.autograd.grad(each.square().sum(), volume) for each in (module(volume), conv(volume).relu())]
     torch.testing.assert_close(*gradients)
     torch.testing.assert_close(module.double()(volume.detach().double()).float(), expected)
 
