@@ -10,6 +10,8 @@ model:
   roi_widths: [32, 64, 128]
   roi_depths: [1, 2]
   largest_box: 16
+inference:
+  proposal_threshold: 0.25
 augment:
   generate: 0.3
   thick_slices: 0.4

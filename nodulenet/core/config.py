@@ -148,6 +148,12 @@ class InferenceConfig(Settings):
     )
     mass_scales: PositiveInt = _key(2, "The number of such coarser scales.")
     smallest_mass_mm: PositiveFloat = _key(16.0, "The smallest candidate that the first coarser scale proposes.")
+    large_mass_mm: PositiveFloat = _key(60.0, "The diameter above which `large_mass_lung_share` applies.")
+    large_mass_lung_share: Share = _key(
+        0.125,
+        "The share of a large mass's volume that must be inside the lungs' outline. This leaves out the liver and the "
+        "spleen.",
+    )
     recenter_steps: NonNegativeInt = _key(5, "How many times a finding's window is centred again on its mask.")
     merge_parts: bool = _key(
         True,

@@ -168,6 +168,7 @@ def test_contact_with_a_flat_lung_surface():
     contacts = LungContact(16).of(lung, torch.full((3,), 4.0), box_around(centres, torch.tensor(16.0)), balls)
     assert contacts.gaps_mm[:2].tolist() == pytest.approx([10, 0], abs=1)
     assert contacts.most_lung.tolist() == pytest.approx([1, 1, 0], abs=0.01)
+    assert contacts.mean_lung.tolist() == pytest.approx([1, 0.5, 0], abs=0.01)
 
 
 def test_a_hole_in_the_lungs_outline_within_a_nodule_is_no_surface():

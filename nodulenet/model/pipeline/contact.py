@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nodulenet.model.boxes import sizes_of
 from nodulenet.model.pipeline.loops import RowMap
-from nodulenet.model.pipeline.measures import box_of_mask, cell_centres, diameters_of, outer_sum
+from nodulenet.model.pipeline.measures import box_of_mask, cell_centres, outer_sum
 from nodulenet.model.pipeline.resample import cut_windows, extent_of, unravel
 
 
@@ -15,14 +15,15 @@ class Contacts(NamedTuple):
     """Of K findings."""
 
     gaps_mm: Tensor  # [K], to the lung's surface
-    most_lung: Tensor  # [K]: the largest share of lung at any place within the outline; zero for a dome
+    most_lung: Tensor  # [K]: the largest share of lung at any place within the outline
+    mean_lung: Tensor  # [K]: the share of the finding's volume that is inside the lungs
 
 
 class LungContact(RowMap):
     """Holds each mask against the lungs' coarse cells."""
 
     def __init__(self, mask_size: int) -> None:
-        super().__init__(width=2)
+        super().__init__(width=3)
         self.mask_size = mask_size
         self.cpu_batch = 1
         self.gpu_batch = 16
@@ -31,35 +32,32 @@ class LungContact(RowMap):
         self.interior_above_share = 0.75
         self.unreachable_mm = 1e4  # Added to the lung's interior, so that it is nearest only if there is nothing else.
         self.shortest_heading_mm = 1e-3
-        # The liver and the spleen look like masses that touch the lung. Unlike a mass, they hardly overlap its outline.
-        self.smallest_dome_mm = 60.0
-        self.dome_below_share = 0.125
+        self.least_mask_sum = 1e-6  # so that an empty mask can be divided by
 
     def of(self, lung_shares: Tensor, cell_mm: Tensor, boxes_mm: Tensor, masks: Tensor) -> Contacts:
         """From `lung_shares[D, H, W]` in cubes of `cell_mm[3]`, and `masks[K, M, M, M]` over `boxes_mm[K, 6]`."""
         results = self.forward(lung_shares, cell_mm, torch.cat([boxes_mm, masks.flatten(1)], 1))
-        return Contacts(results[:, 0], results[:, 1])
+        return Contacts(results[:, 0], results[:, 1], results[:, 2])
 
     def found_no_surface(self, gaps_mm: Tensor) -> Tensor:
         """`[K]`: whether a gap means nothing, because every cell was inside the lung."""
         return gaps_mm > self.unreachable_mm / 2
 
     def map(self, volume: Tensor, spacing: Tensor, rows: Tensor) -> Tensor:
-        """`[B, 2]`: the fields of `Contacts`, for a batch of the rows that `of` makes."""
+        """`[B, 3]`: the fields of `Contacts`, for a batch of the rows that `of` makes."""
         side = self.mask_size
         boxes = rows[:, :6]
         masks = rows[:, 6:].unflatten(1, [side, side, side])
         gaps_mm = self._gaps_mm(volume, spacing[0], boxes, masks)
-        return torch.stack([gaps_mm, self._most_lung(volume, spacing[0], boxes, masks)], 1)
+        most, mean = self._lung_shares(volume, spacing[0], boxes, masks)
+        return torch.stack([gaps_mm, most, mean], 1)
 
-    def _most_lung(self, volume: Tensor, cell_mm: Tensor, boxes: Tensor, masks: Tensor) -> Tensor:
+    def _lung_shares(self, volume: Tensor, cell_mm: Tensor, boxes: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
         step_mm = sizes_of(boxes) / self.mask_size
         lung = cut_windows(volume, boxes[:, :3] / step_mm, step_mm / cell_mm, self.mask_size).flatten(1)
-        is_large = diameters_of(masks, boxes) > self.smallest_dome_mm
         masks = masks.flatten(1)
-        is_dome = is_large & ((lung * masks).sum(1) < self.dome_below_share * masks.sum(1))
         most = (lung * (masks >= self.outlined_above_share * masks.amax(1, keepdim=True))).amax(1)
-        return most.masked_fill(is_dome, 0.0)
+        return most, (lung * masks).sum(1) / masks.sum(1).clamp(min=self.least_mask_sum)
 
     def _gaps_mm(self, volume: Tensor, cell_mm: Tensor, boxes: Tensor, masks: Tensor) -> Tensor:
         centres, sizes = box_of_mask(masks, boxes)

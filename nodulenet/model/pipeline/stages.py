@@ -96,6 +96,9 @@ class Pipeline(nn.Module):
         self.merge_threshold = calibration.merge_threshold
         # A box near the lung may hold bowel or heart. A nodule's outline reaches the lung, even on the pleura.
         self.least_lung_share = 0.2
+        # The liver and the spleen look like masses that touch the lung. Unlike a mass, they hardly overlap its outline.
+        self.large_mass_mm = config.large_mass_mm
+        self.large_mass_lung_share = config.large_mass_lung_share
         self.least_whole_to_part = 1.05  # by volume; two outlines of the same thing differ by less
         self.unknown = -1.0
         self.least_overlap_mm = 1  # for a lung cell to count as scanned
@@ -131,17 +134,19 @@ class Pipeline(nn.Module):
         if self.proposal_generator.has_low_precision:
             candidates, logits = self._in_float32(hu, spacing, searched, candidates, logits, lowest)
         if threshold > 0:
-            is_too_low = logits.sigmoid() < lowest
-            wanted = (~is_too_low).nonzero()[:, 0]
+            wanted = (~(logits.sigmoid() < lowest)).nonzero()[:, 0]
             candidates = candidates[wanted]
             logits = logits[wanted]
 
-        found, most_lung = self.outline(hu, spacing, candidate_boxes(candidates), lungs)
+        found, contacts = self.outline(hu, spacing, candidate_boxes(candidates), lungs)
         is_sound = (logits + found["masks"].sum([1, 2, 3])).isfinite()  # A fault stays, for the caller to see.
-        is_dropped = (most_lung < (0.0 if whole else self.least_lung_share)) & is_sound
+        boxes_mm = found["boxes"] * spacing.repeat(2)
+        is_dropped = torch.zeros_like(is_sound)
+        if not whole:
+            is_dropped = self._is_outside_lungs(contacts, diameters_of(found["masks"], boxes_mm)) & is_sound
         tight = found.pop("tight")
         if self.merges:  # A mass is one finding: it takes the best logit of its parts, and they go.
-            has_part = self._has_part(found["masks"], found["boxes"] * spacing.repeat(2), tight, logits)
+            has_part = self._has_part(found["masks"], boxes_mm, tight, logits)
             has_part = has_part & ~is_dropped[:, None] & ~is_dropped[None]
             is_dropped = is_dropped | (has_part.long().sum(0) > 0)
             logits = _best_with_parts(logits, has_part)
@@ -191,8 +196,10 @@ class Pipeline(nn.Module):
     def _calibrated(self, roi_logits: Tensor) -> Tensor:
         return self.slope * roi_logits[:, 0] + self.intercept
 
-    def outline(self, hu: Tensor, spacing: Tensor, boxes_mm: Tensor, lungs: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        """The mask and attributes of the nodule in each of `boxes_mm[K, 6]`, and its `Contacts.most_lung`.
+    def outline(
+        self, hu: Tensor, spacing: Tensor, boxes_mm: Tensor, lungs: Tensor
+    ) -> tuple[dict[str, Tensor], Contacts]:
+        """The mask and attributes of the nodule in each of `boxes_mm[K, 6]`, and how it lies to the lungs.
 
         `boxes` are in voxels and `tight` is in millimetres. `pleura_mm` is -1 where it is not known.
         """
@@ -215,12 +222,12 @@ class Pipeline(nn.Module):
         found["solid_diameter_mm"] = by_type.gather(1, found["type"].argmax(1, keepdim=True))[:, 0]
         contacts = self._contacts(lungs, extent_mm, boxes, masks)
         found["pleura_mm"] = contacts.gaps_mm
-        return found, contacts.most_lung
+        return found, contacts
 
     def _contacts(self, lungs: Tensor, extent_mm: Tensor, boxes_mm: Tensor, masks: Tensor) -> Contacts:
         if not self.has_surface:
             unknown = torch.full_like(boxes_mm[:, 0], self.unknown)
-            return Contacts(unknown, torch.ones_like(unknown))
+            return Contacts(unknown, torch.ones_like(unknown), torch.ones_like(unknown))
         cell_mm = torch.full_like(extent_mm, self.lungs.cell_mm)
         inside = lungs.sum(0)
         last_scanned = ((extent_mm - self.least_overlap_mm) / cell_mm).floor().long()
@@ -228,10 +235,15 @@ class Pipeline(nn.Module):
         for axis in range(3):  # Where the scan ends, the lung has no surface.
             cells = torch.arange(size_from(scanned[axis], self.least_cells), device=lungs.device)
             inside = inside.index_select(axis, cells)
-        gaps, most = self.contact.of(inside, cell_mm, boxes_mm, masks)
+        gaps, most, mean = self.contact.of(inside, cell_mm, boxes_mm, masks)
         has_no_lungs = lungs.sum() == 0
         is_unknown = has_no_lungs | self.contact.found_no_surface(gaps)
-        return Contacts(gaps.masked_fill(is_unknown, self.unknown), most.masked_fill(has_no_lungs, 1.0))
+        gaps = gaps.masked_fill(is_unknown, self.unknown)
+        return Contacts(gaps, most.masked_fill(has_no_lungs, 1.0), mean.masked_fill(has_no_lungs, 1.0))
+
+    def _is_outside_lungs(self, contacts: Contacts, diameters_mm: Tensor) -> Tensor:
+        is_organ = (diameters_mm > self.large_mass_mm) & (contacts.mean_lung < self.large_mass_lung_share)
+        return is_organ | (contacts.most_lung < self.least_lung_share)
 
     def _has_part(self, masks: Tensor, boxes_mm: Tensor, tight_mm: Tensor, logits: Tensor) -> Tensor:
         """`[K, K]`: whether the row's finding has the column's as a part."""
