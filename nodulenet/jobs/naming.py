@@ -6,8 +6,6 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from pydicom.datadict import tag_for_keyword
-
 from nodulenet.core.errors import ScanError, UsageError
 from nodulenet.core.output_kinds import CASE_RECORD, FOLLOWUP_FILES, INDEX, PREDICTIONS, RESULT_FILES, REVIEWED, STATUS
 from nodulenet.io.cases import Case
@@ -30,6 +28,8 @@ def _path_part(field: str) -> int | None:
 
 
 def _check_template(template: str) -> None:
+    from pydicom.datadict import tag_for_keyword  # slow to import, and a NIfTI file does not need it
+
     fields = _FIELD.findall(template)
     unknown = [field for field in fields if _path_part(field) is None and not (field and tag_for_keyword(field))]
     if unknown or not fields or set("{}") & set(_FIELD.sub("", template)):

@@ -13,7 +13,9 @@ from nodulenet.core.phantom import ellipsoid_share, make_phantom
 from nodulenet.core.scan import Grid
 from nodulenet.inference.measuring import volume_tensors
 from nodulenet.model.model_file import load_model
+from nodulenet.model.pipeline.candidates import candidate_logits
 from nodulenet.model.pipeline.devices import true_float32
+from nodulenet.ops import library
 
 
 def nearest(findings, centre):
@@ -148,6 +150,19 @@ def test_the_precision_changes_no_finding(chest):
     assert_same(fast(chest.scan), exact(chest.scan))
     with pytest.raises(UsageError, match="Unknown precision 'int3'"):
         Detector.load(precision="int3")
+
+
+@pytest.mark.skipif(not library.CPU, reason="int8 needs the compiled operators")
+@pytest.mark.parametrize(("margin", "count"), [(-0.002, 1), (0.002, 0)])
+def test_float32_decides_on_which_side_of_the_proposal_threshold_a_nodule_is(margin, count):
+    scan = make_phantom(seed=3, diameters_mm=(5,), extent_mm=(40, 56, 72)).scan
+    model = load_model()
+    pipeline = model.pipeline()
+    hu, spacing = volume_tensors(scan.axial())
+    best = candidate_logits(pipeline.propose(hu, spacing, pipeline.lungs(hu, spacing))).max()
+    inference = model.card.inference.model_copy(update={"proposal_threshold": float((best + margin).sigmoid())})
+    model = replace(model, card=model.card.model_copy(update={"inference": inference}))
+    assert [len(Detector(model, "cpu", precision)(scan)) for precision in ("float32", "int8")] == [count, count]
 
 
 @pytest.mark.parametrize("part", ["backbone.encoder", "proposal_head", "roi_head", "mask_head", "output_head", "lungs"])

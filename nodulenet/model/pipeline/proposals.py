@@ -22,6 +22,7 @@ from nodulenet.ops import NMS
 
 _SMALLEST_TILE_HALOS = 3  # one on each side, and as much between them; so a deep network takes a chest whole
 _SHORTLIST_PER_CANDIDATE = 8  # More than can be kept, since some will lie outside the lungs.
+_MAX_OBJECTNESS_DEVIATION = 0.3  # between int8's logit and float32's, near the threshold
 # From afar, the liver's dome and the heart look like masses, and their boxes touch lung. Their cores do not.
 _MASS_CORE_SHARE = 0.4  # of a box's sides
 
@@ -85,7 +86,8 @@ class ProposalGenerator(nn.Module):
         self.capacity = config.max_candidates
         self.shortlist = _SHORTLIST_PER_CANDIDATE * config.max_candidates
         self.columns = CANDIDATE_COLUMNS
-        self.floor = math.log(config.proposal_threshold / (1 - config.proposal_threshold))
+        self.threshold_logit = math.log(config.proposal_threshold / (1 - config.proposal_threshold))
+        self.floor = self.threshold_logit
         # A loop's state has a fixed shape. A row filled with this ranks last, and its empty box suppresses nothing.
         self.padding_logit = -1e4
         self.halo = round_up(config.tile_margin or network.backbone.halo, network.backbone.alignment)
@@ -94,7 +96,11 @@ class ProposalGenerator(nn.Module):
         self.alignment = network.backbone.alignment
 
     def use_stand_in(self, backbone: Backbone, dtype: torch.dtype) -> None:
-        """A backbone of a lower precision, which takes images of `dtype`."""
+        """A backbone of a lower precision, which takes images of `dtype`.
+
+        Candidates just under the threshold are then kept too, since float32 may put them over it.
+        """
+        self.floor = self.threshold_logit - _MAX_OBJECTNESS_DEVIATION
         self.backbone = backbone
         self.dtype = dtype
         self.has_low_precision = True

@@ -19,7 +19,7 @@ from nodulenet.model.int8_backbone import Int8UNet
 from nodulenet.model.lung_net import LungNet
 from nodulenet.model.network import DetectionNetwork
 from nodulenet.model.pipeline.air_lungs import AirLungs
-from nodulenet.model.pipeline.candidates import candidate_boxes
+from nodulenet.model.pipeline.candidates import candidate_boxes, candidate_logits
 from nodulenet.model.pipeline.contact import Contacts, LungContact
 from nodulenet.model.pipeline.float32_proposals import proposed_again
 from nodulenet.model.pipeline.lungs import LungSegmenter
@@ -187,7 +187,8 @@ class Pipeline(nn.Module):
             given = self._where_to_search(hu, spacing, lungs)
             candidates[matters] = proposed_again(self.proposal_generator, hu, *given, candidates[matters])
             logits[matters] = self.score_candidates(hu, spacing, candidates[matters])
-        return candidates, logits
+        is_too_low = candidate_logits(candidates) <= self.proposal_generator.threshold_logit
+        return candidates[~is_too_low], logits[~is_too_low]
 
     def score_candidates(self, hu: Tensor, spacing: Tensor, candidates: Tensor) -> Tensor:
         """Calibrated logits `[K]` of `candidates[K, 8]`."""
