@@ -30,7 +30,8 @@ def test_the_compiled_convolution_on_the_cpu(channels, shape):
     for volume, relu in ((plain, False), (cropped, True), (strided, False)):
         expected = F.conv3d(volume.double(), weight.double(), bias.double(), padding=1)
         result = convolved(volume, weight, bias, relu).double()
-        torch.testing.assert_close(result, expected.relu() if relu else expected, atol=1e-5 * float(expected.abs().max()), rtol=0)
+        tolerance = 1e-5 * float(expected.abs().max())
+        torch.testing.assert_close(result, expected.relu() if relu else expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("channels", [(8, 8), (16, 16), (16, 32), (24, 8), (64, 48)])
