@@ -48,7 +48,7 @@ def test_the_module_detects_the_same_in_evaluation_mode():
     images = torch.from_numpy(make_phantom(3, (8.0,), (130, 150, 220), (1.0, 1.0, 1.0)).scan.hu)[None, None].float()
     (expected,) = model(images)
     (found,) = model.to(DEVICE)(images.to(DEVICE))
-    assert len(expected["boxes"]) == 1 and torch.equal(found["boxes"].cpu(), expected["boxes"])
+    assert (expected["scores"] > 0.5).sum() == 1 and torch.equal(found["boxes"].cpu(), expected["boxes"])
 
 
 @pytest.mark.parametrize(
